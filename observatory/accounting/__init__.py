@@ -1,0 +1,1 @@
+"""Pure arithmetic of steps, passes and resume points."""

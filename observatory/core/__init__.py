@@ -1,0 +1,1 @@
+"""Events, findings, settings, catalogs and patching: what every other package builds on."""

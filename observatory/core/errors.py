@@ -1,0 +1,21 @@
+"""The errors that Observatory raises on purpose. Any other fault of ours stays out of training."""
+
+
+class ObservatoryError(Exception):
+    """Base of the errors below."""
+
+
+class SettingsError(ObservatoryError, ValueError, TypeError):
+    """A setting has an unknown name or a value that cannot be used."""
+
+
+class RecordError(ObservatoryError):
+    """A run record is missing or cannot be read."""
+
+
+class CheckpointError(ObservatoryError, ValueError):
+    """There is no whole checkpoint to resume from."""
+
+
+class NonFiniteError(ObservatoryError, FloatingPointError):
+    """The gradients stayed non-finite, so the run was stopped."""

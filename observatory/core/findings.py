@@ -1,0 +1,219 @@
+"""What a finding is, and the catalog of their codes."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["info", "warning", "error"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+
+
+@dataclass(frozen=True)
+class Kind:
+    severity: Severity
+    meaning: str
+    advice: str
+    on_every_rank: bool = False  # then only the first rank says it aloud
+
+
+CATALOG: dict[str, Kind] = {
+    "steps-miscounted": Kind(
+        "warning",
+        "Trainer planned fewer updates than the epochs need.",
+        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of an epoch.",
+        True,
+    ),
+    "last-window-dropped": Kind(
+        "warning",
+        "Trainer would not fetch, or not apply, the last batches of a pass.",
+        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of a pass.",
+        True,
+    ),
+    "last-window-misweighted": Kind(
+        "warning",
+        "Trainer divides the loss of a short last window by the full accumulation.",
+        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of a pass.",
+        True,
+    ),
+    "epochs-miscounted": Kind(
+        "info",
+        "On a stream, the epoch that Trainer logs is not the number of passes.",
+        "Give the dataset a true __len__, or read progress from the step and max_steps.",
+        True,
+    ),
+    "dataset-length-wrong": Kind(
+        "warning",
+        "A pass over the data had more or fewer batches than its `__len__` promised.",
+        "Make the dataset's __len__ true, or remove it and set max_steps.",
+        True,
+    ),
+    "steps-off-plan": Kind(
+        "warning",
+        "The run ended, unasked, at another step than its arguments promise.",
+        "Check the dataset's length against num_train_epochs and max_steps.",
+        True,
+    ),
+    "batch-size-restart": Kind(
+        "warning",
+        "`auto_find_batch_size` restarted the counters, but not the weights.",
+        "Set per_device_train_batch_size to the size that fits and start afresh, or pass model_init.",
+    ),
+    "resumed": Kind("info", "The run resumed, and where in the data it went on.", "Nothing needs to change.", True),
+    "resume-misplaced": Kind(
+        "warning",
+        "Trainer would resume at other rows, or with other random numbers, than the checkpoint stopped at.",
+        "Resume with the checkpoint's per_device_train_batch_size, gradient_accumulation_steps and world size.",
+        True,
+    ),
+    "checkpoint-incomplete": Kind(
+        "warning",
+        "A checkpoint has a file missing or cut short.",
+        "Pass a whole checkpoint as resume_from_checkpoint. Keep save_total_limit at 2 or more.",
+        True,
+    ),
+    "correction-unavailable": Kind(
+        "warning",
+        "A correction or a guard is out of reach in this run.",
+        "Pass the callback to Trainer(callbacks=[...]), and leave Trainer's loop in place.",
+        True,
+    ),
+    "gradient-inflated": Kind(
+        "warning",
+        "Trainer assumes that the loss is divided by `num_items_in_batch`, and it is not.",
+        "Set trainer.model_accepts_loss_kwargs = False, or divide a summed loss by num_items_in_batch.",
+        True,
+    ),
+    "nonfinite-loss": Kind(
+        "warning",
+        "A training loss was NaN or infinite.",
+        "Look for rows whose labels are all masked, and for bad inputs; else lower learning_rate or use bf16=True.",
+    ),
+    "nonfinite-gradients": Kind(
+        "warning",
+        "The gradients of an update were NaN or infinite.",
+        "Look for bad inputs at this step; else lower learning_rate or max_grad_norm.",
+        True,
+    ),
+    "training-diverged": Kind(
+        "error",
+        "`max_skips` updates in a row had non-finite gradients.",
+        "Resume from the last checkpoint with a lower learning_rate, or with the bad rows removed.",
+        True,
+    ),
+    "nonfinite-weights": Kind(
+        "error",
+        "Weights were NaN or infinite at a checkpoint or at the end of the run.",
+        "Resume from the last good checkpoint with a lower learning_rate, or a larger adam_epsilon in fp16.",
+        True,
+    ),
+    "nonfinite-eval-loss": Kind(
+        "warning",
+        "Batches of an evaluation had a NaN or infinite loss.",
+        "Look for rows whose labels are all masked, and for bad inputs, in eval_dataset.",
+    ),
+    "parameters-without-gradient": Kind(
+        "warning",
+        "Trainable parameters got no gradient.",
+        "Make the loss depend on them, or set requires_grad=False if they are meant to stay as they are.",
+        True,
+    ),
+    "parameters-unchanged": Kind(
+        "warning",
+        "Trainable parameters got gradients and never changed.",
+        "Pass them to the optimizer, keep them in float32 with bf16=True, or raise learning_rate.",
+        True,
+    ),
+    "memory-pressure": Kind(
+        "warning",
+        "Memory in use, plus what a step needs on top, is near the capacity.",
+        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+    ),
+    "memory-reclaimed": Kind(
+        "info",
+        "Garbage, the allocator's cache or the host heap gave memory back.",
+        "Break the reference cycles that hold tensors, or delete the tensors when you are done with them.",
+    ),
+    "memory-leak": Kind(
+        "warning",
+        "Memory in use grows by a steady amount each step.",
+        "Look for a list, cache or metric that keeps tensors; store loss.item() rather than the loss.",
+    ),
+    "memory-retained": Kind(
+        "warning",
+        "The model or optimizer of an earlier Trainer is still alive.",
+        "Delete the reference that is named, before you build the next Trainer.",
+    ),
+    "oom-recovered": Kind(
+        "warning",
+        "Memory ran out, and the work was done again with less.",
+        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+    ),
+    "oom-fatal": Kind(
+        "error",
+        "Memory ran out, and the run could not go on.",
+        "Use a device with more memory, or train fewer parameters.",
+    ),
+    "remedy-cost": Kind(
+        "info",
+        "What a memory remedy costs in time and saves in bytes. A warning if it more than doubles the step time.",
+        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+    ),
+    "remedy-lifted": Kind("info", "The pressure is gone, so a remedy was taken off.", "Nothing needs to change."),
+    "slowdown-limit": Kind(
+        "error",
+        "Remedies made steps slower than `max_slowdown` allows.",
+        "Resume with a smaller per_device_train_batch_size, on a larger device, or with a higher max_slowdown.",
+    ),
+    "gc-scheduled": Kind(
+        "info",
+        "Garbage collection took over 1% of the time of the steps.",
+        "Keep large datasets in Arrow or NumPy arrays rather than in Python objects.",
+    ),
+    "export-failed": Kind(
+        "warning",
+        "The record or an exporter could not be written to.",
+        "Check the address, port or folder that is named. Training is not affected.",
+    ),
+    "probe-failed": Kind(
+        "warning",
+        "A part of Observatory raised, or did not find what it hooks, and was turned off.",
+        "Report it to Observatory's maintainers, with your torch and transformers versions.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    step: int | None
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    action: str = ""
+    advice: str = ""
+
+
+def finding(
+    code: str,
+    step: int | None,
+    message: str,
+    action: str,
+    *,
+    severity: Severity | None = None,
+    advice: str | None = None,
+    **evidence: object,
+) -> Finding:
+    """Builds a finding with the catalog's defaults. Evidence that was not measured is left out."""
+    kind = CATALOG[code]
+    measured = {name: value for name, value in evidence.items() if value is not None}
+    return Finding(code, severity or kind.severity, step, message, measured, action, advice or kind.advice)
+
+
+class Repeats:
+    """Keeps a fault that recurs on every step from filling the record: the first ten speak, then powers of two."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def speaks(self) -> bool:
+        self.count += 1
+        return self.count <= 10 or self.count.bit_count() == 1

@@ -1,0 +1,155 @@
+"""Setting values as people type them. Each parser raises ValueError with what it expected."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from observatory.core.text import nearest
+
+_TRUE = ("true", "yes", "on", "y", "1")
+_FALSE = ("false", "no", "off", "n", "0")
+_PREFIXES = "kmgtp"
+
+
+def flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError("expected true or false")
+    return word in _TRUE
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text")
+    return value.strip()
+
+
+def path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise ValueError("expected a path")
+    return Path(os.path.abspath(os.path.expanduser(str(value).strip())))
+
+
+def positive(value: object) -> float:
+    if isinstance(value, str) and "," in value:
+        raise ValueError("a comma can mean decimals or thousands; write 1.5 or 1500")
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise ValueError("expected a number") from None
+    if not 0 < number < math.inf:
+        raise ValueError("expected a number above 0")
+    return number
+
+
+def count(value: object) -> int:
+    number = positive(value)
+    if not number.is_integer():
+        raise ValueError("expected a whole number")
+    return int(number)
+
+
+def port(value: object) -> int:
+    number = count(value)
+    if number > 65535:
+        raise ValueError("expected a port from 1 to 65535")
+    return number
+
+
+def share(value: object) -> float:
+    word = str(value).strip()
+    number = positive(word[:-1]) / 100 if word.endswith("%") else positive(value)
+    if number > 1:
+        hint = f"; for a percentage write '{word}%'" if number <= 100 and not word.endswith("%") else ""
+        raise ValueError(f"expected a share of at most 1, such as 0.85 or 85%{hint}")
+    return number
+
+
+def factor(value: object) -> float:
+    word = str(value).strip().lower()
+    if word.endswith("%"):
+        raise ValueError("a percentage can mean 'as long' or 'longer'; write a factor, such as 1.5 or 2x")
+    number = positive(word.removesuffix("x").removesuffix("\N{MULTIPLICATION SIGN}"))
+    if number < 1:
+        raise ValueError("expected a factor of at least 1, such as 1.5 or 2x")
+    return number
+
+
+def seconds(value: object) -> float:
+    number, unit = _split_unit(value)
+    scale = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 0.001, "m": 60, "min": 60}.get(unit)
+    if scale is None:
+        raise ValueError("expected a time, such as 5, 5s or 500ms")
+    return number * scale
+
+
+def byte_count(value: object) -> int:
+    number, unit = _split_unit(value)
+    if not unit and number < 1 << 20:
+        raise ValueError(f"a unit is missing; write {number:g}GiB or {number:g}MiB")
+    match = re.fullmatch(f"(?:([{_PREFIXES}])(i?))?b?", unit)
+    if not match:
+        raise ValueError("expected a size, such as 8GiB or 500 MB")
+    power = _PREFIXES.index(match[1]) + 1 if match[1] else 0
+    return _whole(number * (1024 if match[2] else 1000) ** power)
+
+
+def flops(value: object) -> float:
+    number, unit = _split_unit(value)
+    if not unit and number < 1e6:
+        raise ValueError(f"a unit is missing; write '{number:g} TFLOPS'")
+    match = re.fullmatch(f"([{_PREFIXES}]?)(?:flops?(?:/s)?)?", unit)
+    if not match:
+        raise ValueError("expected a rate, such as 312e12 or '312 TFLOPS'")
+    return float(_whole(number * 1000 ** (_PREFIXES.index(match[1]) + 1 if match[1] else 0)))
+
+
+def url(value: object) -> str:
+    address = text(value)
+    address = address if "://" in address else f"http://{address}"
+    parts = urlsplit(address)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected an address, such as localhost:9091 or https://gateway.example")
+    return address.rstrip("/")
+
+
+def one_of(valid: Collection[str]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        if word not in valid:
+            raise ValueError(f"{word!r} is unknown. Did you mean {nearest(word, valid)!r}? Valid: {', '.join(valid)}")
+        return word
+
+    return parse
+
+
+def some_of(valid: Collection[str]) -> Callable[[object], frozenset[str]]:
+    def parse(value: object) -> frozenset[str]:
+        words = value if isinstance(value, Iterable) and not isinstance(value, str) else re.split(r"[\s,;]+", str(value))
+        return frozenset(map(one_of(valid), filter(None, words)))
+
+    return parse
+
+
+def having(method: str) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        if not callable(getattr(value, method, None)):
+            raise ValueError(f"expected an OpenTelemetry provider, which has a {method}() method")
+        return value
+
+    return parse
+
+
+def _split_unit(value: object) -> tuple[float, str]:
+    word = str(value).strip().lower()
+    number = word.rstrip("abcdefghijklmnopqrstuvwxyz/")
+    return positive(number), word[len(number) :]
+
+
+def _whole(number: float) -> int:
+    if not 1 <= number < math.inf:
+        raise ValueError("the amount is out of range")
+    return int(number)

@@ -1,0 +1,116 @@
+"""Patches that can be undone, hold their owner weakly, and vanish from a pickle."""
+
+import contextlib
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Call = Callable[..., Any]
+_MISSING: Any = object()
+
+
+class UnexpectedTarget(Exception):
+    """What was to be patched is missing or has another signature."""
+
+
+class Hook:
+    """Stands in an object's `__dict__` in front of a method, and calls `around(method, *args, **kwargs)`."""
+
+    __slots__ = ("around", "name", "owner", "shadowed")
+
+    def __init__(self, owner: object, name: str, around: Call) -> None:
+        self.owner, self.name = weakref.ref(owner), name
+        self.around: Call | None = around
+        self.shadowed: Any = vars(owner).get(name, _MISSING)
+
+    @property
+    def __wrapped__(self) -> Call:
+        if self.shadowed is not _MISSING:
+            return self.shadowed  # type: ignore[no-any-return]
+        owner = self.owner()
+        return getattr(type(owner), self.name).__get__(owner)  # type: ignore[no-any-return]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self.around(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Call, tuple[object, ...]]:
+        # While its owner is being unpickled, getattr still finds the class's method.
+        if self.shadowed is _MISSING:
+            return getattr, (self.owner(), self.name)
+        return next, (iter([self.shadowed]),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def remove(self) -> None:
+        """If someone has wrapped this hook in turn, it stays under their wrapper and only passes calls on."""
+        self.around = None
+        owner = self.owner()
+        if owner is None or vars(owner).get(self.name) is not self:
+            return
+        below = self.shadowed
+        while isinstance(below, Hook) and below.around is None:
+            below = below.shadowed
+        if below is _MISSING:
+            del vars(owner)[self.name]
+        else:
+            vars(owner)[self.name] = below
+
+
+class Patches:
+    """A set of changes that are undone together, the last one first."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def wrap(self, owner: object, name: str, around: Call, *, takes: int = 0) -> None:
+        """Hooks a method of an instance or a function of a module, which must accept `takes` positional arguments."""
+        try:
+            inspect.signature(getattr(owner, name)).bind_partial(*[None] * takes)
+        except (AttributeError, TypeError) as error:
+            raise UnexpectedTarget(f"{type(owner).__name__}.{name} is not as expected: {error}") from None
+        hook = vars(owner)[name] = Hook(owner, name, around)
+        self._undo.append(hook.remove)
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        """Sets an instance attribute, past any `__setattr__`."""
+        previous, reference = vars(owner).get(name, _MISSING), weakref.ref(owner)
+        vars(owner)[name] = value
+
+        def restore() -> None:
+            if (alive := reference()) is None:
+                return
+            if previous is _MISSING:
+                vars(alive).pop(name, None)
+            else:
+                vars(alive)[name] = previous
+
+        self._undo.append(restore)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+
+@contextlib.contextmanager
+def temporarily(owner: object, **values: object) -> Iterator[None]:
+    with Patches() as patches:
+        for name, value in values.items():
+            patches.set(owner, name, value)
+        yield

@@ -1,0 +1,148 @@
+"""Every setting is a keyword and an OBSERVATORY_* variable, and the keyword wins."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from observatory.core import parsing
+from observatory.core.errors import SettingsError
+from observatory.core.text import nearest
+
+PREFIX = "OBSERVATORY_"
+# What Kubernetes sets in every pod beside a service named "observatory".
+_INJECTED = re.compile(r"OBSERVATORY_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
+
+SWITCHES = {
+    "steps": "Correcting the number of steps, the schedule, and the last window of a pass.",
+    "resume": "Resuming at the true position in the data, with its random state.",
+    "torn-checkpoints": "Passing over, or refusing, a checkpoint that is not whole.",
+    "loss-weight": "Dividing a loss that Trainer left too large, or too small, for its window.",
+    "skip-update": "Skipping an update with non-finite gradients, and stopping after `max_skips` of them.",
+    "nonfinite-checkpoints": "Setting aside a checkpoint with non-finite weights.",
+    "reclaim": "Collecting garbage, clearing the allocator's cache and trimming the host heap.",
+    "replay": "Retrying after an out-of-memory error. Without it no rung below is reached that way.",
+    "checkpointing": "The rung that recomputes activations in the backward pass.",
+    "offload-activations": "The rung that keeps activations on the host.",
+    "offload-optimizer": "The rung that keeps optimizer state on the host.",
+    "split": "The rung that splits a micro-batch, in training and in evaluation.",
+    "last-checkpoint": "Saving a checkpoint when memory is about to end the run.",
+    "gc-schedule": "Moving garbage collections to step boundaries.",
+}
+
+
+def _setting(default: object, parse: Callable[[object], object], meaning: str, *, variable: bool = True) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": meaning, "variable": variable})
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str = _setting(
+        "fix", parsing.one_of(("fix", "watch")), "`fix` corrects and protects. `watch` reports and changes nothing."
+    )
+    disable: frozenset[str] = _setting(
+        frozenset(), parsing.some_of(SWITCHES), "Corrections and remedies to turn off; their faults are still reported."
+    )
+    exact: bool = _setting(False, parsing.flag, "Forbid remedies that alter the numbers, which is splitting a batch.")
+    max_slowdown: float | None = _setting(
+        None, parsing.factor, "Stop with a checkpoint when remedies make a step take this many times as long."
+    )
+    max_skips: int = _setting(5, parsing.count, "Stop after this many skipped updates in a row.")
+    pressure_threshold: float = _setting(0.9, parsing.share, "The share of memory from which there is pressure.")
+    host_memory_limit: int | None = _setting(
+        None, parsing.byte_count, "A limit on this process's memory that it cannot see, such as a scheduler's."
+    )
+    dir: Path | None = _setting(None, parsing.path, "The folder of records. Default: `_observatory` in `output_dir`.")
+    run_name: str | None = _setting(
+        None, parsing.text, "The `run` label. Default: Trainer's `run_name`, else the last part of `output_dir`."
+    )
+    summary: bool = _setting(True, parsing.flag, "Print a summary to standard error when a run ends.")
+    sample_interval: float = _setting(5.0, parsing.seconds, "Seconds between readings of the host and of NVML.")
+    peak_flops: float | None = _setting(
+        None, parsing.flops, "One device's peak FLOP/s, for MFU. Known for common data-centre GPUs in 16 bits."
+    )
+    prometheus_port: int | None = _setting(None, parsing.port, "Serve `/metrics` on this port plus the local rank.")
+    prometheus_host: str = _setting("127.0.0.1", parsing.text, "The address that the endpoint listens on.")
+    prometheus_textfile: Path | None = _setting(
+        None, parsing.path, "Write metrics to this file, or into this folder, for node_exporter's textfile collector."
+    )
+    pushgateway_url: str | None = _setting(None, parsing.url, "Push metrics to this Pushgateway.")
+    traces_per_second: float = _setting(20.0, parsing.positive, "Above this many steps a second, traces are sampled.")
+    wandb: bool | None = _setting(
+        None, parsing.flag, "Log to the active wandb run. Default: when Trainer reports to wandb."
+    )
+    tracer_provider: Any = _setting(
+        None, parsing.having("get_tracer"), "Your OpenTelemetry provider for spans.", variable=False
+    )
+    meter_provider: Any = _setting(
+        None, parsing.having("get_meter"), "Your OpenTelemetry provider for metrics.", variable=False
+    )
+    given: frozenset[str] = frozenset()  # the names that came as keywords
+
+    @classmethod
+    def load(cls, keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> "Settings":
+        for name in keywords.keys() - OPTIONS.keys():
+            raise SettingsError(f"Unknown setting {name!r}. Did you mean {nearest(name, OPTIONS)!r}?")
+        typed = {name: (name, value) for name, value in keywords.items() if not _is_blank(value)}
+        values = {name: _parse(name, *source) for name, source in (_variables(environ) | typed).items()}
+        return cls(**values, given=frozenset(typed))
+
+    @classmethod
+    def merged(cls, members: Iterable["Settings"]) -> "Settings":
+        """For callbacks that share a run: a keyword given to any of them counts, and the first one wins."""
+        merged, *others = members
+        for other in others:
+            added = {name: getattr(other, name) for name in other.given - merged.given}
+            merged = replace(merged, **added, given=merged.given | other.given)
+        return merged
+
+    def allows(self, switch: str) -> bool:
+        return self.mode == "fix" and switch not in self.disable and not (self.exact and switch == "split")
+
+    def why_not(self, switch: str) -> str:
+        """The action of a finding whose correction this object forbids."""
+        if self.mode == "watch":
+            return 'Nothing was changed, because mode="watch".'
+        cause = f"{switch!r} is in `disable`" if switch in self.disable else "exact=True"
+        return f"Nothing was changed, because {cause}."
+
+    def __getstate__(self) -> dict[str, object]:
+        # Providers hold locks and threads. A copy in another process exports by the OTEL_* variables.
+        return vars(self) | {"tracer_provider": None, "meter_provider": None}
+
+    def __deepcopy__(self, memo: object) -> "Settings":
+        return self
+
+
+OPTIONS = {option.name: option for option in fields(Settings) if option.metadata}
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _variables(environ: Mapping[str, str]) -> dict[str, tuple[str, object]]:
+    names = {PREFIX + name.upper(): name for name, option in OPTIONS.items() if option.metadata["variable"]}
+    found: dict[str, tuple[str, object]] = {}
+    for variable, raw in environ.items():
+        if not variable.startswith(PREFIX) or _INJECTED.fullmatch(variable) or raw.startswith("tcp://"):
+            continue
+        value = raw.strip()
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # an env file passes its quotes on
+            value = value[1:-1]
+        if _is_blank(value):
+            continue
+        if variable not in names:
+            guess = nearest(variable.removeprefix(PREFIX).lower(), names.values())
+            raise SettingsError(f"Unknown variable {variable}. Did you mean {PREFIX}{guess.upper()}?")
+        found[names[variable]] = (variable, value)
+    return found
+
+
+def _parse(name: str, source: str, value: object) -> Any:
+    try:
+        return OPTIONS[name].metadata["parse"](value)
+    except ValueError as error:
+        raise SettingsError(f"{source}={value!r}: {error}.") from None

@@ -1,0 +1,123 @@
+"""Events as metric points. A batch of events gives one point a series, except for histograms."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from observatory.core import metrics as m
+from observatory.core.events import Event, Interval, Plan, Reading, RunEnd
+from observatory.core.findings import Finding
+from observatory.core.metrics import Metric, Point
+
+_GPU_GAUGES = {
+    "utilization": m.GPU_UTILIZATION,
+    "memory_used_bytes": m.GPU_MEMORY_USED,
+    "memory_total_bytes": m.GPU_MEMORY_TOTAL,
+    "power_watts": m.GPU_POWER,
+    "temperature_celsius": m.GPU_TEMPERATURE,
+}
+_MOST_NAMES = 64  # users choose the names of losses and metrics, and each is a series
+
+_Series = tuple[Metric, tuple[str, ...]]
+
+
+class Measurements:
+    def __init__(self) -> None:
+        self._values: dict[_Series, float] = defaultdict(float)
+        self._observations: list[Point] = []
+        self._totals: dict[Metric, float] = defaultdict(float)
+        self._names: set[str] = set()
+        self._set(m.RUNNING, 1)
+
+    def points(self, events: Iterable[Event]) -> list[Point]:
+        step_seconds = 0.0
+        for event in events:
+            if isinstance(event, Interval):
+                self._interval(event)
+                step_seconds += event.duration if event.kind == "step" else 0
+            elif isinstance(event, Reading):
+                self._reading(event)
+            elif isinstance(event, Finding):
+                self._add(m.FINDINGS, 1, event.code, event.severity)
+            elif isinstance(event, Plan):
+                self._set(m.PLANNED_STEPS, event.last_step)
+                self._add(m.STEPS, 0)
+            elif isinstance(event, RunEnd):
+                self._set(m.RUNNING, 0)
+                self._set(m.EPOCHS, event.epochs)
+        for counter, rate in ((m.SAMPLES, m.SAMPLE_RATE), (m.TOKENS, m.TOKEN_RATE)):
+            if step_seconds and (counter, ()) in self._values:
+                self._set(rate, self._values[counter, ()] / step_seconds)
+        points = [Point(*series, value) for series, value in self._values.items()] + self._observations
+        self._values.clear()
+        self._observations = []
+        return points
+
+    def _interval(self, interval: Interval) -> None:
+        for phase, seconds in interval.seconds.items():
+            self._add(m.PHASE_SECONDS, seconds, phase)
+        for total in interval.gc:
+            self._add(m.GC_CYCLES, total.cycles, str(total.generation), total.phase)
+            self._add(m.GC_COLLECTED, total.collected, str(total.generation))
+        self._observations += [Point(m.GC_PAUSE, (str(p.generation),), p.seconds) for p in interval.pauses]
+        if memory := interval.memory:
+            self._set(m.ALLOCATED, memory.allocated)
+            self._set(m.RESERVED, memory.reserved)
+            self._set(m.PEAK, memory.peak)
+            self._set(m.CAPACITY, memory.capacity)
+            self._reach(m.RETRIES, memory.retries)
+            self._reach(m.OOMS, memory.ooms)
+        if interval.kind == "step":
+            self._step(interval)
+        elif interval.kind == "save":
+            self._add(m.CHECKPOINTS, 1)
+            self._set(m.CHECKPOINT_DURATION, interval.duration)
+        elif interval.kind in ("evaluate", "predict"):
+            self._add(m.EVALUATIONS, 1)
+            self._set(m.EVALUATION_DURATION, interval.duration)
+            self._named(m.EVALUATION_METRIC, interval.values)
+
+    def _step(self, step: Interval) -> None:
+        self._add(m.STEPS, 1)
+        self._add(m.SKIPPED, step.skipped)
+        self._add(m.SAMPLES, step.samples)
+        self._add(m.TOKENS, step.tokens)
+        self._set(m.GLOBAL_STEP, step.step)
+        self._set(m.EPOCHS, step.epochs)
+        self._set(m.LOSS, step.loss, "loss")
+        self._set(m.LEARNING_RATE, step.learning_rate)
+        self._set(m.GRAD_NORM, step.grad_norm)
+        self._set(m.MFU, step.mfu)
+        self._named(m.LOSS, step.values)
+        self._observations.append(Point(m.STEP_DURATION, (), step.duration))
+
+    def _reading(self, reading: Reading) -> None:
+        self._reach(m.DROPPED, reading.dropped)
+        if reading.host:
+            self._set(m.HOST_RSS, reading.host.rss)
+            self._set(m.HOST_USED, reading.host.used)
+            self._set(m.HOST_LIMIT, reading.host.limit)
+        for name, metric in _GPU_GAUGES.items():
+            self._set(metric, reading.gpu.get(name))
+        self._reach(m.GPU_ENERGY, reading.gpu.get("energy_joules"))
+        for reason, active in reading.throttled.items():
+            self._set(m.GPU_THROTTLED, active, reason)
+
+    def _named(self, metric: Metric, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            if name in self._names or len(self._names) < _MOST_NAMES:
+                self._names.add(name)
+                self._set(metric, value, name)
+
+    def _set(self, gauge: Metric, value: float | None, *labels: str) -> None:
+        if value is not None:
+            self._values[gauge, labels] = float(value)
+
+    def _add(self, counter: Metric, amount: float | None, *labels: str) -> None:
+        if amount is not None:
+            self._values[counter, labels] += amount
+
+    def _reach(self, counter: Metric, total: float | None) -> None:
+        """For a source that reports its own running total."""
+        if total is not None:
+            self._add(counter, max(total - self._totals[counter], 0))
+            self._totals[counter] = total

@@ -1,0 +1,30 @@
+"""Names a non-finite loss at its step. This needs the value, so it waits for the background thread."""
+
+import math
+
+from observatory.core.events import Interval
+from observatory.core.findings import Finding, Repeats, finding
+
+
+class NonFiniteLosses:
+    def __init__(self) -> None:
+        self._repeats = Repeats()
+
+    def check(self, step: Interval) -> Finding | None:
+        if step.loss is None or math.isfinite(step.loss) or not self._repeats.speaks():
+            return None
+        if step.skipped:
+            action = "Its gradients were non-finite too, and the update was skipped."
+        elif step.grad_norm is not None and math.isfinite(step.grad_norm):
+            action = "Its gradients were finite, as with a fully masked micro-batch, so the update was kept."
+        else:
+            action = "The update was not skipped."
+        return finding(
+            "nonfinite-loss",
+            step.step,
+            f"The loss was {step.loss}, which Trainer's logging_nan_inf_filter hides from the logs.",
+            action,
+            loss=step.loss,
+            grad_norm=step.grad_norm,
+            occurrences=self._repeats.count,
+        )

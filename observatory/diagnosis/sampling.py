@@ -1,0 +1,27 @@
+"""Which steps become traces."""
+
+from observatory.core.events import Interval
+
+_SLOW = 3.0  # times the usual step
+_MEMORY = 0.05  # the newest step's weight in the usual
+
+
+class TraceSampler:
+    """Keeps every step up to a rate. Above it, keeps that rate, each slow step, and each step with a finding."""
+
+    def __init__(self, per_second: float) -> None:
+        self._rate = per_second
+        self._burst = max(per_second, 1.0)
+        self._allowance = self._burst
+        self._usual: float | None = None
+
+    def keeps(self, step: Interval, has_finding: bool) -> bool:
+        duration = step.duration
+        usual = self._usual or duration
+        # Falling fast and rising slowly, so that a slow first step does not hide later ones.
+        self._usual = (usual + duration) / 2 if duration < usual else usual + _MEMORY * (duration - usual)
+        self._allowance = min(self._allowance + duration * self._rate, self._burst)
+        if self._allowance >= 1:
+            self._allowance -= 1
+            return True
+        return has_finding or step.skipped or duration > _SLOW * usual

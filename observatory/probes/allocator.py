@@ -1,0 +1,72 @@
+"""The device allocator's statistics. They are host-side counters: reading them waits for nothing, and resets nothing."""
+
+import functools
+from typing import Any
+
+import torch
+
+from observatory.core.events import DeviceMemory
+from observatory.probes.pacing import Paced
+
+
+class AllocatorProbe:
+    def __init__(self, device: torch.device) -> None:
+        self._backend = torch.get_device_module(device)
+        self._index = device.index or 0
+        self._is_mps = device.type == "mps"
+        self._ceiling = Paced(functools.partial(_ceiling, self._backend, self._index))
+        first = self._stats()
+        self._retries, self._ooms = first.get("num_alloc_retries", 0), first.get("num_ooms", 0)
+
+    @classmethod
+    def of(cls, device: torch.device) -> "AllocatorProbe | None":
+        return None if device.type in ("cpu", "meta", "xla") else cls(device)
+
+    def read(self, fresh: bool = False) -> DeviceMemory | None:
+        """Retries and OOMs count from the start of the run."""
+        if self._is_mps:
+            allocated, reserved = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+            return DeviceMemory(allocated, reserved, capacity=torch.mps.recommended_max_memory())
+        if not (stats := self._stats()):
+            return None
+        allocated_bytes = stats["allocated_bytes"]["all"]
+        return DeviceMemory(
+            allocated_bytes["current"],
+            stats["reserved_bytes"]["all"]["current"],
+            allocated_bytes["peak"],
+            self._ceiling(fresh),
+            max(stats["num_alloc_retries"] - self._retries, 0),
+            max(stats["num_ooms"] - self._ooms, 0),
+        )
+
+    def held_by_others(self) -> int | None:
+        """Other processes, and this one's context and libraries."""
+        memory, room = self.read(), _free_and_total(self._index)
+        return max(room[1] - room[0] - (memory.reserved or 0), 0) if memory and room else None
+
+    def _stats(self) -> dict[str, Any]:
+        return {} if self._is_mps else _nested_stats(self._backend, self._index)
+
+
+def _nested_stats(backend: Any, index: int) -> dict[str, Any]:
+    # The public calls flatten and sort some hundred statistics. Asking an idle back end would create a context.
+    if not getattr(backend, "is_initialized", lambda: True)() or not torch._C._accelerator_isAllocatorInitialized():
+        return {}
+    return torch._C._accelerator_getDeviceStats(index)
+
+
+def _free_and_total(index: int) -> tuple[int, int] | None:
+    try:
+        return torch.accelerator.get_memory_info(index)
+    except RuntimeError:
+        return None
+
+
+def _ceiling(backend: Any, index: int) -> int | None:
+    """The most that this process's allocator can hold, given other processes and its own memory fraction."""
+    if not (room := _free_and_total(index)):
+        return None
+    free, total = room
+    reserved: int = _nested_stats(backend, index)["reserved_bytes"]["all"]["current"]
+    fraction = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(index)
+    return min(free + reserved, int(total * fraction))

@@ -1,0 +1,1 @@
+"""What can be done about memory, in terms of torch alone."""

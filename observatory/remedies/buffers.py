@@ -1,0 +1,103 @@
+"""A copy of the buffers that a forward pass may change, such as BatchNorm's statistics."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from observatory.core.oom import is_oom
+
+_BUDGET = 64 << 20
+
+_Slot = tuple[nn.Module, str]
+
+
+class BufferBackup:
+    """Copies the saved buffers, smallest first, up to 64 MiB, and any other buffer that is seen to change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        slots = [(m, name) for m in model.modules() for name, buffer in m._buffers.items() if _is_plain(buffer)]
+        self._tracked: list[_Slot] = []
+        self._watched = {slot: _fingerprint(slot) for slot in slots}
+        room = _BUDGET
+        for slot in sorted(slots, key=lambda slot: _buffer(slot).nbytes):
+            room -= _buffer(slot).nbytes
+            if room >= 0:
+                self._tracked.append(slot)
+        self._copies: list[tuple[_Slot, torch.Tensor, torch.Tensor]] | None = None
+        self._step: int | None = None
+        self._settled = False
+
+    def capture(self, step: int) -> None:
+        """Does nothing the second time in a step, so that several guards can share it."""
+        if step == self._step:
+            return
+        if self._step is not None and not self._settled:
+            self._settled = True
+            self._tracked = [slot for slot in self._tracked if _is_saved(slot) or self._has_changed(slot)]
+        self._step, self._copies = step, None
+        for _attempt in range(2):
+            try:
+                self._copies = self._copy()
+                return
+            except Exception as error:
+                if not is_oom(error):
+                    raise
+
+    def restore(self) -> bool:
+        """Returns whether every buffer is back as it was."""
+        _put_back(self._copies or [])
+        tracked = set(self._tracked)
+        missed = [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
+        self._tracked += missed
+        return self._copies is not None and not missed
+
+    def restore_where(self, condition: torch.Tensor) -> None:
+        """As `restore`, on a condition that lives on the device and is not waited for."""
+        for slot, _, copy in self._copies or []:
+            now = _buffer(slot).data
+            if now.shape == copy.shape and now.device == condition.device:
+                torch.where(condition, copy, now, out=now)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """For an extra forward pass, which must leave no trace."""
+        copies = self._copy()
+        try:
+            yield
+        finally:
+            _put_back(copies)
+
+    def _copy(self) -> list[tuple[_Slot, torch.Tensor, torch.Tensor]]:
+        return [(slot, buffer, buffer.detach().clone()) for slot in self._tracked if _is_plain(buffer := _buffer(slot))]
+
+    def _has_changed(self, slot: _Slot) -> bool:
+        reference, version = self._watched[slot]
+        return reference() is not _buffer(slot) or _buffer(slot)._version != version
+
+
+def _put_back(copies: list[tuple[_Slot, torch.Tensor, torch.Tensor]]) -> None:
+    for (module, name), buffer, copy in copies:
+        module._buffers[name] = buffer
+        if buffer.shape == copy.shape:
+            buffer.data.copy_(copy)  # through .data, so that a pending backward pass does not take it for a change
+        else:
+            buffer.data = copy.clone()
+
+
+def _buffer(slot: _Slot) -> torch.Tensor:
+    return slot[0]._buffers.get(slot[1])  # type: ignore[return-value]
+
+
+def _is_plain(buffer: torch.Tensor | None) -> bool:
+    return type(buffer) is torch.Tensor and not (buffer.is_meta or buffer.is_sparse or buffer.is_inference())
+
+
+def _is_saved(slot: _Slot) -> bool:
+    return slot[1] not in slot[0]._non_persistent_buffers_set
+
+
+def _fingerprint(slot: _Slot) -> tuple[weakref.ref[torch.Tensor], int]:
+    return weakref.ref(_buffer(slot)), _buffer(slot)._version

@@ -1,0 +1,1 @@
+"""Reading a record and showing it. Needs no torch."""

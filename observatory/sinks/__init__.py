@@ -1,0 +1,1 @@
+"""Where events go: the record, Prometheus, OpenTelemetry and wandb."""

@@ -1,0 +1,65 @@
+"""What a sink is, and the thread for one that talks to a network."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from observatory.core.events import Event
+from observatory.core.metrics import Point
+from observatory.core.text import describe
+
+OnFailure = Callable[[str], None]
+
+
+class Sink(Protocol):
+    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+        """Called on the background thread. It must not wait for a network."""
+
+    def close(self) -> None:
+        """Delivers what is left. It may block: the runtime calls it on a thread that it can abandon."""
+
+
+class Sender:
+    """Calls `send` every few seconds on its own thread, and once more at the close. A failure is tried again."""
+
+    def __init__(self, send: Callable[[], None], every: float, on_failure: OnFailure) -> None:
+        self._send, self._every, self._on_failure = send, every, on_failure
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._loop, name="observatory-sender", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _loop(self) -> None:
+        last = False
+        while not last:
+            last = self._closing.wait(self._every)
+            try:
+                self._send()
+            except Exception as error:
+                self._on_failure(describe(error))
+
+
+class Detached:
+    """Runs a sink that may block, as one with the user's own span processors can, on a thread of its own."""
+
+    def __init__(self, sink: Sink, on_failure: OnFailure) -> None:
+        self._sink, self._on_failure = sink, on_failure
+        self._batches: deque[tuple[Sequence[Event], Sequence[Point]]] = deque(maxlen=100)
+        self._sender = Sender(self._send, 0.2, on_failure)
+
+    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+        if len(self._batches) == self._batches.maxlen:
+            self._on_failure("it has fallen behind, and the oldest data is dropped")
+        self._batches.append((events, points))
+
+    def close(self) -> None:
+        self._sender.close()
+        self._sink.close()
+
+    def _send(self) -> None:
+        while self._batches:
+            self._sink.write(*self._batches.popleft())

@@ -1,0 +1,52 @@
+"""Which exporters the settings ask for. A client library is imported only when its exporter is opened."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from observatory.core.events import RunInfo
+from observatory.core.settings import Settings
+from observatory.sinks.base import Detached, OnFailure, Sink
+from observatory.sinks.otlp_settings import wants_otlp
+
+Opener = Callable[[OnFailure], Sink]
+SPANS, METRICS = "OpenTelemetry spans", "OpenTelemetry metrics"
+
+
+def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> dict[str, Opener]:
+    """Keyed by the name that a finding gives them."""
+    wanted: dict[str, Opener] = {}
+    if settings.prometheus_port:
+        host, port = settings.prometheus_host, settings.prometheus_port + info.local_rank
+        wanted[f"the Prometheus endpoint on {host}:{port}"] = lambda _: _load("prometheus").endpoint(info, host, port)
+    if path := settings.prometheus_textfile:
+        wanted["the Prometheus text file"] = lambda failed: _load("prometheus").textfile(info, path, failed)
+    if url := settings.pushgateway_url:
+        wanted["the Pushgateway"] = lambda failed: _load("prometheus").pushgateway(info, url, failed)
+    if settings.tracer_provider or wants_otlp("TRACES"):
+        wanted[SPANS] = lambda failed: _spans(info, settings, failed)
+    if settings.meter_provider or wants_otlp("METRICS"):
+        wanted[METRICS] = lambda failed: _load("otel_metrics").OtelMetricSink(
+            info,
+            settings.meter_provider or _load("otlp").meter_provider(info, failed),
+            settings.meter_provider is None,
+        )
+    if info.rank == 0 and (trainer_uses_wandb if settings.wandb is None else settings.wandb):
+        wanted["wandb"] = lambda failed: _load("wandb").WandbSink(failed, required=bool(settings.wandb))
+    return wanted
+
+
+def destination(exporter: str) -> str:
+    """Spans and metrics go to one collector, and its failure is one finding."""
+    return "OpenTelemetry" if exporter in (SPANS, METRICS) else exporter
+
+
+def _spans(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
+    owned = settings.tracer_provider is None
+    provider = _load("otlp").tracer_provider(info, failed) if owned else settings.tracer_provider
+    sink: Sink = _load("otel_spans").OtelSpanSink(info, provider, owned, settings.traces_per_second)
+    return sink if owned else Detached(sink, failed)
+
+
+def _load(module: str) -> Any:
+    return import_module(f"observatory.sinks.{module}")

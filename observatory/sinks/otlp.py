@@ -1,0 +1,84 @@
+"""Providers of our own that export over OTLP. The global providers are never set."""
+
+import logging
+import os
+import threading
+from importlib import import_module
+from typing import Any
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from observatory.core.events import RunInfo
+from observatory.core.patching import Call
+from observatory.sinks.base import OnFailure
+from observatory.sinks.otlp_settings import Signal, protocol
+
+
+class _Complaints(logging.Filter, threading.local):
+    """Takes the exporter's warnings about our exports out of the log: they would repeat every few seconds."""
+
+    listening = False
+    last = ""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not self.listening or record.levelno < logging.WARNING:
+            return True
+        self.last = record.getMessage()
+        return False
+
+
+_complaints = _Complaints()
+
+
+def tracer_provider(info: RunInfo, on_failure: OnFailure) -> TracerProvider:
+    provider = TracerProvider(resource=_resource(info), shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(_exporter("TRACES", on_failure)))
+    return provider
+
+
+def meter_provider(info: RunInfo, on_failure: OnFailure) -> MeterProvider:
+    reader = PeriodicExportingMetricReader(_exporter("METRICS", on_failure))
+    return MeterProvider([reader], resource=_resource(info), shutdown_on_exit=False)
+
+
+def _resource(info: RunInfo) -> Resource:
+    ours = {"service.name": "observatory", "service.instance.id": f"{info.id}-{info.rank}", "process.pid": os.getpid()}
+    return Resource.create(ours).merge(OTELResourceDetector().detect())  # the user's variables win
+
+
+def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
+    transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(protocol(signal))
+    if transport is None:
+        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL={protocol(signal)!r} is neither http/protobuf nor grpc")
+    module, name = ("trace", "OTLPSpanExporter") if signal == "TRACES" else ("metric", "OTLPMetricExporter")
+    package = f"opentelemetry.exporter.otlp.proto.{transport}"
+    try:
+        exporter = getattr(import_module(f"{package}.{module}_exporter"), name)()
+    except ImportError as error:
+        raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
+    for logger in (f"{package}.{module}_exporter", f"{package}.exporter"):
+        logging.getLogger(logger).addFilter(_complaints)
+    exporter.export = _reporting(exporter.export, on_failure)
+    return exporter
+
+
+def _reporting(export: Call, on_failure: OnFailure) -> Call:
+    pid = os.getpid()
+
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        if os.getpid() != pid:  # the SDK restarts its threads in a forked worker, which would export a stale copy
+            return None
+        _complaints.listening, _complaints.last = True, "the collector refused the data"
+        try:
+            result = export(*args, **kwargs)
+        finally:
+            _complaints.listening = False
+        if result.name != "SUCCESS":
+            on_failure(_complaints.last)
+        return result
+
+    return reporting

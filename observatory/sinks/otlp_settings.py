@@ -1,0 +1,27 @@
+"""What the standard OTEL_* variables ask for. Reading them needs no OpenTelemetry."""
+
+import os
+from typing import Literal
+
+Signal = Literal["TRACES", "METRICS"]
+
+
+def wants_otlp(signal: Signal) -> bool:
+    if _variable("OTEL_SDK_DISABLED") == "true":
+        return False
+    if exporters := _variable(f"OTEL_{signal}_EXPORTER"):
+        return any(name.strip().startswith("otlp") for name in exporters.split(","))
+    return bool(_otlp_variable(signal, "ENDPOINT"))
+
+
+def protocol(signal: Signal) -> str:
+    by_exporter = "grpc" if "otlp_proto_grpc" in _variable(f"OTEL_{signal}_EXPORTER") else "http/protobuf"
+    return _otlp_variable(signal, "PROTOCOL") or by_exporter
+
+
+def _otlp_variable(signal: Signal, name: str) -> str:
+    return _variable(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or _variable(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()

@@ -1,0 +1,167 @@
+"""Prometheus: an endpoint, a Pushgateway or a text file, each with a private registry."""
+
+import base64
+import contextlib
+import os
+import socket
+import threading
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import prometheus_client as client
+from prometheus_client.registry import Collector
+
+from observatory.core.events import Event, RunInfo
+from observatory.core.metrics import BUCKETS, CATALOG, COMMON_LABELS, Metric, Point
+from observatory.sinks.base import OnFailure, Sender
+
+_SEND_EVERY = 5.0
+_RUNS_KEPT = 8
+_DESTINATIONS_KEPT = 64
+
+
+class _Series(Collector):
+    """The series of one destination. They outlive a run, for its last scrape and for the evaluate() after it."""
+
+    def __init__(self) -> None:
+        self._families = {metric: _family(metric) for metric in CATALOG}
+        self._runs: dict[tuple[str, str], dict[tuple[Metric, tuple[str, ...]], Callable[[float], None]]] = {}
+        self._lock = threading.Lock()
+        self.registry = client.CollectorRegistry(auto_describe=False)
+        self.registry.register(self)
+
+    def begin(self, info: RunInfo) -> None:
+        run = _labels(info)
+        with self._lock:
+            if info.kind == "train" and run in self._runs:
+                self._forget(run)
+            if run not in self._runs and len(self._runs) >= _RUNS_KEPT:
+                self._forget(next(iter(self._runs)))
+
+    def update(self, info: RunInfo, points: Sequence[Point]) -> None:
+        run = _labels(info)
+        with self._lock:
+            updaters = self._runs[run] = self._runs.pop(run, {})
+            for metric, labels, value in points:
+                if (metric, labels) not in updaters:
+                    child = self._families[metric].labels(*run, *map(_valid, labels))
+                    method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[metric.type]
+                    updaters[metric, labels] = getattr(child, method)
+                updaters[metric, labels](value)
+
+    def collect(self) -> Iterator[client.Metric]:
+        for family in self._families.values():
+            for collected in family.collect():
+                collected.samples = [sample for sample in collected.samples if not sample.name.endswith("_created")]
+                if collected.samples:
+                    yield collected
+
+    def _forget(self, run: tuple[str, str]) -> None:
+        for metric, labels in self._runs.pop(run):
+            self._families[metric].remove(*run, *map(_valid, labels))
+
+
+_destinations: dict[object, _Series] = {}
+_endpoints: dict[tuple[str, int], tuple[Any, _Series]] = {}
+_opening = threading.Lock()
+
+
+class PrometheusSink:
+    def __init__(self, info: RunInfo, series: _Series, sender: Sender | None = None) -> None:
+        self._info, self._series, self._sender = info, series, sender
+        series.begin(info)
+
+    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+        self._series.update(self._info, points)
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
+
+
+def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:
+    """The endpoint stays up until the process ends, and later runs share it."""
+    with _opening:
+        if (host, port) not in _endpoints:
+            series = _Series()
+            server, _ = client.start_http_server(port, host, series.registry)
+            _endpoints[host, port] = server, series
+    return PrometheusSink(info, _endpoints[host, port][1])
+
+
+def textfile(info: RunInfo, path: Path, on_failure: OnFailure) -> PrometheusSink:
+    path = path / "observatory.prom" if path.is_dir() else path
+    if info.world_size > 1:
+        path = path.with_stem(f"{path.stem}-rank{info.rank}")
+    series = _series_of(path)
+
+    def send() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        client.write_to_textfile(str(path), series.registry)
+
+    return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure))
+
+
+def pushgateway(info: RunInfo, url: str, on_failure: OnFailure) -> PrometheusSink:
+    run = _labels(info)
+    series, parts = _series_of((url, run)), urlsplit(url)
+    address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    # Base64, because the gateway reads no other escape of a slash in a label.
+    group = "".join(f"/{name}@base64/{_base64(value)}" for name, value in zip(COMMON_LABELS, run, strict=True))
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    if parts.username:
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+
+    def send() -> None:
+        body = client.generate_latest(series.registry)
+        request = urllib.request.Request(f"{address}/metrics/job/observatory{group}", body, headers, method="PUT")
+        urllib.request.urlopen(request, timeout=10).close()
+
+    return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure))
+
+
+def _series_of(destination: object) -> _Series:
+    with _opening:
+        series = _destinations[destination] = _destinations.pop(destination, None) or _Series()
+        if len(_destinations) > _DESTINATIONS_KEPT:
+            del _destinations[next(iter(_destinations))]
+        return series
+
+
+def _family(metric: Metric) -> Any:
+    labels = (*COMMON_LABELS, *metric.labels)
+    if metric.type == "histogram":
+        return client.Histogram(metric.name, metric.help, labels, registry=None, buckets=BUCKETS)
+    kind = client.Counter if metric.type == "counter" else client.Gauge
+    return kind(metric.name, metric.help, labels, registry=None)
+
+
+def _labels(info: RunInfo) -> tuple[str, str]:
+    return _valid(info.name), str(info.rank)
+
+
+def _valid(label: str) -> str:
+    return label.encode(errors="replace").decode()
+
+
+def _base64(value: str) -> str:
+    return base64.urlsafe_b64encode(value.encode()).decode() or "="
+
+
+def _close_inherited_listeners() -> None:
+    """A forked DataLoader worker would otherwise keep the port taken after its parent has gone."""
+    global _opening
+    _opening = threading.Lock()
+    for server, _ in _endpoints.values():
+        with contextlib.suppress(OSError):
+            socket.close(server.socket.detach())
+    _endpoints.clear()
+    _destinations.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_listeners)

@@ -1,0 +1,1 @@
+"""The Trainer callbacks, and all that knows the internals of Trainer."""

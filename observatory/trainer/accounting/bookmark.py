@@ -1,0 +1,124 @@
+"""Our file in a checkpoint: where in the data the run stood. docs/accounting.md describes format 1."""
+
+import base64
+import io
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from observatory.accounting.ledger import Ledger, Position
+from observatory.accounting.plan import Shape
+from observatory.accounting.resume import Progress, position_from_epoch
+from observatory.core.errors import CheckpointError
+from observatory.remedies.random_state import RandomState
+from observatory.trainer.accounting import checkpoint_files
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    progress: Progress
+    epoch_closed: bool = False  # whether on_epoch_end had come, for a position at the start of a pass
+    pass_random: RandomState | None = None  # when the pass began; it decides the order, and the workers' seeds
+    ahead_random: RandomState | None = None  # when the loader began to read the next batch, one step early
+    stream_state: Any = None  # at that same moment
+    ours: bool = True
+
+
+def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float | None) -> None:
+    content = {
+        "format": FORMAT,
+        "progress": asdict(bookmark.progress),
+        "logged_epoch": logged_epoch,
+        "epoch_closed": bookmark.epoch_closed,
+        "pass_random": bookmark.pass_random and bookmark.pass_random.to_json(),
+        "ahead_random": bookmark.ahead_random and bookmark.ahead_random.to_json(),
+        "stream_state": _packed(bookmark.stream_state),
+    }
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    _file(checkpoint, rank).write_text(json.dumps(content), encoding="utf-8")
+
+
+def read(checkpoint: Path, rank: int, world_size: int, state: Any) -> Bookmark | None:
+    """None if there is no file of ours, or if a run without us has since written over the checkpoint."""
+    resized = checkpoint_files.saved_world_size(checkpoint) not in (world_size, None)
+    try:
+        file = _file(checkpoint, 0 if resized else rank)
+        content = json.loads(file.read_bytes())
+        newer = content["format"] > FORMAT
+        bookmark = None if newer else _parsed(content)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if bookmark is None:
+        raise CheckpointError(
+            f"{file} has format {content['format']}, and this release reads up to {FORMAT}. Upgrade "
+            "trainer-observatory, or move the file away to resume by Trainer's own files alone."
+        )
+    if (bookmark.progress.step, content.get("logged_epoch")) != (state.global_step, state.epoch):
+        return None
+    return replace(bookmark, ahead_random=None) if resized else bookmark
+
+
+def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Bookmark | None:
+    """From Trainer's own files. None if they do not tell."""
+    arguments, now = checkpoint_files.saved_arguments(checkpoint), ledger.shape
+    shape = Shape(
+        state.train_batch_size or now.batch,
+        int(arguments.get("gradient_accumulation_steps", now.accumulation)),
+        checkpoint_files.saved_world_size(checkpoint) or now.world,
+        bool(arguments.get("dataloader_drop_last", now.drop_last)),
+    )
+    batches = ledger.promised
+    if (shape.rows_per_batch, shape.drop_last) != (now.rows_per_batch, now.drop_last) and batches is not None:
+        batches = None if ledger.dataset_rows is None else shape.batches_for(ledger.dataset_rows)
+    # On a stream without a length, Trainer logs the pass plus the share of all the run's batches.
+    per_epoch = batches or state.max_steps * shape.accumulation
+    position = position_from_epoch(state.epoch or 0.0, per_epoch) if per_epoch else None
+    if position is None:
+        return None
+    if ledger.promised is None and state.global_step >= state.max_steps and not position.batches:
+        position = Position(position.epoch - 1, per_epoch)
+    schedule_step = state.global_step
+    if batches and not is_stream and arguments.get("max_steps", -1) <= 0:  # a dropped window is no reason to lag
+        schedule_step = position.epoch * shape.updates_for(batches) + shape.updates_for(position.batches)
+    progress = Progress(state.global_step, schedule_step, state.max_steps, shape, position, batches)
+    return Bookmark(progress, ours=False)
+
+
+def _file(checkpoint: Path, rank: int) -> Path:
+    return checkpoint / ("observatory_state.json" if rank == 0 else f"observatory_state_{rank}.json")
+
+
+def _parsed(content: dict[str, Any]) -> Bookmark:
+    saved = content["progress"]
+    progress = Progress(**saved | {"shape": Shape(**saved["shape"]), "position": Position(**saved["position"])})
+    return Bookmark(
+        progress,
+        content["epoch_closed"],
+        content["pass_random"] and RandomState.from_json(content["pass_random"]),
+        content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
+        content["stream_state"] and _unpacked(content["stream_state"]),
+    )
+
+
+def _packed(state: Any) -> str | None:
+    """None for a state that could be loaded only by running a pickle's code. The stream is then read again."""
+    if state is None:
+        return None
+    try:
+        torch.save(state, buffer := io.BytesIO())
+        text = base64.b64encode(buffer.getvalue()).decode()
+    except Exception:
+        return None
+    return None if _unpacked(text) is None else text
+
+
+def _unpacked(text: str) -> Any:
+    try:
+        return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+    except Exception:
+        return None

@@ -1,0 +1,130 @@
+"""Takes a data loader to a bookmark, with the random numbers that an uninterrupted run would have drawn."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from observatory.accounting.ledger import Position
+from observatory.accounting.plan import Shape
+from observatory.core.patching import Patches
+from observatory.remedies.random_state import RandomState
+from observatory.trainer.accounting.bookmark import Bookmark
+from observatory.trainer.accounting.loader import Loader
+
+
+class _SkipOnce:
+    """Leaves out the first items of its first iteration. Persistent workers keep it, so later ones are whole."""
+
+    def __init__(self, inner: Any, count: int, then: Callable[[], None] | None = None) -> None:
+        vars(self).update(_inner=inner, _count=count, _then=then)
+
+    def __iter__(self) -> Iterator[Any]:
+        count, then = self._count, self._then
+        vars(self).update(_count=0, _then=None)
+        items = itertools.islice(self._inner, count, None)
+        first = list(itertools.islice(items, 1))
+        if then:
+            then()
+        yield from itertools.chain(first, items)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+
+class _SkipOnceStream(_SkipOnce, IterableDataset[Any]):
+    pass
+
+
+def can_skip_rows(loader: Loader, shape: Shape) -> bool:
+    """Whether the order of rows is one sequence, whatever the size of a batch."""
+    if not loader.is_stream:
+        return loader.row_batcher is not None
+    shared = shape.world == 1 or loader.dispatches or loader.holder is not loader.base
+    return shared and loader.workers <= 1
+
+
+class FastForward:
+    def __init__(self, loader: Loader, bookmark: Bookmark, position: Position, shape: Shape) -> None:
+        self._loader, self._bookmark, self._position, self._shape = loader, bookmark, position, shape
+        self._patches = Patches()
+        self._loaded = RandomState.capture()  # as Trainer has just loaded it from the checkpoint
+        self._ahead = (loader.prepared and bookmark.ahead_random) or self._loaded
+        self._restores: dict[int, RandomState] = {}
+        self.reread = 0  # batches that are loaded and thrown away
+        self._prepare()
+
+    def batches(self) -> Iterator[Any]:
+        (self._bookmark.pass_random or self._loaded).restore()
+        batches = iter(self._loader.outer)
+        for _ in itertools.islice(batches, self.reread):
+            pass
+        if not self._loader.prepared and self._loader.is_stream | bool(self.reread):
+            self._loaded.restore()
+        first = list(itertools.islice(batches, 1))
+        if self._restores or not first:  # the data ended early, or another rank does the reading
+            self._restores.clear()
+            self._loaded.restore()
+        self._patches.undo()
+        yield from itertools.chain(first, batches)
+
+    def before_read(self, index: int) -> None:
+        """Called before the torch loader under accelerate's reads its batch `index`."""
+        if state := self._restores.pop(index, None):
+            state.restore()
+
+    def cancel(self) -> None:
+        self._patches.undo()
+
+    def _prepare(self) -> None:
+        loader, position = self._loader, self._position
+        if loader.is_stream:
+            self._prepare_stream()
+        else:
+            self._prepare_indices()
+        if loader.prepared:
+            first = self.reread * loader.stride
+            self._restores[first + loader.stride] = self._loaded
+            if loader.is_stream or (position.batches and self.reread):
+                self._restores[first] = self._ahead
+
+    def _prepare_indices(self) -> None:
+        loader, position = self._loader, self._position
+        if position.rows:
+            sampler, saved = loader.row_batcher.sampler, self._bookmark.progress.shape
+            if type(sampler).__name__ == "LengthGroupedSampler":  # its order depends on the size of a window
+                self._patches.set(sampler, "batch_size", saved.batch * saved.accumulation)
+            self._patches.set(loader.row_batcher, "sampler", _SkipOnce(sampler, position.rows))
+        if loader.workers and position.batches and self._bookmark.pass_random and loader.workers_draw_random():
+            self.reread = position.batches  # only that takes each worker's generators to where they were
+            return
+        indices = getattr(loader.base, loader.index_attribute)
+        skipping = _SkipOnce(indices, position.batches * loader.stride, self._ahead.restore)
+        self._patches.set(loader.base, loader.index_attribute, skipping)
+
+    def _prepare_stream(self) -> None:
+        loader, position, stream = self._loader, self._position, self._loader.holder.dataset
+        rows = position.rows
+        if loader.stream_keeps_state:
+            if loader.reads and self._bookmark.stream_state is not None:
+                stream.load_state_dict(self._bookmark.stream_state)
+                self._patches.on_undo(lambda: _forget_starting_state(stream))
+                return
+            if loader.dispatches and loader.stride > 1:
+                # Only the reading rank knows that it has no state, so the others must not have to take part.
+                rows, position = position.rows_in_pass(self._shape), Position()
+        if rows:
+            self._patches.set(loader.holder, "dataset", _SkipOnceStream(stream, rows))
+        self.reread = position.batches
+
+
+def _forget_starting_state(stream: Any) -> None:
+    """Some releases of `datasets` would begin every later pass at the loaded state too."""
+    if getattr(stream, "_starting_state_dict", None) is not None:
+        stream._starting_state_dict = None

@@ -1,0 +1,91 @@
+"""What kind of data loader a run has, and what that allows."""
+
+from typing import Any
+
+import torch
+from accelerate.data_loader import (
+    DataLoaderDispatcher,
+    DataLoaderShard,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+)
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
+
+from observatory.remedies.random_state import RandomState
+
+
+class Loader:
+    def __init__(self, loader: Any) -> None:
+        self.outer = loader
+        self.base = getattr(loader, "base_dataloader", loader)
+        self.dispatches = issubclass(type(loader), DataLoaderDispatcher)
+        self.prepared = self.dispatches or issubclass(type(loader), DataLoaderShard)
+        self.is_known = type(self.base) is DataLoader
+        self.workers: int = getattr(self.base, "num_workers", 0)
+        dataset = getattr(self.base, "dataset", None)
+        self.is_stream = isinstance(dataset, IterableDataset)
+        # The object whose `dataset` is the user's own.
+        self.holder: Any = dataset if isinstance(dataset, IterableDatasetShard) else self.base
+        self.reads = not self.dispatches or loader.state.process_index == 0
+        # How many batches of the torch loader make one of ours. accelerate reads that many ahead.
+        self.stride: int = loader.state.num_processes if self.dispatches and not loader.split_batches else 1
+
+    @property
+    def index_attribute(self) -> str:
+        return "sampler" if self.base.batch_sampler is None else "batch_sampler"
+
+    @property
+    def row_batcher(self) -> Any:
+        """The plain BatchSampler that cuts the order of rows into batches, if there is one."""
+        sampler = getattr(self.base, self.index_attribute)
+        while hasattr(sampler, "batch_sampler"):
+            sampler = sampler.batch_sampler
+        return sampler if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__ else None
+
+    @property
+    def order_is_seeded(self) -> bool:
+        """Whether the order follows from the seed and the epoch alone. A custom batch sampler is trusted."""
+        batcher = None if self.is_stream else self.row_batcher
+        if batcher is None or isinstance(batcher.sampler, SeedableRandomSampler | SequentialSampler):
+            return True
+        return hasattr(batcher.sampler, "set_epoch")
+
+    @property
+    def stream_keeps_state(self) -> bool:
+        """Workers advance copies of the stream, and `datasets` leaves the rows of a shuffle buffer out of its state."""
+        stream = self.holder.dataset if self.is_stream and self.prepared and not self.workers else None
+        stateful = all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict"))
+        return stateful and not _has_shuffle_buffer(getattr(stream, "_ex_iterable", None))
+
+    def workers_draw_random(self) -> bool:
+        """Asked in a worker of its own: touching the dataset here could open files that workers must not share."""
+        indices = next(iter(getattr(self.base, self.index_attribute)))
+        probe = DataLoader(
+            _RandomnessProbe(self.base.dataset, self.base.collate_fn, indices, self.base.batch_sampler is not None),
+            batch_size=None,
+            num_workers=1,
+            multiprocessing_context=self.base.multiprocessing_context,
+            worker_init_fn=self.base.worker_init_fn,
+            generator=torch.Generator(),
+        )
+        return bool(next(iter(probe)))
+
+
+class _RandomnessProbe(Dataset[bool]):
+    def __init__(self, dataset: Any, collate: Any, indices: Any, batched: bool) -> None:
+        self._dataset, self._collate, self._indices, self._batched = dataset, collate, indices, batched
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: int) -> bool:
+        before = RandomState.capture().to_json()
+        self._collate([self._dataset[i] for i in self._indices] if self._batched else self._dataset[self._indices])
+        return RandomState.capture().to_json() != before
+
+
+def _has_shuffle_buffer(source: Any) -> bool:
+    if source is None:
+        return False
+    inner = [getattr(source, "ex_iterable", None), *getattr(source, "ex_iterables", ())]
+    return "BufferShuffled" in type(source).__name__ or any(map(_has_shuffle_buffer, inner))

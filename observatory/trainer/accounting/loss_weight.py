@@ -1,0 +1,159 @@
+"""Sees that each micro-batch weighs in its window as it should.
+
+Trainer divides a loss by the length of the window, or trusts the model to divide by `num_items_in_batch`. What it did
+is read from the autograd graph, and what the model does is seen by handing it a number that notices being used.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+from observatory.core.patching import Call, Patches, temporarily
+from observatory.remedies.random_state import RandomState
+from observatory.trainer import adapter
+from observatory.trainer.part import Part
+
+_SWITCH = "loss-weight"
+_MOVES = {"to", "clone", "detach", "contiguous", "cuda", "cpu"}
+_LOOKS = {"__get__", "dim", "size", "numel", "is_floating_point", "is_complex", "__repr__", "__hash__", "record_stream"}
+
+
+class _Traced(torch.Tensor):
+    uses: list[str]
+
+    @classmethod
+    def of(cls, value: Any, uses: list[str]) -> "_Traced":
+        traced = torch.as_tensor(value).as_subclass(cls)
+        traced.uses = uses
+        return traced
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        for traced in torch.utils._pytree.tree_leaves((args, kwargs)):
+            if isinstance(traced, cls):
+                if name in _MOVES and traced is args[0]:
+                    return result if isinstance(result, cls) else cls.of(result, traced.uses)
+                if name not in _LOOKS:
+                    traced.uses.append(name)
+        return result
+
+
+def _last_scaling(loss: Any, operation: str) -> float:
+    """The plain number that a loss was last divided or multiplied by, else 1."""
+    node = getattr(loss, "grad_fn", None)
+    if node is None or not node.name().startswith(operation) or any(edge for edge, _ in node.next_functions[1:]):
+        return 1
+    other = node._saved_other
+    return float(other) if not isinstance(other, torch.Tensor) or (other.is_cpu and other.dim() == 0) else 1
+
+
+class LossWeight(Part):
+    title = "Weighing the loss"
+    depth = 10
+
+    def attach(self) -> None:
+        self._window = 1
+        self._ignores_items: bool | None = None
+        self._loss: Any = None
+        self._probe: Any = None
+        self._factor = 1.0
+        self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
+
+    def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        self._window = len(result[0]) or self._window
+        return result
+
+    def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
+        short = self._window < trainer.args.gradient_accumulation_steps
+        spread = self._window > 1 or trainer.args.world_size > 1 or trainer.args.n_gpu > 1
+        if self.session.loop is None or not (short or (spread and self._ignores_items is not False)):
+            return call(*args, **kwargs)
+        self._factor = 1.0
+        with Patches() as patches:
+            patches.wrap(trainer, "compute_loss", self._compute_loss)
+            patches.wrap(trainer.accelerator, "backward", self._backward)
+            try:
+                loss = call(*args, **kwargs)
+            finally:
+                self._loss = self._probe = None
+        return loss if self._factor == 1 else loss * self._factor
+
+    def _compute_loss(self, call: Call, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return call(model, inputs, *args, **kwargs)
+        items, uses = kwargs.get("num_items_in_batch"), list[str]()
+        if self._ignores_items is None:
+            self._probe = (copy.copy(inputs), items, uses)  # a copy, since compute_loss may pop the labels
+            # The compiler would compile once more for another type, and nn.DataParallel strips the type.
+            if items is not None and self.trainer.args.n_gpu <= 1 and not adapter.is_compiled(model):
+                kwargs["num_items_in_batch"] = _Traced.of(items, uses)
+        self._loss = call(model, inputs, *args, **kwargs)
+        return self._loss
+
+    def _backward(self, call: Call, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+        up, down = (self._loss is not None and self.session.guarded(self, self._weight, loss)) or (1, 1)
+        self._loss, self._factor = None, up / down
+        return call(loss if up == down else loss * up / down, *args, **kwargs)
+
+    def _weight(self, given: Any) -> tuple[float, float] | None:
+        """The fraction to multiply the loss by."""
+        args, window = self.trainer.args, self._window
+        accumulation = args.gradient_accumulation_steps
+        averaged = args.n_gpu > 1 and given.grad_fn.name().startswith("Mean")
+        if given is not self._loss and not averaged:  # Trainer, or a subclass, has scaled it
+            self._ignores_items = self._ignores_items or False
+            if window == accumulation or _last_scaling(given, "Div") != accumulation:
+                return None
+            message = f"Trainer divides the loss of a last window of {window} by {accumulation}, so it counts too little."
+            fixes = self._name("last-window-misweighted", message, "It is divided by its own length.", window=window)
+            return (accumulation, window) if fixes else None
+        if self._ignores_items is None:
+            self._ignores_items = self._is_plain_mean()
+        devices = max(args.world_size, args.n_gpu)
+        excess = window * (devices if _last_scaling(self._loss, "Mul") == devices else 1)
+        if not self._ignores_items or excess == 1:
+            return None
+        message = (
+            f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
+            f"it does not depend on that. The gradient and the logged loss are {excess} times too large."
+        )
+        fixes = self._name("gradient-inflated", message, "Each loss is divided as Trainer does for other models.", factor=excess)
+        return (1, excess) if fixes else None
+
+    def _is_plain_mean(self) -> bool | None:
+        """Whether the loss takes no account of its window. In doubt it is left alone."""
+        trainer, (inputs, items, uses) = self.trainer, self._probe
+        function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
+        declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
+        if uses or declared or (accumulation > 1 and _last_scaling(self._loss, "Div") == accumulation):
+            return False
+        # A tensor can be read without its knowing, so the suspicion is tested with two more forward passes.
+        random = RandomState.capture(trainer.args.device)
+        losses = []
+        for scale in (1, 2):
+            with (
+                self.session.buffers.preserved(),
+                temporarily(trainer.args, gradient_accumulation_steps=accumulation * scale),
+                temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
+            ):
+                count = items if items is None else torch.as_tensor(items).flatten()[0] * scale
+                try:
+                    losses.append(adapter.loss_without_trace(trainer, inputs, count))
+                finally:
+                    random.restore()
+        if not (losses[0].isfinite() and losses[0] != 0):
+            return None  # this batch cannot tell, so the next one is asked
+        return bool(torch.isclose(losses[0], losses[1], rtol=1e-3, atol=0))
+
+    def _name(self, code: str, message: str, action: str, **evidence: Any) -> bool:
+        fixes = self.settings.allows(_SWITCH)
+        if self.first_time(code):
+            self.say(code, message, action if fixes else self.settings.why_not(_SWITCH), **evidence)
+        return fixes

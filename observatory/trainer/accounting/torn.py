@@ -1,0 +1,71 @@
+"""Keeps a run from resuming at a checkpoint that is not whole. It deletes nothing."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from observatory.core.errors import CheckpointError
+from observatory.core.patching import Call, temporarily
+from observatory.core.text import listed
+from observatory.trainer.accounting.checkpoint_files import checkpoints_in, faults_of, step_of
+from observatory.trainer.part import Part
+
+_SWITCH = "torn-checkpoints"
+
+
+class TornCheckpoints(Part):
+    title = "Checking checkpoints"
+
+    def choose_checkpoint(self, asked: Any) -> Any:
+        if asked is True:
+            return self._newest_whole()
+        if isinstance(asked, str | os.PathLike) and Path(asked).is_dir() and (faults := self._faults(Path(asked))):
+            fixes = self.settings.allows(_SWITCH)
+            self._name(Path(asked), faults, "The run was not started." if fixes else self.settings.why_not(_SWITCH))
+            if fixes:
+                whole = next((path for path in checkpoints_in(Path(asked).parent) if not self._faults(path)), None)
+                hint = f" The last whole one is {whole}." if whole else ""
+                raise CheckpointError(
+                    f"Cannot resume from {asked}: {listed(faults)}.{hint} To let Trainer try it all the same, "
+                    f'pass disable="{_SWITCH}" to the callback.'
+                )
+        return asked
+
+    def begin(self) -> None:
+        path = self.session.loop and self.session.loop.resume_from_checkpoint
+        if self.session.late and path and (faults := self._faults(Path(path))):
+            self._name(Path(path), faults, "The callback was added too late to pass over it, so the run goes on from it.")
+
+    def _newest_whole(self) -> Any:
+        torn, whole = {}, None
+        for path in checkpoints_in(Path(self.trainer.args.output_dir)):
+            if not (faults := self._faults(path)):
+                whole = path
+                break
+            torn[path] = faults
+        fixes = self.settings.allows(_SWITCH)
+        action = f"Resumed from {whole.name} instead. Nothing was deleted." if whole else "No whole checkpoint is left."
+        for path, faults in torn.items():
+            self._name(path, faults, action if fixes else self.settings.why_not(_SWITCH))
+        if not torn or not fixes:
+            return True
+        if whole is None:
+            details = "; ".join(f"{path.name}: {listed(faults)}" for path, faults in torn.items())
+            raise CheckpointError(f"No whole checkpoint in {self.trainer.args.output_dir} to resume from. {details}.")
+        self._torn_step = max(map(step_of, torn))
+        self.patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint)
+        return str(whole)
+
+    def _save_checkpoint(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self.trainer.state.global_step >= self._torn_step:
+            return call(*args, **kwargs)
+        # Rotation keeps the highest numbers, so it would delete the whole checkpoints and keep the torn one.
+        with temporarily(self.trainer.args, save_total_limit=None):
+            return call(*args, **kwargs)
+
+    def _faults(self, path: Path) -> list[str]:
+        return faults_of(path, self.trainer.args.save_only_model)
+
+    def _name(self, path: Path, faults: list[str], action: str) -> None:
+        message = f"{path.name} is not whole: {listed(faults)}."
+        self.say("checkpoint-incomplete", message, action, checkpoint=str(path), faults=faults[:20])

@@ -1,0 +1,91 @@
+"""Sees that the last window of each pass is fetched whole, and applied."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from observatory.core.patching import Call
+from observatory.core.text import counted
+from observatory.trainer.accounting.steps import StepAccounting
+from observatory.trainer.part import Part
+
+
+class _IdleBatch(dict[str, Any]):
+    """A micro-step that does nothing but advance the loop's counter."""
+
+
+class _ShortWindow(list[Any]):
+    """The loop iterates over this, so we see whether it has updated once it asks for more."""
+
+    def __init__(self, batches: list[Any], afterwards: Iterator[Any]) -> None:
+        super().__init__(batches)
+        self._afterwards = afterwards
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from super().__iter__()
+        yield from self._afterwards
+
+
+class WholeWindows(Part):
+    title = "Completing the last window"
+    depth = 75
+
+    def attach(self) -> None:
+        self._idling = False
+        self._started = False
+        self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
+        self.patches.wrap(self.trainer.callback_handler, "on_substep_end", self._on_substep_end, takes=3)
+
+    def _get_batch_samples(self, call: Call, iterator: Any, asked: int, /, *args: Any, **kwargs: Any) -> Any:
+        steps = self.session.part(StepAccounting)
+        if steps is None or self.session.loop is None:
+            return call(iterator, asked, *args, **kwargs)
+        ledger = self.session.ledger
+        accumulation, promised = ledger.shape.accumulation, ledger.promised_in_pass
+        right = asked
+        if promised is not None and not ledger.exhausted:
+            right = max(min(accumulation, promised - ledger.fetched), 0)
+            if asked < right:
+                self._name(steps, f"Trainer would leave the last {counted(right - asked, 'batch', 'batches')} unread")
+        batches, *rest = call(iterator, right if steps.corrects else asked, *args, **kwargs)
+        if 0 < len(batches) < accumulation:
+            batches = _ShortWindow(batches, self._idle_until_update(steps, batches[-1], len(batches), ledger.updates))
+        return (batches, *rest)
+
+    def _idle_until_update(self, steps: StepAccounting, like: Any, length: int, updates: int) -> Iterator[Any]:
+        """The loop updates on every multiple of the accumulation, so it is walked to the next one."""
+        ledger = self.session.ledger
+        if not self._started or ledger.updates > updates:  # someone else is iterating, or all is well
+            return
+        self._name(steps, f"Trainer would not apply a last window of {counted(length, 'batch', 'batches')}")
+        idle = _IdleBatch(like if isinstance(like, Mapping) else {})
+        idle.update({name: value[:0] for name, value in idle.items() if isinstance(value, torch.Tensor) and value.dim()})
+        for _ in range(ledger.shape.accumulation - length if steps.corrects else 0):
+            if ledger.updates == updates:
+                yield idle
+
+    def _training_step(self, call: Call, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._started, self._idling = True, isinstance(inputs, _IdleBatch)
+        if self._idling:
+            return torch.zeros((), device=self.trainer.args.device)
+        return call(model, inputs, *args, **kwargs)
+
+    def _on_substep_end(self, call: Call, args: Any, state: Any, control: Any, /, **kwargs: Any) -> Any:
+        return control if self._idling else call(args, state, control, **kwargs)
+
+    def step_end(self) -> None:
+        self._started = False
+
+    def _name(self, steps: StepAccounting, fault: str) -> None:
+        if self.first_time("dropped"):
+            ledger = self.session.ledger
+            self.say(
+                "last-window-dropped",
+                f"{fault} of epoch {ledger.position.epoch + 1}, at gradient_accumulation_steps="
+                f"{ledger.shape.accumulation}.",
+                "The last window of each pass is read whole, and is an update." if steps.corrects else steps.why_not(),
+                epoch=ledger.position.epoch + 1,
+                batches_per_epoch=ledger.promised,
+            )

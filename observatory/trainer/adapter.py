@@ -1,0 +1,142 @@
+"""What differs between releases of Trainer, or can be had only from inside its loop."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+import transformers.trainer
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from transformers import Trainer
+
+from observatory.accounting.ledger import Position
+from observatory.accounting.plan import Shape
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What Trainer's own loop has decided. It keeps these in local variables, under these names in every release."""
+
+    train_dataloader: Any
+    max_steps: int
+    num_update_steps_per_epoch: int
+    num_train_epochs: int
+    resume_from_checkpoint: str | None
+    trial: Any
+    ignore_keys_for_eval: Any
+    position: Position | None  # None until the loop has worked it out
+
+
+def frames_of_trainers() -> Iterator[tuple[FrameType, Any]]:
+    """Callbacks are not handed their Trainer, but it is always up the stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_varnames[:1] == ("self",) and not frame.f_globals["__name__"].startswith("observatory."):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Trainer):
+                yield frame, owner
+        frame = frame.f_back
+
+
+def find_trainer(state: object) -> Any:
+    return next((owner for _, owner in frames_of_trainers() if getattr(owner, "state", None) is state), None)
+
+
+def running_methods(trainer: Any) -> dict[str, dict[str, Any]]:
+    """The local variables of those of Trainer's own methods that are running now."""
+    return {
+        frame.f_code.co_name: frame.f_locals
+        for frame, owner in frames_of_trainers()
+        if owner is trainer and frame.f_code.co_filename == transformers.trainer.__file__
+    }
+
+
+def loop_of(trainer: Any) -> Loop | None:
+    """None if the loop that runs is not Trainer's own, or is not as we know it."""
+    local = running_methods(trainer).get("_inner_training_loop")
+    if local is None or overrides(trainer, "_run_epoch"):
+        return None
+    names = [name for name in Loop.__dataclass_fields__ if name != "position"]
+    if not local.keys() >= set(names):
+        return None
+    position = None
+    if local.keys() >= {"epochs_trained", "steps_trained_in_current_epoch"}:
+        position = Position(local["epochs_trained"], local["steps_trained_in_current_epoch"])
+    return Loop(**{name: local[name] for name in names}, position=position)
+
+
+def overrides(trainer: Any, method: str) -> bool:
+    return getattr(type(trainer), method, None) is not getattr(Trainer, method, None)
+
+
+def length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, AttributeError, NotImplementedError):
+        return None
+
+
+def shape_of(trainer: Any, loader: Any) -> Shape:
+    args = trainer.args
+    world = 1 if trainer.accelerator.split_batches else args.world_size
+    for kind in ("tp", "cp", "sp"):  # the ranks of such a group share their rows
+        world = max(world // getattr(trainer, f"get_{kind}_size", lambda: 1)(), 1)
+    base = getattr(loader, "base_dataloader", loader)
+    sampler = getattr(base, "batch_sampler", None)
+    batch = getattr(sampler, "batch_size", None) if not trainer.accelerator.split_batches else None
+    drop_last = getattr(sampler, "drop_last", args.dataloader_drop_last)
+    return Shape(batch or trainer._train_batch_size, args.gradient_accumulation_steps, world, bool(drop_last))
+
+
+def set_step(trainer: Any, step: int) -> None:
+    """Before the first step of a resumed run."""
+    trainer.state.global_step = trainer._globalstep_last_logged = step
+    if hasattr(trainer, "_initial_global_step"):
+        trainer._initial_global_step = step
+
+
+def torch_optimizer(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def optimized_parameters(trainer: Any) -> list[nn.Parameter]:
+    groups = getattr(torch_optimizer(trainer), "param_groups", [])
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def step_owner(trainer: Any) -> str | None:
+    """Who, if not Trainer, applies the update, so that gradients are out of our sight."""
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed"
+    if trainer.args.device.type == "xla":
+        return "XLA"
+    optimizer = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    return f'optim="{optimizer}"' if "lomo" in optimizer or "layerwise" in optimizer else None
+
+
+def is_sharded(trainer: Any) -> bool:
+    dtensors = any(hasattr(parameter, "placements") for parameter in trainer.model.parameters())
+    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or dtensors)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any(hasattr(module, "_orig_mod") or module._compiled_call_impl is not None for module in model.modules())
+
+
+def uses_scaler(trainer: Any) -> bool:
+    scaler = trainer.accelerator.scaler
+    return scaler is not None and bool(scaler.is_enabled())
+
+
+def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
+    """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
+    compiler = torch.compiler.set_stance("force_eager") if is_compiled(trainer.model) else torch.no_grad()
+    with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
+        loss: torch.Tensor = trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=items)
+    return loss.float().mean()

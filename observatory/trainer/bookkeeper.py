@@ -1,0 +1,45 @@
+"""Keeps the ledger from what the loop really fetches, trains on and applies."""
+
+from typing import Any
+
+from observatory.core.patching import Call
+from observatory.trainer.part import Part
+
+
+class Bookkeeper(Part):
+    title = "The ledger"
+    depth = 40
+
+    def attach(self) -> None:
+        self._loader: Any = None
+        self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
+
+    def begin_pass(self) -> None:
+        self.session.ledger.begin_pass()
+        self._loader = None
+
+    def step_end(self) -> None:
+        self.session.ledger.update()
+
+    def more_to_come(self) -> bool | None:
+        """accelerate's loaders read one batch ahead, so they know. Others do not."""
+        return None if self._loader is None else not self._loader.end_of_dataloader
+
+    def _get_batch_samples(self, call: Call, iterator: Any, asked: int, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(iterator, asked, *args, **kwargs)
+        if self.session.began and not self.session.ledger.exhausted:
+            self.session.guarded(self, self._book, len(result[0]), asked)
+        return result
+
+    def _book(self, got: int, asked: int) -> None:
+        if self._loader is None and hasattr(self.trainer.callback_handler.train_dataloader, "end_of_dataloader"):
+            # After a resume the loop reads from a copy of its loader.
+            self._loader = self.trainer.accelerator.gradient_state.active_dataloader
+        self.session.ledger.fetch(got, exhausted=got < asked or self.more_to_come() is False)
+
+    def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        loss = call(*args, **kwargs)
+        if self.session.began:
+            self.session.ledger.train()
+        return loss

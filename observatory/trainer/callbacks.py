@@ -1,0 +1,80 @@
+"""The callbacks. They hold settings and name parts; all state lives in a session, so they pickle and can be reused."""
+
+from typing import Any, ClassVar
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from observatory.core.settings import Settings
+from observatory.trainer import entry
+from observatory.trainer.accounting.audit import Audit
+from observatory.trainer.accounting.loss_weight import LossWeight
+from observatory.trainer.accounting.resume import ExactResume
+from observatory.trainer.accounting.steps import StepAccounting
+from observatory.trainer.accounting.torn import TornCheckpoints
+from observatory.trainer.accounting.windows import WholeWindows
+from observatory.trainer.memory.evaluation import EvaluationRecovery
+from observatory.trainer.memory.gc_pacing import GcPacing
+from observatory.trainer.memory.pressure import PressureWatch
+from observatory.trainer.memory.recovery import OomRecovery
+from observatory.trainer.memory.retained import EarlierRuns
+from observatory.trainer.part import Part
+from observatory.trainer.updates.evaluation import EvaluationLosses
+from observatory.trainer.updates.gradients import GradientGuard
+from observatory.trainer.updates.parameters import ParameterWatch
+from observatory.trainer.updates.weights import WeightGuard
+
+
+class _Member(TrainerCallback):
+    observatory_parts: ClassVar[tuple[type[Part], ...]] = ()
+
+    def __init__(self, **settings: object) -> None:
+        """Each setting is also an OBSERVATORY_* variable, and the keyword wins. See docs/settings.md."""
+        self.settings = Settings.load(settings)
+
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        entry.adopt(state)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        entry.join_training(state)
+
+    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        entry.join_evaluation(state)
+
+
+class TelemetryCallback(_Member):
+    """Measures and exports, and changes nothing. Every other callback does this too."""
+
+
+class StepAccountingCallback(_Member):
+    """Makes a run take the steps, and see the rows, that its arguments promise, also across a resume."""
+
+    observatory_parts = (StepAccounting, WholeWindows, ExactResume, TornCheckpoints, LossWeight, Audit)
+
+
+class UpdateGuardCallback(_Member):
+    """Keeps non-finite gradients out of the weights, and names updates that are too large or never happen."""
+
+    observatory_parts = (GradientGuard, WeightGuard, ParameterWatch, EvaluationLosses, LossWeight)
+
+
+class MemoryGuardCallback(_Member):
+    """Reclaims memory under pressure, names leaks, and carries a run past an out-of-memory error."""
+
+    observatory_parts = (PressureWatch, OomRecovery, EvaluationRecovery, EarlierRuns)
+
+
+class GcCallback(_Member):
+    """Moves garbage collections to step boundaries where their pauses cost over 1% of the time."""
+
+    observatory_parts = (GcPacing,)
+
+
+class ObservatoryCallback(_Member):
+    """The whole suite: `Trainer(..., callbacks=[ObservatoryCallback()])`."""
+
+    observatory_parts = (
+        *StepAccountingCallback.observatory_parts,
+        *UpdateGuardCallback.observatory_parts,
+        *MemoryGuardCallback.observatory_parts,
+        *GcCallback.observatory_parts,
+    )

@@ -1,0 +1,121 @@
+"""Gets a session around train(), evaluate() and predict().
+
+Trainer has no event before a resume is decided, and none after an exception. So its instance is given a subclass that
+wraps those three calls. An attribute on the instance would not do: holding the Trainer strongly it makes a cycle, and
+holding it weakly it lets `Trainer(...).train()` lose its Trainer before the call.
+"""
+
+import functools
+import inspect
+import logging
+from typing import Any
+
+from observatory.core.patching import Call
+from observatory.core.text import describe
+from observatory.trainer import adapter
+from observatory.trainer.session import Session, UnseenError, wanted_parts
+
+logger = logging.getLogger("observatory")
+_set_class = vars(object)["__class__"].__set__
+_RESUME = "resume_from_checkpoint"
+
+
+def adopt(state: object) -> None:
+    trainer = adapter.find_trainer(state)
+    if trainer is not None and _observe(trainer):
+        for part, settings in wanted_parts(trainer).items():
+            try:
+                part.adopted(trainer, settings)
+            except Exception as error:
+                logger.warning("Observatory: %s failed: %s", part.title, describe(error))
+
+
+def join_training(state: object) -> None:
+    """For a callback that was added after construction, and is first heard now."""
+    trainer = adapter.find_trainer(state)
+    if trainer is None:
+        logger.warning("Observatory: no Trainer is calling this callback, so it does nothing.")
+    elif Session.of(trainer) is None:
+        _observe(trainer)
+        if session := _open(trainer, "train", late=True):
+            session.begin()
+
+
+def join_evaluation(state: object) -> None:
+    if Session.is_open_for(state) or (trainer := adapter.find_trainer(state)) is None:
+        return
+    running = adapter.running_methods(trainer)
+    if Session.of(trainer) is None and (kind := next((k for k in ("evaluate", "predict") if k in running), None)):
+        _observe(trainer)
+        _open(trainer, kind, late=True)
+
+
+def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
+    try:
+        return Session(trainer, kind, late) if wanted_parts(trainer) else None
+    except Exception as error:
+        logger.warning("Observatory could not start, and this call runs without it: %s", describe(error))
+        return None
+
+
+def _observe(trainer: Any) -> bool:
+    """Returns whether the Trainer is new to us."""
+    if "_observatory_base" in vars(type(trainer)):
+        return False
+    try:
+        _set_class(trainer, _observed_class(type(trainer)))
+    except TypeError as error:
+        logger.warning("Observatory cannot subclass this Trainer, and joins each call late: %s", describe(error))
+    return True
+
+
+@functools.lru_cache(maxsize=32)
+def _observed_class(base: type) -> type:
+    namespace: dict[str, object] = {
+        "_observatory_base": base,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__class__": property(lambda self: base, _set_class),
+        "__reduce_ex__": lambda self, protocol: (_blank, (base,), *base.__reduce_ex__(self, max(protocol, 2))[2:]),  # type: ignore[call-arg, arg-type]
+    }
+    namespace |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict")}
+    return type(base)(base.__name__, (base,), namespace)
+
+
+def _blank(base: type) -> object:
+    return object.__new__(_observed_class(base))
+
+
+def _wrapped(base: type, kind: str) -> Call:
+    @functools.wraps(getattr(base, kind))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(getattr(base, kind), self)
+        session = Session.of(self)
+        if session and session.late and kind == "train":
+            session.close(UnseenError())
+        elif session:
+            return call(*args, **kwargs) if kind == "train" else session.evaluate(kind, call, *args, **kwargs)
+        if (session := _open(self, kind)) is None:
+            return call(*args, **kwargs)
+        try:
+            if kind != "train":
+                result = session.evaluate(kind, call, *args, **kwargs)
+            elif _RESUME in kwargs:
+                result = call(*args, **kwargs | {_RESUME: session.choose_checkpoint(kwargs[_RESUME])})
+            elif args and _takes_checkpoint_first(base):
+                result = call(session.choose_checkpoint(args[0]), *args[1:], **kwargs)
+            else:
+                result = call(*args, **kwargs)
+        except BaseException as error:
+            session.close(error)
+            raise
+        session.close()
+        return result
+
+    return method
+
+
+def _takes_checkpoint_first(base: Any) -> bool:
+    first = list(inspect.signature(base.train).parameters.values())[1]
+    return first.name == _RESUME or first.kind is first.VAR_POSITIONAL

@@ -1,0 +1,78 @@
+"""One concern of a session. A part hooks what it needs, and can be turned off without harm to the others."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from observatory.core.findings import Severity, finding
+from observatory.core.patching import Patches
+from observatory.core.settings import Settings
+
+if TYPE_CHECKING:
+    from observatory.trainer.session import Session
+
+
+class Part:
+    title: ClassVar[str]
+    # Parts attach, and hear events, in the order of their depth. So a low one's hooks lie closest to Trainer's code.
+    depth: ClassVar[int] = 50
+    in_evaluation: ClassVar[bool] = False  # whether it also serves a stand-alone evaluate() or predict()
+
+    def __init__(self, session: "Session", settings: Settings) -> None:
+        self.session, self.settings = session, settings
+        self.patches = Patches()
+        self.loop_patches = Patches()  # undone when auto_find_batch_size starts the loop again
+        self._said: set[str] = set()
+
+    @property
+    def trainer(self) -> Any:
+        return self.session.trainer
+
+    def say(
+        self,
+        code: str,
+        message: str,
+        action: str,
+        *,
+        step: int | None = None,
+        severity: Severity | None = None,
+        advice: str | None = None,
+        **evidence: Any,
+    ) -> None:
+        step = step or self.session.step
+        self.session.run.report(finding(code, step, message, action, severity=severity, advice=advice, **evidence))
+
+    def first_time(self, subject: str) -> bool:
+        first = subject not in self._said
+        self._said.add(subject)
+        return first
+
+    @classmethod
+    def adopted(cls, trainer: Any, settings: Settings) -> None:
+        """A Trainer was built with this part's callback. There is no run yet."""
+
+    def attach(self) -> None:
+        """The call has begun. For a callback added late, the loop is already set up."""
+
+    def choose_checkpoint(self, asked: Any) -> Any:
+        """Returns what train() gets as `resume_from_checkpoint`."""
+        return asked
+
+    def begin(self) -> None:
+        """The optimizer, the scheduler and the data loader exist, and the first step is next."""
+
+    def begin_pass(self) -> None:
+        """After on_epoch_begin."""
+
+    def boundary(self) -> None:
+        """Before the batches of a step are fetched: logging, evaluation and saving are over."""
+
+    def step_end(self) -> None:
+        """After an update, before any callback's on_step_end."""
+
+    def end_pass(self) -> None:
+        """Before on_epoch_end."""
+
+    def finish(self) -> None:
+        """Before on_train_end."""
+
+    def fail(self, error: BaseException) -> None:
+        """The call is ending with this error."""

@@ -1,0 +1,49 @@
+"""What ranks tell each other. It goes through torch.distributed's key-value store, so no rank waits for another."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+_ANSWER_WAIT = 2.0
+
+
+def _store() -> Any:
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return None
+    return dist.distributed_c10d._get_default_store()
+
+
+def agree(key: str, proposal: str) -> str:
+    """The first rank's proposal for this key wins."""
+    store = _store()
+    return proposal if store is None else str(store.compare_set(f"observatory/{key}", "", proposal).decode())
+
+
+def look_up(key: str) -> str | None:
+    store = _store()
+    if store is None or not store.check([f"observatory/{key}"]):
+        return None
+    return str(store.get(f"observatory/{key}").decode())
+
+
+def briefly(ask: Callable[[], str | None]) -> str | None:
+    """For a job that is failing, whose store may have gone with its rank."""
+    answers: list[str | None] = []
+
+    def work() -> None:
+        try:
+            answers.append(ask())
+        except RuntimeError:
+            answers.append(None)
+
+    thread = threading.Thread(target=work, name="observatory-store", daemon=True)
+    thread.start()
+    thread.join(_ANSWER_WAIT)
+    return answers[0] if answers else None
+
+
+def collectives_so_far() -> int:
+    """Counts the collectives that this rank has begun in the default group."""
+    return 0 if _store() is None else int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]

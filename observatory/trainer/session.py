@@ -1,0 +1,260 @@
+"""One train(), evaluate() or predict(): its run, its parts, and the events they share."""
+
+import weakref
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset
+
+from observatory.accounting.ledger import Ledger
+from observatory.core.errors import ObservatoryError
+from observatory.core.events import Plan
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call, Patches
+from observatory.core.settings import Settings
+from observatory.remedies import gc_schedule
+from observatory.remedies.buffers import BufferBackup
+from observatory.trainer import adapter
+from observatory.trainer.bookkeeper import Bookkeeper
+from observatory.trainer.identity import start_run
+from observatory.trainer.meter import Meter
+from observatory.trainer.part import Part
+from observatory.trainer.telemetry import Telemetry
+
+P = TypeVar("P", bound=Part)
+_sessions: dict[int, "Session"] = {}
+# What the loop calls. A session that began late can hear of an exception only as it passes through one of these.
+_LOOP_CALLS = ("get_batch_samples", "training_step", "_maybe_log_save_evaluate")
+
+
+class UnseenError(Exception):
+    """Stands for whatever ended a call that was joined late, if it passed through none of our hooks."""
+
+
+def _members(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callback_handler.callbacks if hasattr(callback, "observatory_parts")]
+
+
+def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
+    """Each part once, with the settings of the first callback that asks for it."""
+    wanted: dict[type[Part], Settings] = {}
+    for member in _members(trainer):
+        for part in (Bookkeeper, Telemetry, *member.observatory_parts):
+            wanted.setdefault(part, member.settings)
+    return wanted
+
+
+class Session:
+    ledger: Ledger
+
+    def __init__(self, trainer: Any, kind: str, late: bool) -> None:
+        self._trainer, self._key = weakref.ref(trainer), id(trainer)
+        self.kind, self.late = kind, late
+        self.run = start_run(trainer, kind, Settings.merged(member.settings for member in _members(trainer)))
+        self.meter = Meter(self.run, trainer.state.global_step)
+        self.loop: adapter.Loop | None = None
+        self.began = 0  # more than once under auto_find_batch_size
+        self.earlier_updates = 0
+        self._at_boundary = False
+        self._depth = 0  # of hooked calls
+        self._evaluating = False
+        self._buffers: BufferBackup | None = None
+        self._patches = Patches()
+        self._finalizer = weakref.finalize(trainer, self.close, UnseenError())
+        wanted = sorted(wanted_parts(trainer).items(), key=lambda item: item[0].depth)
+        self._parts = [part(self, settings) for part, settings in wanted if kind == "train" or part.in_evaluation]
+        self._listeners: dict[str, list[Part]] = {}
+        _sessions[self._key] = self
+        if late and kind != "train":
+            self.meter.join_interval(kind, "evaluate")
+        self._tell("attach")
+        self.run.probe("Following Trainer's events", self._attach)
+
+    @staticmethod
+    def of(trainer: Any) -> "Session | None":
+        return _sessions.get(id(trainer))
+
+    @staticmethod
+    def is_open_for(state: object) -> bool:
+        return any(getattr(session.trainer, "state", None) is state for session in list(_sessions.values()))
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer()
+
+    @property
+    def step(self) -> int | None:
+        """The step under way, from 1. Logging, evaluation and saving belong to the step they follow."""
+        return self.meter.step if self.began else None
+
+    @property
+    def buffers(self) -> BufferBackup:
+        self._buffers = self._buffers or BufferBackup(self.trainer.model)
+        return self._buffers
+
+    def missed_batch(self) -> dict[str, Any]:
+        """An evaluation that is joined late is first heard after a batch. These are the variables of its loop."""
+        late = self.late and self.kind != "train"
+        return adapter.running_methods(self.trainer).get("evaluation_loop", {}) if late else {}
+
+    def part(self, kind: type[P]) -> P | None:
+        return next((part for part in self._parts if isinstance(part, kind)), None)
+
+    def choose_checkpoint(self, asked: Any) -> Any:
+        for part in list(self._parts):
+            chosen = self.guarded(part, part.choose_checkpoint, asked)
+            asked = asked if chosen is None else chosen
+        return asked
+
+    def begin(self) -> None:
+        self.run.probe("Following Trainer's loop", self._begin)
+
+    def _begin(self) -> None:
+        if self.began:
+            self.meter.close_step()
+            self.earlier_updates += self.ledger.updates
+        for part in reversed(self._parts):
+            part.loop_patches.undo()
+        trainer = self.trainer
+        self.loop = adapter.loop_of(trainer)
+        self.ledger = self.ledger_for(trainer.callback_handler.train_dataloader)
+        if self.loop and self.loop.position:
+            self.ledger.move_to(self.loop.position)
+        self.began += 1
+        self._at_boundary = False
+        self.meter.begin_at(trainer.state.global_step)
+        self._tell("begin")
+        self.meter.begin_at(trainer.state.global_step)
+        if self.late:
+            self._patches.wrap(trainer.optimizer, "step", self._closing_on_error)
+            self._patches.wrap(trainer.accelerator, "clip_grad_norm_", self._closing_on_error)
+        self.run.emit(Plan(trainer.state.global_step + 1, trainer.state.max_steps))
+
+    def ledger_for(self, loader: Any) -> Ledger:
+        dataset = getattr(loader, "dataset", None)
+        while isinstance(dataset, IterableDataset) and type(dataset).__name__ == "IterableDatasetShard":
+            dataset = dataset.dataset  # type: ignore[attr-defined]
+        return Ledger(adapter.shape_of(self.trainer, loader), adapter.length(loader), adapter.length(dataset))
+
+    def evaluate(self, kind: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluating:  # evaluate() calls itself for each of several datasets
+            return call(*args, **kwargs)
+        self._evaluating = True
+        self._depth += 1
+        try:
+            with self.meter.interval(kind, "evaluate"), gc_schedule.automatic():
+                return call(*args, **kwargs)
+        finally:
+            self._depth -= 1
+            self._evaluating = False
+
+    def guarded(self, part: Part, work: Call, *args: object) -> Any:
+        """A part's own fault turns that part off. Only the errors we raise on purpose reach the user."""
+        try:
+            return work(*args)
+        except ObservatoryError:
+            raise
+        except Exception as error:
+            if not is_oom(error) and part in self._parts:
+                self._parts.remove(part)
+                self._listeners.clear()
+                part.loop_patches.undo()
+                part.patches.undo()
+                self.run.turn_off(part.title, error)
+            return None
+
+    def close(self, error: BaseException | None = None) -> None:
+        if _sessions.get(self._key) is not self:
+            return
+        try:
+            self._patches.undo()
+            if error is not None and self.trainer is not None:
+                self._tell("fail", error)
+        finally:
+            del _sessions[self._key]
+            self._finalizer.detach()
+            for part in reversed(self._parts):
+                part.loop_patches.undo()
+                part.patches.undo()
+                vars(part).clear()  # a part's hooks make cycles, which must not hold a model until gc comes
+            self._parts.clear()
+            self._listeners.clear()
+            self.loop = self._buffers = None
+            self.meter.close()
+            self.run.close(error, self.ledger.epochs if self.began else None)
+
+    def _tell(self, event: str, *args: object) -> None:
+        if event not in self._listeners:
+            self._listeners[event] = [p for p in self._parts if getattr(type(p), event) is not getattr(Part, event)]
+        for part in self._listeners[event]:
+            self.guarded(part, getattr(part, event), *args)
+
+    def _attach(self) -> None:
+        trainer, handler = self.trainer, self.trainer.callback_handler
+        if self.kind == "train":
+            for event in ("train_begin", "epoch_begin", "step_begin", "step_end", "epoch_end", "train_end"):
+                self._patches.wrap(handler, f"on_{event}", getattr(self, f"_on_{event}"), takes=3)
+            self._patches.wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        elif self.late:
+            self._patches.wrap(handler, f"on_{self.kind}", self._on_late_evaluation_end)
+        if self.late:
+            for name in _LOOP_CALLS if self.kind == "train" else ("prediction_step",):
+                self._patches.wrap(trainer, name, self._closing_on_error)
+            for event in [name for name in dir(handler) if name.startswith("on_")]:
+                self._patches.wrap(handler, event, self._closing_on_error)
+
+    def _closing_on_error(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            return call(*args, **kwargs)
+        except BaseException as error:
+            if self._depth == 1 and not (is_oom(error) and self.trainer.args.auto_find_batch_size):
+                self.close(error)
+            raise
+        finally:
+            self._depth -= 1
+
+    def _on_train_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.begin()
+        return call(*args, **kwargs)
+
+    def _on_epoch_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        control = call(*args, **kwargs)
+        self._tell("begin_pass")
+        return control
+
+    def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self.began and not self.ledger.pass_is_over:
+            self._boundary()
+        return call(*args, **kwargs)
+
+    def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._boundary()  # in a loop that fetches its batches by other means
+        return call(*args, **kwargs)
+
+    def _boundary(self) -> None:
+        if self.began and not self._at_boundary:
+            self._at_boundary = True
+            self.meter.open_step()
+            self._tell("boundary")
+
+    def _on_step_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._at_boundary = False
+        self._tell("step_end")
+        return call(*args, **kwargs)
+
+    def _on_epoch_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._at_boundary = False
+        self._tell("end_pass")
+        return call(*args, **kwargs)
+
+    def _on_train_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._tell("finish")
+        control = call(*args, **kwargs)
+        if self.late:
+            self.close()
+        return control
+
+    def _on_late_evaluation_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        control = call(*args, **kwargs)
+        self.close()
+        return control

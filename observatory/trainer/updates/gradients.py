@@ -1,0 +1,168 @@
+"""Keeps non-finite gradients out of the weights. Ranks decide alike, because they judge the reduced gradients."""
+
+import math
+from collections import deque
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from observatory.core.errors import NonFiniteError
+from observatory.core.findings import Repeats
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call, temporarily
+from observatory.probes.scalars import LateFlag, local
+from observatory.trainer import adapter
+from observatory.trainer.part import Part
+
+_SWITCH = "skip-update"
+# An fp16 scaler halves its scale at each skip. After this many, the scale is not the cause.
+_SCALER_PATIENCE = 30
+_RANK_LAG = 2
+
+
+class GradientGuard(Part):
+    title = "The gradient guard"
+    depth = 30
+
+    def begin(self) -> None:
+        trainer = self.trainer
+        self._flags: deque[tuple[int, LateFlag]] = deque()
+        self._in_a_row = 0
+        self._repeats = Repeats()
+        self._sharded = adapter.is_sharded(trainer)
+        self._scaled = adapter.uses_scaler(trainer)
+        self._skips = self.settings.allows(_SWITCH) and not self._scaled
+        self._active = adapter.step_owner(trainer) is None
+        if not self._active:
+            self._out_of_reach(f"{adapter.step_owner(trainer)} applies the update")
+            return
+        optimizer, device = adapter.torch_optimizer(trainer), trainer.args.device
+        fused = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and all(
+            group.get("fused") for group in optimizer.param_groups
+        )
+        # Where the optimizer can be told on the device, or nothing is to be decided, no step waits for the answer.
+        takes_flag = fused and device.type != "mps" and not self._sharded
+        self._late = self.session.run.timeline.device is not None and (takes_flag or not self._skips)
+        self._edited_after_clipping = any(
+            type(callback).on_pre_optimizer_step is not TrainerCallback.on_pre_optimizer_step
+            for callback in trainer.callback_handler.callbacks
+            if isinstance(callback, TrainerCallback)
+        )
+        self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+
+    def boundary(self) -> None:
+        if self._active and self._skips and self.session.step:
+            self.session.buffers.capture(self.session.step)
+
+    def finish(self) -> None:
+        while self._flags:
+            step, flag = self._flags.popleft()
+            self._judge(step, flag.read())
+
+    def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        verdict = self.session.guarded(self, self._inspect)
+        if isinstance(verdict, torch.Tensor) and self._skips:
+            with temporarily(adapter.torch_optimizer(self.trainer), found_inf=verdict, grad_scale=None):
+                return call(*args, **kwargs)
+        return None if verdict is True and self._skips else call(*args, **kwargs)
+
+    def _inspect(self) -> bool | torch.Tensor:
+        """Whether the gradients are non-finite; as a tensor where that is not waited for."""
+        step, meter = self.session.step or 0, self.session.meter
+        self._read_earlier_flags(step)
+        try:
+            norm = self._norm()
+            if norm is None:
+                return False
+            if self._late:
+                return self._flag(step, norm)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            norm = None
+        bad = (norm is None or not math.isfinite(norm.item())) and (self._sharded or not self._all_finite())
+        if bad and (self._skips or self._scaled):
+            meter.scalars.add("skipped", 1)
+        if bad and self._skips:
+            self.session.buffers.restore()
+        if not self._flags:
+            self._judge(step, bad)
+        return bad
+
+    def _flag(self, step: int, norm: torch.Tensor) -> torch.Tensor:
+        bad = ~norm.isfinite()
+        as_float, flag = bad.float(), LateFlag(bad)
+        if self._skips:
+            self.session.buffers.restore_where(bad)
+        if self._skips or self._scaled:
+            self.session.meter.scalars.add("skipped", as_float)
+        self._flags.append((step, flag))
+        return as_float
+
+    def _read_earlier_flags(self, now: int) -> None:
+        """Ranks must all stop at one step, so they read at a fixed distance, by which the answer has long arrived."""
+        alone = self.trainer.args.world_size == 1
+        while self._flags and (self._flags[0][1].arrived() if alone else now - self._flags[0][0] >= _RANK_LAG):
+            step, flag = self._flags.popleft()
+            self._judge(step, flag.read())
+
+    def _norm(self) -> torch.Tensor | None:
+        meter = self.session.meter
+        clipped = local(meter.grad_norm)
+        if self._sharded:
+            if clipped is None:
+                self._out_of_reach("the gradients are sharded and Trainer does not clip them; set max_grad_norm")
+            return clipped
+        if clipped is not None and not self._edited_after_clipping:
+            return clipped
+        gradients = self._gradients()
+        if not gradients:
+            return None
+        norms = torch._foreach_norm(gradients, 2, dtype=None if gradients[0].dtype == torch.float64 else torch.float32)
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack([part.to(norms[0].device) for part in norms]))
+        if meter.grad_norm is None and not self._scaled:
+            meter.grad_norm = norm
+        return norm
+
+    def _gradients(self) -> list[torch.Tensor]:
+        gradients = (parameter.grad for parameter in adapter.optimized_parameters(self.trainer))
+        return [g._values() if g.is_sparse else g for g in gradients if g is not None and g.numel()]
+
+    def _all_finite(self) -> bool:
+        """A norm can overflow although every element is finite. On the host, since the device may be full."""
+        return all(bool(gradient.cpu().isfinite().all()) for gradient in self._gradients())
+
+    def _judge(self, step: int, bad: bool) -> None:
+        self._in_a_row = self._in_a_row + 1 if bad else 0
+        if bad and not self._scaled and self._repeats.speaks():
+            action = "The update was skipped: weights, optimizer state and buffers are as before it."
+            self.say(
+                "nonfinite-gradients",
+                "The gradients were NaN or infinite.",
+                action if self._skips else self.settings.why_not(_SWITCH),
+                step=step,
+                occurrences=self._repeats.count,
+            )
+        if self._in_a_row == self.settings.max_skips + self._scaled * _SCALER_PATIENCE:
+            self._diverged(step)
+
+    def _diverged(self, step: int) -> None:
+        stops = self.settings.allows(_SWITCH)
+        message = f"The gradients were NaN or infinite in {self._in_a_row} steps in a row, from step {step - self._in_a_row + 1}."
+        action = "The run was stopped. None of those updates was applied."
+        self.say("training-diverged", message, action if stops else self.settings.why_not(_SWITCH), step=step, steps=self._in_a_row)
+        if stops:
+            raise NonFiniteError(
+                f"{message} {action} Lower learning_rate or look for bad rows; to try for longer, raise max_skips."
+            )
+
+    def _out_of_reach(self, cause: str) -> None:
+        if self.settings.mode == "fix" and self.first_time("reach"):
+            self.say(
+                "correction-unavailable",
+                f"Non-finite gradients cannot be seen, because {cause}.",
+                "A non-finite loss is still named.",
+                severity="info",
+                advice="Nothing needs to change.",
+            )

@@ -1,0 +1,104 @@
+"""Names trainable parameters that get no gradient, or never change."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from observatory.core.patching import Call
+from observatory.core.text import counted, listed
+from observatory.trainer import adapter
+from observatory.trainer.part import Part
+
+# An expert, or a layer under LayerDrop, may rightly wait some steps for its first gradient.
+_PATIENCE = 50
+# A LoRA matrix moves only after its partner has, and the first step of a warmup has a rate of 0.
+_LEAST_STEPS = 3
+_HEAD = 256
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class ParameterWatch(Part):
+    title = "Watching the parameters"
+    depth = 20
+
+    def begin(self) -> None:
+        trainer = self.trainer
+        self._waiting: dict[str, nn.Parameter] = {}
+        self._before: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
+        self._real_steps = 0
+        if adapter.step_owner(trainer) or adapter.is_sharded(trainer):
+            return
+        self._waiting = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+        self._before = {name: (weight, _fingerprint(weight)) for name, weight in self._waiting.items()}
+        self._due = trainer.args.get_warmup_steps(trainer.state.max_steps) + _PATIENCE
+        self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+
+    def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._waiting:
+            self._waiting = {name: weight for name, weight in self._waiting.items() if weight.grad is None}
+        if self._before:
+            rates = [group.get("lr") for group in self.trainer.optimizer.param_groups]
+            self._real_steps += not all(isinstance(rate, int | float) and rate == 0 for rate in rates)
+        return call(*args, **kwargs)
+
+    def step_end(self) -> None:
+        updates = self.session.ledger.updates
+        if self._waiting and updates >= _PATIENCE:
+            self._name_without_gradient()
+        if self._before and updates >= self._due:
+            self._name_unchanged()
+
+    def finish(self) -> None:
+        if self.session.ledger.updates:
+            self._name_without_gradient()
+            self._name_unchanged()
+
+    def _name_without_gradient(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for name in waiting:
+            self._before.pop(name, None)
+        if names := [name for name, weight in waiting.items() if weight.requires_grad]:
+            on_meta = any(waiting[name].is_meta for name in names)
+            self._name(
+                "parameters-without-gradient",
+                "got no gradient",
+                {name: waiting[name] for name in names},
+                " They are on the meta device, where accelerate's offload keeps them for inference only." * on_meta,
+                advice='Load the model without device_map="auto" offload, or train fewer layers.' if on_meta else None,
+            )
+
+    def _name_unchanged(self) -> None:
+        before, self._before = self._before, {}
+        same = {name: w for name, (w, old) in before.items() if w.requires_grad and torch.equal(_fingerprint(w), old)}
+        optimized = set(adapter.optimized_parameters(self.trainer))
+        if left_out := {name: weight for name, weight in same.items() if weight not in optimized}:
+            self._name("parameters-unchanged", "never changed", left_out, " The optimizer does not hold them.")
+        stuck = {name: weight for name, weight in same.items() if weight in optimized}
+        never_had_a_rate = not self._real_steps and self.session.ledger.updates >= _LEAST_STEPS
+        if not stuck or (self._real_steps < _LEAST_STEPS and not never_had_a_rate):
+            return
+        coarse = any(weight.itemsize < 4 for weight in stuck.values())
+        cause = " In 16 bits an update below the weight's precision is rounded away." * coarse
+        # A bias that the loss does not depend on, such as that of attention's keys, rightly stays as it is.
+        harmless = not coarse and len(stuck) < len(before) / 2 and all(w.dim() <= 1 for w in stuck.values())
+        self._name("parameters-unchanged", "never changed", stuck, cause, severity="info" if harmless else None)
+
+    def _name(self, code: str, fault: str, weights: dict[str, nn.Parameter], cause: str, **options: Any) -> None:
+        steps, names = self.session.ledger.updates, list(weights)
+        self.say(
+            code,
+            f"{counted(len(names), 'trainable tensor')} {fault} in {counted(steps, 'step')}: {listed(names)}.{cause}",
+            "Nothing was changed.",
+            parameters=names[:100],
+            elements=sum(weight.numel() for weight in weights.values()),
+            **options,
+        )
+
+
+def _fingerprint(weight: torch.Tensor) -> torch.Tensor:
+    """The sum of its bit patterns, which sees a change anywhere, and its first elements, lest changes cancel."""
+    if weight.is_meta or weight.is_sparse or weight.itemsize not in _INTEGERS:
+        return torch.empty(0) if weight.is_meta else torch.tensor(float("nan"))
+    bits = weight.detach().reshape(-1).view(_INTEGERS[weight.itemsize])
+    return torch.cat([bits.sum(dtype=bits.dtype).reshape(1), bits[:_HEAD]]).cpu()

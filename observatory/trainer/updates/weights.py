@@ -1,0 +1,83 @@
+"""Keeps a checkpoint with non-finite weights from displacing the last good one."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from observatory.core.patching import Call, Patches
+from observatory.core.text import counted, listed
+from observatory.trainer import adapter
+from observatory.trainer.part import Part
+
+_SWITCH = "nonfinite-checkpoints"
+ASIDE = "_nonfinite"
+
+
+class WeightGuard(Part):
+    """Such a checkpoint is saved aside rather than not at all, so that every rank still makes the same collectives."""
+
+    title = "The checkpoint guard"
+    depth = 85
+
+    def begin(self) -> None:
+        self._set_aside = False
+        self._named_at: int | None = None
+        if self.trainer.is_deepspeed_enabled or self.trainer.args.device.type == "xla":
+            return
+        # Masks and CRF transitions hold -inf on purpose.
+        self._infinite_at_start = {name for name, tensor in self._tensors() if _extremes(tensor)[1]}
+        self.loop_patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
+        self.loop_patches.wrap(self.trainer.callback_handler, "on_save", self._on_save, takes=3)
+
+    def finish(self) -> None:
+        if hasattr(self, "_infinite_at_start") and self._named_at != self.session.step and (names := self._spoiled()):
+            self._name(names, "The model in memory is not usable. Do not save it over a good one.")
+
+    def _tensors(self) -> list[tuple[str, torch.Tensor]]:
+        model = self.trainer.model
+        trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+        named = [(name, getattr(tensor, "_local_tensor", tensor)) for name, tensor in (*trained, *model.named_buffers())]
+        return [(n, t) for n, t in named if t.is_floating_point() and t.itemsize > 1 and t.numel() and not t.is_meta]
+
+    def _spoiled(self) -> list[str]:
+        found = ((name, *_extremes(tensor)) for name, tensor in self._tensors())
+        return [name for name, nan, infinite in found if nan or (infinite and name not in self._infinite_at_start)]
+
+    def _save_checkpoint(self, call: Call, model: Any, trial: Any, /, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
+        names = self.session.guarded(self, self._spoiled) or []
+        if adapter.is_sharded(trainer) and dist.is_initialized():  # saving shards is a collective already
+            count = torch.tensor(len(names), device=trainer.args.device)
+            dist.all_reduce(count)
+            names = names or ["a shard of another rank"] * bool(count)
+        self._set_aside = bool(names) and self.settings.allows(_SWITCH)
+        aside = os.path.join(trainer._get_output_dir(trial), ASIDE)
+        with Patches() as patches:
+            if self._set_aside:
+                self._name(names, f"This checkpoint went to {aside}. The earlier ones were not rotated away.")
+                patches.wrap(trainer, "_get_output_dir", lambda call, trial=None: aside)
+                patches.set(trainer.args, "push_to_hub", False)
+                patches.set(trainer.args, "save_total_limit", 1)
+                patches.set(trainer.state, "best_model_checkpoint", None)
+            elif names:
+                self._name(names, self.settings.why_not(_SWITCH))
+            return call(model, trial, *args, **kwargs)
+
+    def _on_save(self, call: Call, args: Any, state: Any, control: Any, /, **kwargs: Any) -> Any:
+        if not self._set_aside:
+            return call(args, state, control, **kwargs)
+        control.should_save = False  # other callbacks would look for the checkpoint in its usual place
+        return control
+
+    def _name(self, names: list[str], action: str) -> None:
+        self._named_at = self.session.step
+        message = f"{counted(len(names), 'tensor')} of the model held NaN or infinity: {listed(names)}."
+        self.say("nonfinite-weights", message, action, tensors=names[:20])
+
+
+def _extremes(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Whether it holds a NaN, and whether an infinity. Unlike isfinite(), this needs no tensor of the same size."""
+    ends = torch.stack(torch.aminmax(tensor.detach())).cpu()
+    return bool(ends.isnan().any()), bool(ends.isinf().any())
