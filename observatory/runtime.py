@@ -107,8 +107,8 @@ class Run:
         if self._end or os.getpid() != self._pid:
             return
         self.timeline.close()
-        cause = error and f"{type(error).__name__} at {_origin(error)}"
-        self._end = RunEnd(self._now(), "failed" if error else "finished", cause, epochs)
+        cause = None if error is None else f"{type(error).__name__} at {_origin(error)}"
+        self._end = RunEnd(self._now(), "failed" if cause else "finished", cause, epochs)
         self._ending.set()
         if threading.current_thread() is not self._thread:  # gc can finalize a Trainer on any thread
             self._thread.join(_CLOSE_WAIT)
@@ -200,19 +200,19 @@ class Run:
         gpu, throttled = self.probe("The NVML probe", self._read_gpu) or ({}, {})
         return Reading(self._now(), host, gpu, throttled, self._dropped)
 
-    def _read_gpu(self) -> tuple[dict[str, float], dict[str, bool]] | None:
+    def _read_gpu(self) -> tuple[dict[str, float], dict[str, bool]]:
         if not self._nvml_asked and (uuid := nvml.uuid_of(self.device)):
             self._nvml_asked, self._nvml = True, nvml.NvmlProbe.open(uuid)
-        return self._nvml.read() if self._nvml else None
+        return self._nvml.read() if self._nvml else ({}, {})
 
     def _deliver(self, events: Sequence[Event]) -> None:
         if not events:
             return
         exported = len(self._sinks) > (_RECORD in self._sinks)
-        points = (exported and self.probe("Metrics", self._measurements.points, events)) or []
+        points = self.probe("Metrics", self._measurements.points, events) if exported else None
         for name, sink in list(self._sinks.items()):
             try:
-                sink.write(events, points)
+                sink.write(events, points or [])
             except MemoryError:
                 continue
             except Exception as error:

@@ -32,9 +32,9 @@ def observatory(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")] = (
-        Path()
-    ),
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")
+    ] = (Path()),
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Show the newest run under DIR, or the run that DIR is."""

@@ -128,7 +128,9 @@ def one_of(valid: Collection[str]) -> Callable[[object], str]:
 
 def some_of(valid: Collection[str]) -> Callable[[object], frozenset[str]]:
     def parse(value: object) -> frozenset[str]:
-        words = value if isinstance(value, Iterable) and not isinstance(value, str) else re.split(r"[\s,;]+", str(value))
+        words = (
+            value if isinstance(value, Iterable) and not isinstance(value, str) else re.split(r"[\s,;]+", str(value))
+        )
         return frozenset(map(one_of(valid), filter(None, words)))
 
     return parse

@@ -75,7 +75,7 @@ def decode(line: dict[str, Any]) -> Event | None:
         body = line["reading"]
         return Reading(
             float(body["at"]),
-            HostMemory(*map(int, body["host"][:3]), str(body["host"][3])) if "host" in body else None,
+            _host(*body["host"]) if "host" in body else None,
             _floats(body.get("gpu", {})),
             dict(body.get("throttled", {})),
             int(body.get("dropped", 0)),
@@ -141,6 +141,10 @@ def _interval(kind: str, line: dict[str, Any]) -> Interval:
     if "gc" in line:
         interval.gc = [GcTotal(int(g), str(phase), int(n), us / 1e6, int(c)) for g, phase, n, us, c in line["gc"]]
     return interval
+
+
+def _host(rss: int, used: int, limit: int, source: str) -> HostMemory:
+    return HostMemory(int(rss), int(used), int(limit), str(source))
 
 
 def _floats(values: dict[str, Any]) -> dict[str, float]:

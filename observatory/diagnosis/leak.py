@@ -28,6 +28,7 @@ class LeakDetector:
 
     def reset(self) -> None:
         self._count = -_WARM_UP
+        self._floor = 0
         self._floors: dict[int, list[int]] = {}
 
     def add(self, used: int) -> Leak | None:

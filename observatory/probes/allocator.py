@@ -1,4 +1,4 @@
-"""The device allocator's statistics. They are host-side counters: reading them waits for nothing, and resets nothing."""
+"""The device allocator's statistics. Reading these host-side counters waits for nothing, and resets nothing."""
 
 import functools
 from typing import Any

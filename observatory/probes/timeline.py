@@ -37,6 +37,10 @@ class Timeline:
         self.phase = phase
         return previous
 
+    def has_recovered(self) -> bool:
+        """Whether the interval under way has been in the phase `recovery`."""
+        return any(phase == "recovery" for phase, _, _ in self._marks)
+
     def bookmark(self) -> int:
         return len(self._marks) - 1
 

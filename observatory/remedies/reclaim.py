@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,7 @@ class Reclaimed(NamedTuple):
         means = ("Collecting garbage", "clearing the allocator's cache", "trimming the host heap")
         return ", ".join(f"{name} freed {size(freed)}" for name, freed in zip(means, self, strict=True))
 
-    def evidence(self) -> dict[str, int]:
+    def evidence(self) -> dict[str, Any]:
         return {f"{name}_bytes": freed for name, freed in self._asdict().items()}
 
 

@@ -8,7 +8,6 @@ from observatory.core.metrics import BUCKETS, Metric, Point
 from observatory.core.version import VERSION
 
 
-
 class OtelMetricSink:
     def __init__(self, info: RunInfo, provider: Any, owned: bool) -> None:
         self._provider, self._owned = provider, owned

@@ -46,7 +46,11 @@ def meter_provider(info: RunInfo, on_failure: OnFailure) -> MeterProvider:
 
 
 def _resource(info: RunInfo) -> Resource:
-    ours = {"service.name": "observatory", "service.instance.id": f"{info.id}-{info.rank}", "process.pid": os.getpid()}
+    ours: dict[str, Any] = {
+        "service.name": "observatory",
+        "service.instance.id": f"{info.id}-{info.rank}",
+        "process.pid": os.getpid(),
+    }
     return Resource.create(ours).merge(OTELResourceDetector().detect())  # the user's variables win
 
 

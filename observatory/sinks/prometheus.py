@@ -126,7 +126,8 @@ def pushgateway(info: RunInfo, url: str, on_failure: OnFailure) -> PrometheusSin
 
 def _series_of(destination: object) -> _Series:
     with _opening:
-        series = _destinations[destination] = _destinations.pop(destination, None) or _Series()
+        series = _destinations.pop(destination) if destination in _destinations else _Series()
+        _destinations[destination] = series
         if len(_destinations) > _DESTINATIONS_KEPT:
             del _destinations[next(iter(_destinations))]
         return series

@@ -14,6 +14,7 @@ from transformers import Trainer
 
 from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
+from observatory.core.frames import locals_of
 
 
 @dataclass(frozen=True)
@@ -30,28 +31,24 @@ class Loop:
     position: Position | None  # None until the loop has worked it out
 
 
-def frames_of_trainers() -> Iterator[tuple[FrameType, Any]]:
-    """Callbacks are not handed their Trainer, but it is always up the stack."""
+def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_code.co_varnames[:1] == ("self",) and not frame.f_globals["__name__"].startswith("observatory."):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, Trainer):
-                yield frame, owner
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame
         frame = frame.f_back
 
 
 def find_trainer(state: object) -> Any:
-    return next((owner for _, owner in frames_of_trainers() if getattr(owner, "state", None) is state), None)
+    """Callbacks are not handed their Trainer, but it is always up the stack."""
+    owners = (locals_of(frame).get("self") for frame in _frames())
+    return next((owner for owner in owners if isinstance(owner, Trainer) and vars(owner).get("state") is state), None)
 
 
 def running_methods(trainer: Any) -> dict[str, dict[str, Any]]:
     """The local variables of those of Trainer's own methods that are running now."""
-    return {
-        frame.f_code.co_name: frame.f_locals
-        for frame, owner in frames_of_trainers()
-        if owner is trainer and frame.f_code.co_filename == transformers.trainer.__file__
-    }
+    stock = (frame for frame in _frames() if frame.f_code.co_filename == transformers.trainer.__file__)
+    return {frame.f_code.co_name: local for frame in stock if (local := locals_of(frame)).get("self") is trainer}
 
 
 def loop_of(trainer: Any) -> Loop | None:
@@ -138,5 +135,7 @@ def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
     compiler = torch.compiler.set_stance("force_eager") if is_compiled(trainer.model) else torch.no_grad()
     with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
-        loss: torch.Tensor = trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=items)
+        loss: torch.Tensor = trainer.compute_loss(
+            trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=items
+        )
     return loss.float().mean()

@@ -13,10 +13,12 @@ from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.accounting.torn import TornCheckpoints
 from observatory.trainer.accounting.windows import WholeWindows
 from observatory.trainer.memory.evaluation import EvaluationRecovery
+from observatory.trainer.memory.fatal import FatalOom
 from observatory.trainer.memory.gc_pacing import GcPacing
 from observatory.trainer.memory.pressure import PressureWatch
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.retained import EarlierRuns
+from observatory.trainer.memory.transfer import BatchTransfer
 from observatory.trainer.part import Part
 from observatory.trainer.updates.evaluation import EvaluationLosses
 from observatory.trainer.updates.gradients import GradientGuard
@@ -30,14 +32,18 @@ class _Member(TrainerCallback):
     def __init__(self, **settings: object) -> None:
         """Each setting is also an OBSERVATORY_* variable, and the keyword wins. See docs/settings.md."""
         self.settings = Settings.load(settings)
+        entry.before_run(self.observatory_parts, self.settings)
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         entry.adopt(state)
+        entry.before_run(self.observatory_parts, self.settings)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         entry.join_training(state)
 
-    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
         entry.join_evaluation(state)
 
 
@@ -60,7 +66,7 @@ class UpdateGuardCallback(_Member):
 class MemoryGuardCallback(_Member):
     """Reclaims memory under pressure, names leaks, and carries a run past an out-of-memory error."""
 
-    observatory_parts = (PressureWatch, OomRecovery, EvaluationRecovery, EarlierRuns)
+    observatory_parts = (PressureWatch, OomRecovery, BatchTransfer, EvaluationRecovery, FatalOom, EarlierRuns)
 
 
 class GcCallback(_Member):

@@ -8,11 +8,14 @@ holding it weakly it lets `Trainer(...).train()` lose its Trainer before the cal
 import functools
 import inspect
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from observatory.core.patching import Call
+from observatory.core.settings import Settings
 from observatory.core.text import describe
 from observatory.trainer import adapter
+from observatory.trainer.part import Part
 from observatory.trainer.session import Session, UnseenError, wanted_parts
 
 logger = logging.getLogger("observatory")
@@ -20,14 +23,17 @@ _set_class = vars(object)["__class__"].__set__
 _RESUME = "resume_from_checkpoint"
 
 
+def before_run(parts: Iterable[type[Part]], settings: Settings) -> None:
+    for part in parts:
+        try:
+            part.before_run(settings)
+        except Exception as error:
+            logger.warning("Observatory: %s failed: %s", part.title, describe(error))
+
+
 def adopt(state: object) -> None:
-    trainer = adapter.find_trainer(state)
-    if trainer is not None and _observe(trainer):
-        for part, settings in wanted_parts(trainer).items():
-            try:
-                part.adopted(trainer, settings)
-            except Exception as error:
-                logger.warning("Observatory: %s failed: %s", part.title, describe(error))
+    if (trainer := adapter.find_trainer(state)) is not None:
+        _observe(trainer)
 
 
 def join_training(state: object) -> None:
@@ -58,15 +64,13 @@ def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
         return None
 
 
-def _observe(trainer: Any) -> bool:
-    """Returns whether the Trainer is new to us."""
+def _observe(trainer: Any) -> None:
     if "_observatory_base" in vars(type(trainer)):
-        return False
+        return
     try:
-        _set_class(trainer, _observed_class(type(trainer)))
+        _set_class(trainer, _observed_class(trainer.__class__))
     except TypeError as error:
         logger.warning("Observatory cannot subclass this Trainer, and joins each call late: %s", describe(error))
-    return True
 
 
 @functools.lru_cache(maxsize=32)
@@ -77,7 +81,7 @@ def _observed_class(base: type) -> type:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__class__": property(lambda self: base, _set_class),
-        "__reduce_ex__": lambda self, protocol: (_blank, (base,), *base.__reduce_ex__(self, max(protocol, 2))[2:]),  # type: ignore[call-arg, arg-type]
+        "__reduce_ex__": lambda self, protocol: (_blank, (base,), *base.__reduce_ex__(self, max(protocol, 2))[2:]),  # type: ignore[call-arg]
     }
     namespace |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict")}
     return type(base)(base.__name__, (base,), namespace)

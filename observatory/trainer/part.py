@@ -46,8 +46,8 @@ class Part:
         return first
 
     @classmethod
-    def adopted(cls, trainer: Any, settings: Settings) -> None:
-        """A Trainer was built with this part's callback. There is no run yet."""
+    def before_run(cls, settings: Settings) -> None:
+        """This part's callback, or a Trainer with it, has just been built."""
 
     def attach(self) -> None:
         """The call has begun. For a callback added late, the loop is already set up."""

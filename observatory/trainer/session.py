@@ -1,5 +1,6 @@
 """One train(), evaluate() or predict(): its run, its parts, and the events they share."""
 
+import threading
 import weakref
 from typing import Any, TypeVar
 
@@ -48,6 +49,7 @@ class Session:
 
     def __init__(self, trainer: Any, kind: str, late: bool) -> None:
         self._trainer, self._key = weakref.ref(trainer), id(trainer)
+        self._thread = threading.get_ident()
         self.kind, self.late = kind, late
         self.run = start_run(trainer, kind, Settings.merged(member.settings for member in _members(trainer)))
         self.meter = Meter(self.run, trainer.state.global_step)
@@ -90,6 +92,10 @@ class Session:
     def buffers(self) -> BufferBackup:
         self._buffers = self._buffers or BufferBackup(self.trainer.model)
         return self._buffers
+
+    def is_on_this_thread(self) -> bool:
+        """For hooks on what all Trainers of a process share."""
+        return threading.get_ident() == self._thread
 
     def missed_batch(self) -> dict[str, Any]:
         """An evaluation that is joined late is first heard after a batch. These are the variables of its loop."""

@@ -15,7 +15,9 @@ _MOST_HEADER_BYTES = 100 << 20
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The newest first."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()]
+    found = [
+        path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()
+    ]
     return sorted(found, key=step_of, reverse=True)
 
 

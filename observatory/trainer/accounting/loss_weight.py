@@ -111,7 +111,9 @@ class LossWeight(Part):
             self._ignores_items = self._ignores_items or False
             if window == accumulation or _last_scaling(given, "Div") != accumulation:
                 return None
-            message = f"Trainer divides the loss of a last window of {window} by {accumulation}, so it counts too little."
+            message = (
+                f"Trainer divides the loss of a last window of {window} by {accumulation}, so it counts too little."
+            )
             fixes = self._name("last-window-misweighted", message, "It is divided by its own length.", window=window)
             return (accumulation, window) if fixes else None
         if self._ignores_items is None:
@@ -124,7 +126,9 @@ class LossWeight(Part):
             f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
             f"it does not depend on that. The gradient and the logged loss are {excess} times too large."
         )
-        fixes = self._name("gradient-inflated", message, "Each loss is divided as Trainer does for other models.", factor=excess)
+        fixes = self._name(
+            "gradient-inflated", message, "Each loss is divided as Trainer does for other models.", factor=excess
+        )
         return (1, excess) if fixes else None
 
     def _is_plain_mean(self) -> bool | None:

@@ -17,7 +17,7 @@ class Mark(NamedTuple):
 
 
 class ReadAhead:
-    """accelerate reads the first batch of a step during the step before. A checkpoint's own state is too late for it."""
+    """accelerate reads the first batch of a step during the step before. A checkpoint's state is too late for it."""
 
     def __init__(self, loader: Loader, accumulation: int, patches: Patches) -> None:
         self.latest = Mark()

@@ -103,12 +103,16 @@ class ExactResume(Part):
         resized = (shape.batch, shape.world) != (progress.shape.batch, progress.shape.world)
         rows = progress.position.rows_in_pass(progress.shape)
         if (resized or progress.position.rows) and rows and not can_skip_rows(loader, shape):
-            self._doubts.append("this loader's order depends on the batch size, so rows of this pass may repeat or be missed")
+            self._doubts.append(
+                "this loader's order depends on the batch size, so rows of this pass may repeat or be missed"
+            )
             position = Position(progress.position.epoch, rows // shape.rows_per_batch)
             same_rows = replace(progress.shape, batch=shape.batch, world=shape.world)
             progress = replace(progress, position=position, shape=same_rows, batches_per_pass=None)
         elif rows and not saved.pass_random and not loader.order_is_seeded:
-            self._doubts.append("the checkpoint does not tell the order of this pass, so its rows may repeat or be missed")
+            self._doubts.append(
+                "the checkpoint does not tell the order of this pass, so its rows may repeat or be missed"
+            )
         if not resized and progress.batches_per_pass not in (ledger.promised, None):
             self._doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
         return continue_from(progress, shape, ledger.promised, ledger.dataset_rows, total, args.max_steps <= 0)
@@ -133,9 +137,13 @@ class ExactResume(Part):
         if loop is None or not loop.resume_from_checkpoint:
             return
         if self._saved is None or self._plan is None:
-            cause = "its data loader is of a kind we do not know" if self._saved else "its files do not fit this dataset"
+            cause = (
+                "its data loader is of a kind we do not know" if self._saved else "its files do not fit this dataset"
+            )
             message = f"The place at which {Path(loop.resume_from_checkpoint).name} resumes cannot be checked: {cause}."
-            self.say("correction-unavailable", message, "It is left as Trainer has it.", advice="Keep the dataset as it was.")
+            self.say(
+                "correction-unavailable", message, "It is left as Trainer has it.", advice="Keep the dataset as it was."
+            )
             return
         if self._steering:
             self._take_over(loop, self._saved.progress, self._plan)
@@ -167,13 +175,21 @@ class ExactResume(Part):
         per_pass = loop.num_update_steps_per_epoch
         trainers = Position(step // per_pass, step % per_pass * shape.accumulation)
         place = f"row {position.rows_in_pass(shape)} of epoch {position.epoch + 1}"
-        evidence = {"checkpoint_step": step, "epoch": position.epoch + 1, "row": position.rows_in_pass(shape)}
+        evidence: dict[str, Any] = {
+            "checkpoint_step": step,
+            "epoch": position.epoch + 1,
+            "row": position.rows_in_pass(shape),
+        }
         doubts = f" This is inexact: {'; '.join(self._doubts)}." if self._doubts else ""
-        done = f"The run goes on at {place}, at step {plan.schedule_step} of its schedule, to step {plan.last_step}.{doubts}"
+        done = (
+            f"It goes on at {place}, from step {plan.schedule_step} of the schedule, to step {plan.last_step}.{doubts}"
+        )
         action = done if self._steering else self._why_not()
         if not self._agrees_with(trainers, shape) or doubts:
             stock = f"row {trainers.rows_in_pass(shape)} of epoch {trainers.epoch + 1}"
-            message = f"The checkpoint stopped at {place}. Trainer would go on at {stock}, at step {step} of the schedule."
+            message = (
+                f"The checkpoint stopped at {place}. Trainer would go on at {stock}, at step {step} of the schedule."
+            )
             self.say("resume-misplaced", message, action, step=step + 1, exact=not doubts, **evidence)
         else:
             action = done if self._steering else "The place is right, and is left to Trainer."

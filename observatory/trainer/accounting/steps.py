@@ -37,7 +37,11 @@ class StepAccounting(Part):
     def right_total(self, loop: adapter.Loop) -> int:
         args, batches = self.trainer.args, adapter.length(loop.train_dataloader)
         shape = adapter.shape_of(self.trainer, loop.train_dataloader)
-        if args.max_steps <= 0 and batches and plan.is_rounded_down(loop.max_steps, shape, batches, args.num_train_epochs):
+        if (
+            args.max_steps <= 0
+            and batches
+            and plan.is_rounded_down(loop.max_steps, shape, batches, args.num_train_epochs)
+        ):
             return plan.promised_updates(shape, batches, args.num_train_epochs)
         return loop.max_steps
 
@@ -68,7 +72,7 @@ class StepAccounting(Part):
         if ledger.promised is None and self.first_time("epoch"):
             self.say(
                 "epochs-miscounted",
-                f"Trainer logs epoch {state.epoch:.2f} here, a share of max_steps, after {epoch:.2f} passes of the stream.",
+                f"Trainer logs epoch {state.epoch:.2f} after {epoch:.2f} passes of the stream.",
                 "From here on the logged epoch counts passes." if self.corrects else self.why_not(),
                 logged=state.epoch,
                 passes=epoch,

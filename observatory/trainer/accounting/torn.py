@@ -34,7 +34,9 @@ class TornCheckpoints(Part):
     def begin(self) -> None:
         path = self.session.loop and self.session.loop.resume_from_checkpoint
         if self.session.late and path and (faults := self._faults(Path(path))):
-            self._name(Path(path), faults, "The callback was added too late to pass over it, so the run goes on from it.")
+            self._name(
+                Path(path), faults, "The callback was added too late to pass over it, so the run goes on from it."
+            )
 
     def _newest_whole(self) -> Any:
         torn, whole = {}, None

@@ -61,7 +61,9 @@ class WholeWindows(Part):
             return
         self._name(steps, f"Trainer would not apply a last window of {counted(length, 'batch', 'batches')}")
         idle = _IdleBatch(like if isinstance(like, Mapping) else {})
-        idle.update({name: value[:0] for name, value in idle.items() if isinstance(value, torch.Tensor) and value.dim()})
+        idle.update(
+            {name: value[:0] for name, value in idle.items() if isinstance(value, torch.Tensor) and value.dim()}
+        )
         for _ in range(ledger.shape.accumulation - length if steps.corrects else 0):
             if ledger.updates == updates:
                 yield idle

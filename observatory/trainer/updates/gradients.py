@@ -149,9 +149,16 @@ class GradientGuard(Part):
 
     def _diverged(self, step: int) -> None:
         stops = self.settings.allows(_SWITCH)
-        message = f"The gradients were NaN or infinite in {self._in_a_row} steps in a row, from step {step - self._in_a_row + 1}."
+        first = step - self._in_a_row + 1
+        message = f"The gradients were NaN or infinite in {self._in_a_row} steps in a row, from step {first}."
         action = "The run was stopped. None of those updates was applied."
-        self.say("training-diverged", message, action if stops else self.settings.why_not(_SWITCH), step=step, steps=self._in_a_row)
+        self.say(
+            "training-diverged",
+            message,
+            action if stops else self.settings.why_not(_SWITCH),
+            step=step,
+            steps=self._in_a_row,
+        )
         if stops:
             raise NonFiniteError(
                 f"{message} {action} Lower learning_rate or look for bad rows; to try for longer, raise max_skips."

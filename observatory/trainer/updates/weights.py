@@ -38,7 +38,9 @@ class WeightGuard(Part):
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
         model = self.trainer.model
         trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-        named = [(name, getattr(tensor, "_local_tensor", tensor)) for name, tensor in (*trained, *model.named_buffers())]
+        named = [
+            (name, getattr(tensor, "_local_tensor", tensor)) for name, tensor in (*trained, *model.named_buffers())
+        ]
         return [(n, t) for n, t in named if t.is_floating_point() and t.itemsize > 1 and t.numel() and not t.is_meta]
 
     def _spoiled(self) -> list[str]:

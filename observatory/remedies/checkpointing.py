@@ -1,0 +1,97 @@
+"""Activation checkpointing, put on for one micro-batch at a time, so that the model is left as it was."""
+
+import contextlib
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
+
+from observatory.core.patching import Call, Patches
+from observatory.remedies.buffers import BufferBackup
+from observatory.remedies.rung import Failure, Gauges, Rung
+
+_PLAIN = (torch.Tensor, int, float, bool, str, type(None), torch.dtype, torch.device)
+
+
+class Checkpointing(Rung):
+    switch = "checkpointing"
+    label = "activation checkpointing"
+
+    def __init__(self, gauges: Gauges, model: nn.Module, buffers: BufferBackup) -> None:
+        super().__init__(gauges)
+        self._model, self._buffers = model, buffers
+        self._engaged = False
+        self._rebuilt: list[int] = []
+
+    def obstacle(self, failure: Failure) -> str | None:
+        if self._engaged or any(getattr(module, "gradient_checkpointing", False) for module in self._model.modules()):
+            return "it is on already"
+        self._flagged, self._blocks = _flagged_modules(self._model), list(_repeated_blocks(self._model))
+        return None if self._flagged or self._blocks else "the model has no repeated blocks"
+
+    def engage(self) -> None:
+        self._engaged = True
+
+    def lift(self) -> None:
+        self._engaged = False
+
+    @contextlib.contextmanager
+    def micro_batch(self) -> Iterator[None]:
+        self._rebuilt = []
+        with Patches() as patches:
+            for module in self._flagged:
+                patches.set(module, "gradient_checkpointing", True)
+                patches.set(module, "_gradient_checkpointing_func", self._checkpoint)
+            for block in self._blocks:
+                patches.wrap(block, "forward", self._block_forward)
+            yield
+        self.saved_bytes = sum(self._rebuilt) - max(self._rebuilt, default=0)
+
+    def _block_forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        # Any other argument, such as a cache, may be changed by the call, and would be changed twice.
+        if all(isinstance(leaf, _PLAIN) for leaf in pytree.tree_leaves((args, kwargs))):
+            return self._checkpoint(lambda *inputs: call(*inputs, **kwargs), *args)
+        return call(*args, **kwargs)
+
+    def _checkpoint(self, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(
+            function, *args, use_reentrant=False, context_fn=lambda: (contextlib.nullcontext(), self._again()), **kwargs
+        )
+
+    @contextlib.contextmanager
+    def _again(self) -> Iterator[None]:
+        start, before = perf_counter(), self.gauges.used()
+        try:
+            with self._buffers.preserved():  # or BatchNorm would count the batch twice
+                yield
+        finally:
+            self._rebuilt.append(max(self.gauges.used() - before, 0))
+            self.seconds += perf_counter() - start
+
+
+def _knows_how(module: nn.Module) -> bool:
+    """transformers' own modules checkpoint with the function we give them, and leave their cache out."""
+    return type(module).__module__.startswith("transformers.") and hasattr(module, "gradient_checkpointing")
+
+
+def _flagged_modules(model: nn.Module) -> list[nn.Module]:
+    supported = [module for module in model.modules() if getattr(module, "supports_gradient_checkpointing", False)]
+    return list(dict.fromkeys(module for root in supported for module in root.modules() if _knows_how(module)))
+
+
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of layers, outside what transformers checkpoints itself."""
+    if getattr(module, "supports_gradient_checkpointing", False) and _flagged_modules(module):
+        return
+    children = list(module.children())
+    blocks = [child for child in children if child._modules and not isinstance(child, nn.ModuleList)]
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(blocks) > 1
+    for child in children:
+        if is_list and child in blocks and not _flagged_modules(child):
+            yield child
+        else:
+            yield from _repeated_blocks(child)

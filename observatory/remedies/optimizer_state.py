@@ -1,0 +1,44 @@
+"""Makes the allocations of an optimizer step before it changes anything, so that a failure can be retried."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+def tensors_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (value for state in optimizer.state.values() for value in state.values() if isinstance(value, torch.Tensor))
+
+
+def allocate_state(optimizer: Any) -> None:
+    """torch's optimizers allocate a group's state only after they have stepped the groups before it."""
+    if not type(optimizer).__module__.startswith("torch.optim.") or not hasattr(optimizer, "_init_group"):
+        return
+    if isinstance(optimizer, torch.optim.SGD):
+        return
+    lists = len(inspect.signature(optimizer._init_group).parameters) - 1
+    complete = {weight for weight, state in optimizer.state.items() if state}
+    try:
+        with torch.no_grad():
+            for group in optimizer.param_groups:
+                optimizer._init_group(group, *([] for _ in range(lists)))
+    except BaseException:
+        for weight in optimizer.state.keys() - complete:  # half a state would pass for a whole one
+            del optimizer.state[weight]
+        raise
+
+
+def try_scratch(optimizer: Optimizer) -> None:
+    """Allocates, and frees again, about what an unfused step needs along the way."""
+    for group in optimizer.param_groups:
+        weights = [weight for weight in group["params"] if weight.grad is not None and not weight.is_cpu]
+        if not weights:
+            continue
+        needed = [w for w in weights if group.get("momentum") and "momentum_buffer" not in optimizer.state.get(w, ())]
+        if not group.get("fused") and not isinstance(optimizer, torch.optim.SGD):
+            all_at_once = group.get("foreach") or (group.get("foreach") is None and weights[0].is_cuda)
+            needed += weights if all_at_once else 2 * [max(weights, key=lambda weight: weight.nbytes)]
+        scratch = [torch.empty_like(weight) for weight in needed]
+        del scratch

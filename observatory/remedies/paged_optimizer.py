@@ -1,0 +1,163 @@
+"""Keeps the optimizer's state on the host, and pages it through the device for its step.
+
+The arithmetic stays on the device, so it rounds as before.
+"""
+
+import itertools
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from observatory.core.patching import Call, temporarily
+from observatory.core.text import size
+from observatory.remedies.optimizer_state import allocate_state, try_scratch
+from observatory.remedies.rung import Failure, Gauges, Rung
+
+# Those that step each parameter on its own.
+_PAGEABLE = (
+    optim.Adam,
+    optim.AdamW,
+    optim.SGD,
+    optim.RMSprop,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.Adadelta,
+    optim.NAdam,
+    optim.RAdam,
+)
+_PAGES = 32
+_RETURN_HOOK = "_observatory_return_hook"
+
+_Slot = tuple[dict[str, Any], str]
+
+
+class PagedOptimizer(Rung):
+    switch = "offload-optimizer"
+    label = "optimizer state on the host"
+    helps_in = ("data", "forward", "backward", "clipping", "optimizer")
+
+    def __init__(self, gauges: Gauges, optimizer: Any) -> None:
+        super().__init__(gauges)
+        self._optimizer = optimizer
+        self.engaged = False
+        self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
+        self.pages_done = 0
+        if handle := vars(optimizer).pop(_RETURN_HOOK, None):
+            handle.remove()
+
+    @property
+    def is_possible(self) -> bool:
+        return type(self._optimizer) in _PAGEABLE
+
+    def obstacle(self, failure: Failure) -> str | None:
+        if self.engaged:
+            return "it is on already"
+        if failure.on_host or failure.memory is None:
+            return "it is the host that is short"
+        if not self.is_possible:
+            return f"{type(self._optimizer).__name__} is not known to step each parameter on its own"
+        needed, room = self.resting_bytes(), self.gauges.host_room()
+        if not needed and failure.phase != "optimizer":
+            return "there is no optimizer state yet"
+        needed = needed or 2 * sum(weight.nbytes for weight in _weights(self._optimizer) if weight.requires_grad)
+        return f"the host has {size(room)} free, and it needs {size(needed)}" if room < 1.2 * needed else None
+
+    def engage(self) -> None:
+        for state, key in _slots(self._optimizer, _weights(self._optimizer)):
+            state[key] = state[key].cpu()
+        self.engaged = True
+
+    def lift(self) -> None:
+        try:
+            _bring_back(self._optimizer)
+        except BaseException:
+            self.engage()
+            raise
+        self.engaged = False
+
+    def resting_bytes(self) -> int:
+        return sum(state[key].nbytes for state, key in _slots(self._optimizer, _weights(self._optimizer)))
+
+    def leave(self) -> None:
+        """At the end of a run the state stays on the host, until someone steps the optimizer again."""
+        if self.engaged:
+            vars(self._optimizer)[_RETURN_HOOK] = self._optimizer.register_step_pre_hook(_bring_back)
+
+    def step(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
+        """After a failure outside `is_applying`, a second call goes on with the page that failed."""
+        optimizer = self._optimizer
+        for page in itertools.islice(_pages(optimizer), self.pages_done, None):
+            start = perf_counter()
+            homes = [(state, key, state[key]) for state, key in _slots(optimizer, page["params"])]
+            try:
+                with temporarily(optimizer, param_groups=[page]):
+                    _bring_back(optimizer)
+                    allocate_state(optimizer)
+                    try_scratch(optimizer)
+                    self.is_applying, paused = True, perf_counter()
+                    call(*args, **kwargs)
+                    self.is_applying, start = False, start + perf_counter() - paused
+            finally:
+                for state, key, home in homes:
+                    state[key] = home if state[key] is home else home.copy_(state[key])
+                for state, key in _slots(optimizer, page["params"]):
+                    state[key] = state[key].cpu()
+            self.pages_done += 1
+            self.seconds += perf_counter() - start
+        self.pages_done, self.saved_bytes = 0, self.resting_bytes()
+
+
+def is_paged_out(optimizer: Any) -> bool:
+    weights = [weight for weight in _weights(optimizer) if not weight.is_cpu]
+    return type(optimizer) in _PAGEABLE and any(state[key].is_cpu for state, key in _slots(optimizer, weights))
+
+
+def load_on_host(optimizer: Any, load: Call, saved: dict[str, Any]) -> None:
+    """As load_state_dict, which would put all the state on the device."""
+    tensors = {
+        (index, key): value
+        for index, state in saved["state"].items()
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor) and value.dim()
+    }
+    rest = {i: {k: v for k, v in state.items() if (i, k) not in tensors} for i, state in saved["state"].items()}
+    load(saved | {"state": rest})
+    indices = itertools.chain.from_iterable(group["params"] for group in saved["param_groups"])
+    weights = dict(zip(indices, _weights(optimizer), strict=True))
+    for (index, key), value in tensors.items():
+        optimizer.state[weights[index]][key] = value.to("cpu", weights[index].dtype)
+
+
+def _weights(optimizer: Any) -> list[nn.Parameter]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _slots(optimizer: Any, weights: list[nn.Parameter]) -> list[_Slot]:
+    """Scalars such as the step count stay where the optimizer wants them."""
+    states = [optimizer.state[weight] for weight in weights if weight in optimizer.state]
+    return [(state, key) for state in states for key, v in state.items() if isinstance(v, torch.Tensor) and v.dim()]
+
+
+def _bring_back(optimizer: Any, *hook_arguments: object) -> None:
+    for weight in _weights(optimizer):
+        for state, key in _slots(optimizer, [weight]):
+            state[key] = state[key].to(weight.device)
+
+
+def _pages(optimizer: Any) -> Iterator[dict[str, Any]]:
+    """Parameter groups that are each a small part of a real one."""
+    limit = sum(weight.nbytes for weight in _weights(optimizer) if weight.grad is not None) // _PAGES
+    for group in optimizer.param_groups:
+        page: list[nn.Parameter] = []
+        held = 0
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            if page and held + weight.nbytes > limit:
+                yield group | {"params": page}
+                page, held = [], 0
+            page.append(weight)
+            held += weight.nbytes
+        if page:
+            yield group | {"params": page}

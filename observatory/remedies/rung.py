@@ -1,0 +1,68 @@
+"""What the ladder knows of an out-of-memory error, and of a remedy."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from observatory.core.events import DeviceMemory
+
+
+@dataclass(frozen=True)
+class Failure:
+    phase: str  # data, forward, backward, clipping, optimizer or evaluate
+    on_host: bool
+    requested: int | None
+    memory: DeviceMemory | None  # while the failed attempt still held its tensors
+    elements: int = 0  # of the batch
+    gradients: int = 0  # bytes
+
+    @property
+    def is_fragmentation(self) -> bool:
+        """The allocator held enough unused bytes, but in pieces."""
+        memory = self.memory
+        if self.on_host or not (memory and memory.reserved and self.requested):
+            return False
+        unused = memory.reserved - memory.allocated
+        return unused >= self.requested and unused > 0.1 * memory.reserved
+
+
+@dataclass(frozen=True)
+class Gauges:
+    """How rungs see memory."""
+
+    used: Callable[[], int]  # where the model computes
+    host_room: Callable[[], int]
+
+
+class Rung:
+    switch: ClassVar[str]
+    label: ClassVar[str]
+    exact: ClassVar[bool] = True
+    helps_in: ClassVar[tuple[str, ...]] = ("forward", "backward")
+
+    def __init__(self, gauges: Gauges) -> None:
+        self.gauges = gauges
+        self.seconds = 0.0  # spent on the remedy itself, so far
+        self.saved_bytes = 0  # in the latest micro-batch or step
+
+    def obstacle(self, failure: Failure) -> str | None:
+        """Why this rung cannot be taken now."""
+        raise NotImplementedError
+
+    def engage(self) -> None:
+        pass
+
+    def lift(self) -> None:
+        pass
+
+    def resting_bytes(self) -> int:
+        """What comes back to the device between steps when this rung is lifted."""
+        return 0
+
+    def micro_batch(self) -> contextlib.AbstractContextManager[object]:
+        """Spans one forward and backward pass."""
+        return contextlib.nullcontext()
+
+    def describe(self) -> str:
+        return self.label

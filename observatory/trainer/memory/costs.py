@@ -1,0 +1,45 @@
+"""What the rungs in force cost in time."""
+
+import statistics
+from collections import deque
+from typing import NamedTuple
+
+from observatory.remedies.rung import Rung
+
+_SAMPLE = 3
+
+
+class Cost(NamedTuple):
+    step_seconds: float
+    slowdown: float
+    estimated: bool  # no step has run without a rung, so their own time is taken off instead
+    seconds: dict[Rung, float]
+
+
+class Costs:
+    def __init__(self) -> None:
+        self._plain: deque[float] = deque(maxlen=9)
+        self._recent: deque[tuple[float, dict[Rung, float]]] = deque(maxlen=_SAMPLE)
+        self._spent: dict[Rung, float] = {}
+        self.unreported = False
+
+    def changed(self) -> None:
+        self._recent.clear()
+        self.unreported = True
+
+    def begin_step(self, rungs: list[Rung]) -> None:
+        self._spent = {rung: rung.seconds for rung in rungs}
+
+    def clean_step(self, seconds: float) -> None:
+        if self._spent:
+            self._recent.append((seconds, {rung: rung.seconds - before for rung, before in self._spent.items()}))
+        else:
+            self._plain.append(seconds)
+
+    def current(self, at_end: bool = False) -> Cost | None:
+        if len(self._recent) < (1 if at_end else _SAMPLE) or not self._spent:
+            return None
+        seconds, own = sorted(self._recent, key=lambda step: step[0])[len(self._recent) // 2]
+        # The first step also pays for warming up.
+        plain = statistics.median_low(self._plain) if self._plain else seconds - sum(own.values())
+        return Cost(seconds, seconds / max(plain, 1e-9), not self._plain, own)

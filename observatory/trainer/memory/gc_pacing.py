@@ -1,0 +1,70 @@
+"""Moves garbage collections to step boundaries, where their pauses have come to matter."""
+
+import gc
+from time import perf_counter
+from typing import Any
+
+from observatory.core.patching import Call
+from observatory.core.text import duration
+from observatory.remedies import gc_schedule
+from observatory.trainer.part import Part
+
+_SWITCH = "gc-schedule"
+_SHARE = 0.01
+_LEAST_STEPS = 5
+_LEAST_PAUSE = 0.05
+_WINDOW_STEPS = 1000
+_FULL_EVERY = 100
+
+
+class GcPacing(Part):
+    """A full collection comes at the same step on each rank, so that they do not wait for each other's in turn."""
+
+    title = "Scheduling garbage collection"
+    depth = 3
+
+    def attach(self) -> None:
+        self._scheduling = False
+        self._steps, self._seconds, self._paused = 0, 0.0, 0.0
+        self._start: tuple[float, float] | None = None
+
+    def boundary(self) -> None:
+        if self._scheduling:
+            gc.collect(2 if self.trainer.state.global_step % _FULL_EVERY == 0 else 1)
+        elif self._is_costly() and self.first_time("costly"):
+            self._take_over()
+
+    def begin(self) -> None:
+        self.loop_patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples)
+
+    def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        # From here, so that what other parts collect at the boundary does not count.
+        self._start = perf_counter(), self.session.run.timeline.gc.seconds
+        return call(*args, **kwargs)
+
+    def step_end(self) -> None:
+        if self._start and not self.session.run.timeline.has_recovered():
+            if self._steps >= _WINDOW_STEPS:
+                self._steps, self._seconds, self._paused = 0, 0.0, 0.0
+            self._steps += 1
+            self._seconds += perf_counter() - self._start[0]
+            self._paused += self.session.run.timeline.gc.seconds - self._start[1]
+
+    def _is_costly(self) -> bool:
+        automatic = gc.isenabled() and gc.get_threshold()[0] > 0
+        return self._steps >= _LEAST_STEPS and self._paused > max(_LEAST_PAUSE, _SHARE * self._seconds) and automatic
+
+    def _take_over(self) -> None:
+        self._scheduling = self.settings.allows(_SWITCH)
+        action = f"Young objects are now collected between steps, and all of them every {_FULL_EVERY} steps."
+        if self._scheduling:
+            self.patches.on_undo(lambda: gc_schedule.give_back(self))
+            gc_schedule.take_over(self)
+        self.say(
+            "gc-scheduled",
+            f"Garbage collection paused the last {self._steps} steps for {duration(self._paused)}, "
+            f"{self._paused / self._seconds:.1%} of their time.",
+            action if self._scheduling else self.settings.why_not(_SWITCH),
+            pause_seconds=self._paused,
+            share=self._paused / self._seconds,
+        )

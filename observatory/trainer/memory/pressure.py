@@ -1,0 +1,178 @@
+"""Watches device and host memory between steps, and acts before the limit."""
+
+from typing import Any, NamedTuple
+
+from observatory.core.events import HostMemory
+from observatory.core.findings import Repeats
+from observatory.core.patching import Call
+from observatory.core.text import size
+from observatory.diagnosis.leak import Leak, LeakDetector
+from observatory.diagnosis.pressure import Backoff, Demand
+from observatory.probes.pacing import Paced
+from observatory.remedies.rung import Failure
+from observatory.trainer.memory.recovery import OomRecovery
+from observatory.trainer.memory.scene import MemoryPart, smaller_batch
+
+_LEAST_DEVICE_LEAK = 2 << 20
+_LEAST_HOST_LEAK = 32 << 20
+_LAST_STEPS = 10  # from this far before a limit that kills, a checkpoint is saved
+
+
+class _Level(NamedTuple):
+    used: int  # against the capacity
+    own: int  # by this process
+    capacity: int
+    source: str
+
+
+class _Memory:
+    def __init__(self, kind: str, least_leak: int) -> None:
+        self.kind = kind
+        self.demand, self.backoff, self.repeats = Demand(), Backoff(), Repeats()
+        self.leaks: LeakDetector | None = LeakDetector(least_leak)
+
+
+class PressureWatch(MemoryPart):
+    title = "Watching memory pressure"
+    depth = 5
+
+    def begin(self) -> None:
+        run = self.session.run
+        self._device, self._host = _Memory("device", _LEAST_DEVICE_LEAK), _Memory("host", _LEAST_HOST_LEAK)
+        self._computing = self._device if run.allocator else self._host
+        self._host_limit = Paced(self._read_host_limit)
+        self._ooms: int | None = None
+        self._checkpoint_due = False
+        self.loop_patches.wrap(self.trainer.accelerator, "backward", self._backward)
+
+    def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self.trainer.accelerator.sync_gradients:  # the last micro-batch holds gradients and activations both
+            self._computing.demand.sample(self.session.guarded(self, self.used) or 0)
+        return call(*args, **kwargs)
+
+    def step_end(self) -> None:
+        if memory := self.session.meter.read_memory():
+            self._device.demand.end_step(memory.allocated, memory.peak, had_oom=memory.ooms != self._ooms)
+        elif self._computing is self._host:
+            self._host.demand.end_step(self.used(), None, had_oom=False)
+        if self._checkpoint_due:
+            self._checkpoint_due, self.trainer.control.should_save = False, True
+
+    def boundary(self) -> None:
+        if memory := self.session.meter.read_memory():
+            self._ooms = memory.ooms
+            if memory.capacity:
+                self._check(
+                    self._device, _Level(memory.allocated, memory.allocated, memory.capacity, "capacity"), memory.peak
+                )
+        if probe := self.session.run.host:
+            # The limit's files are slow to read, so between readings this process's own growth is added.
+            (host, own_then), own = self._host_limit(), probe.private_bytes()
+            self._check(self._host, _Level(host.used + own - own_then, own, host.limit, host.source), None)
+
+    def _read_host_limit(self) -> tuple[HostMemory, int]:
+        probe = self.session.run.host
+        assert probe
+        return probe.read(), probe.private_bytes()
+
+    def _check(self, memory: _Memory, level: _Level, peak: int | None) -> None:
+        step = self.session.step or 0
+        memory.demand.begin_step(level.own, peak)
+        if leak := memory.leaks and memory.leaks.add(level.own):
+            self._name_leak(memory, level, leak)
+        elif memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
+            if memory.backoff.is_due(step, level.used, level.capacity):
+                freed = self._reclaim_for(memory, level, "near the limit")
+                memory.backoff.note(step, level.used, level.capacity, freed)
+                level = level._replace(used=level.used - freed)
+            if memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
+                self._under_pressure(memory, level)
+
+    def _reclaim_for(self, memory: _Memory, level: _Level, reason: str) -> int:
+        if not self.settings.allows("reclaim"):
+            return 0
+        timeline = self.session.run.timeline
+        previous = timeline.enter("recovery")
+        try:
+            reclaimed = self.reclaim()
+        finally:
+            timeline.enter(previous)
+        self._host_limit(fresh=True)
+        freed = reclaimed.garbage if memory is self._computing else 0
+        freed += reclaimed.host_heap if memory is self._host else 0
+        if freed >= 0.001 * level.capacity and memory.repeats.speaks():
+            self.say(
+                "memory-reclaimed",
+                f"{self._describe(memory, level)}, which is {reason}.",
+                f"{reclaimed}.",
+                memory=memory.kind,
+                freed_bytes=freed,
+                occurrences=memory.repeats.count,
+                **reclaimed.evidence(),
+            )
+        return freed
+
+    def _under_pressure(self, memory: _Memory, level: _Level) -> None:
+        actions = []
+        if (
+            memory is self._host and level.source != "rlimit" and self.settings.mode == "fix"
+        ):  # it kills without an error
+            recovery = self.session.part(OomRecovery)
+            if memory is self._computing and recovery and memory.demand.transient > 0.05 * level.capacity:
+                rung = recovery.prevent(Failure("forward", True, memory.demand.transient, None))
+                actions += [f"Went on with {rung.describe()}. The weights are unaffected."] if rung else []
+            doomed = memory.demand.growth and memory.demand.need(level.used, _LAST_STEPS) >= level.capacity
+            alone = self.trainer.args.world_size == 1  # one rank cannot save alone
+            if doomed and alone and self.settings.allows("last-checkpoint") and self.first_time("checkpoint"):
+                self._checkpoint_due = True
+                actions.append(
+                    "At this rate the process will soon be killed, so a checkpoint is saved after this step."
+                )
+        if self.first_time(memory.kind) or actions:
+            tried = "Reclaiming did not relieve it, and is now tried less often."
+            # A full device raises an error that can be recovered from, and other processes may be what fills the RAM.
+            grave = self.settings.mode == "watch" or (memory is self._host and level.source != "ram") or actions
+            self.say(
+                "memory-pressure",
+                f"{self._describe(memory, level)}.",
+                " ".join(actions) or (tried if self.settings.allows("reclaim") else self.settings.why_not("reclaim")),
+                severity=None if grave else "info",
+                advice=smaller_batch(self.trainer.args, 2) if memory is self._computing else _HOST_ADVICE,
+                memory=memory.kind,
+                used_bytes=level.used,
+                transient_bytes=memory.demand.transient,
+                capacity_bytes=level.capacity,
+            )
+
+    def _name_leak(self, memory: _Memory, level: _Level, leak: Leak) -> None:
+        assert memory.leaks
+        if self._reclaim_for(memory, level, "growing steadily") > leak.grown / 2:
+            memory.leaks.reset()
+            return
+        memory.leaks = None
+        state, step = self.trainer.state, self.session.step or 0
+        end = step + max(int((level.capacity - level.used - memory.demand.transient) / leak.bytes_per_step), 0)
+        when = "before" if end <= state.max_steps else "after"
+        self.say(
+            "memory-leak",
+            f"{self._place(memory).capitalize()} memory has grown by {size(leak.bytes_per_step)} a step for "
+            f"{leak.steps} steps. At this rate it runs out at step {end}, {when} the last, {state.max_steps}.",
+            "Collecting garbage did not free it." if self.settings.allows("reclaim") else "Nothing was changed.",
+            severity="info" if memory is self._host and end > 100 * state.max_steps else None,
+            memory=memory.kind,
+            bytes_per_step=round(leak.bytes_per_step),
+            out_of_memory_step=end,
+        )
+
+    def _place(self, memory: _Memory) -> str:
+        return "host" if memory is self._host else str(self.session.run.device)
+
+    def _describe(self, memory: _Memory, level: _Level) -> str:
+        limit = f" ({level.source})" if memory is self._host else ""
+        return (
+            f"On {self._place(memory)}, {size(level.used)} was in use and a step needs {size(memory.demand.transient)} "
+            f"more, of {size(level.capacity)}{limit}"
+        )
+
+
+_HOST_ADVICE = "Lower dataloader_num_workers, keep the dataset memory-mapped, or raise the job's memory limit."

@@ -1,0 +1,306 @@
+"""Carries a step past an out-of-memory error: rewinds its window, climbs the ladder, and runs it again."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from observatory.core.findings import Repeats
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call, Patches
+from observatory.remedies import ddp
+from observatory.remedies.checkpointing import Checkpointing
+from observatory.remedies.host_activations import HostActivations
+from observatory.remedies.ladder import Ladder
+from observatory.remedies.paged_optimizer import PagedOptimizer, is_paged_out, load_on_host
+from observatory.remedies.reclaim import Reclaimed
+from observatory.remedies.rung import Failure, Rung
+from observatory.trainer import adapter
+from observatory.trainer.memory.scene import MemoryPart
+from observatory.trainer.memory.slowdown import Slowdown
+from observatory.trainer.memory.split import Split
+from observatory.trainer.memory.updates import Update
+from observatory.trainer.memory.window import Window
+
+# An error this soon after the last shows that reclaiming alone does not last.
+_RECURRENCE = 10
+
+
+class OomRecovery(MemoryPart):
+    title = "Out-of-memory recovery"
+    depth = 15
+
+    def attach(self) -> None:
+        self.obstacle: str | None = "training had not begun"
+        self.update: Update | None = None
+        self.window: Window | None = None
+        self.ladder = Ladder([])
+        self._repeats = Repeats()
+        self._freed = Reclaimed(0, 0, 0)
+        if self.settings.allows("offload-optimizer") and self.settings.allows("replay"):
+            self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+
+    def begin(self) -> None:
+        trainer = self.trainer
+        self.obstacle = self._obstacle()
+        if self.obstacle:
+            return
+        optimizer = adapter.torch_optimizer(trainer)
+        self.window = window = Window(self.session, self.loop_patches)
+        self._paging = PagedOptimizer(self.gauges, optimizer)
+        self._split = Split(self.gauges, lambda: self.trainer, window.newest)
+        self.update, self._slowdown = Update(optimizer, self._paging), Slowdown(self)
+        self.ladder = self._build_ladder()
+        self._last_failure_step: int | None = None
+        self._disturbed, self._room, self._started = False, self.room(), perf_counter()
+        if is_paged_out(optimizer):
+            self._climbed(self._paging, Failure("optimizer", False, None, None))
+        wrap = self.loop_patches.wrap
+        self.loop_patches.on_undo(self._paging.leave)
+        wrap(trainer, "training_step", self._training_step, takes=2)
+        wrap(trainer.accelerator, "backward", self._backward, takes=1)
+        wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
+        if trainer.accelerator.scaler is None:
+            wrap(optimizer, "step", self._optimizer_step)
+        else:  # accelerate puts this in place of the optimizer's own step for the scaler to call
+            wrap(trainer.optimizer, "_optimizer_patched_step_method", self._optimizer_step)
+
+    def _obstacle(self) -> str | None:
+        trainer = self.trainer
+        if not self.settings.allows("replay"):
+            return 'mode="watch"' if self.settings.mode == "watch" else "'replay' is in `disable`"
+        if owner := adapter.step_owner(trainer):
+            return f"{owner} owns the step"
+        if adapter.is_sharded(trainer):
+            return "with sharded weights, as under FSDP, one rank cannot redo a step alone"
+        if trainer.args.n_gpu > 1:
+            return "a replay has not been shown to be safe under nn.DataParallel"
+        if trainer.args.world_size > 1 and ddp.find_wrapper(trainer.model_wrapped) is None:
+            return "the ranks are joined by something other than DDP"
+        return None
+
+    def _build_ladder(self) -> Ladder:
+        model = self.trainer.model
+        rungs: list[Rung] = [
+            Checkpointing(self.gauges, model, self.session.buffers),
+            HostActivations(self.gauges, model),
+            self._paging,
+            self._split,
+        ]
+        barred = {rung.switch: "the settings forbid it" for rung in rungs if not self.settings.allows(rung.switch)}
+        if adapter.is_compiled(self.trainer.model_wrapped):
+            barred |= {r.switch: "it is not used under torch.compile" for r in rungs if r is not self._paging}
+        ladder = Ladder([rung for rung in rungs if rung.switch not in barred])
+        ladder.obstacles |= barred
+        return ladder
+
+    # Between steps.
+
+    def boundary(self) -> None:
+        if self.obstacle is None and self.window:
+            self.window.clear()
+            self.session.buffers.capture(self.session.step or 0)
+            self._started = 0.0
+            self._slowdown.costs.begin_step(self.ladder.engaged)
+
+    def step_end(self) -> None:
+        if self.obstacle or not self.window:
+            return
+        disturbed, self._disturbed, elements = self._disturbed, False, self.window.elements
+        self.window.clear()
+        if not disturbed and self._started:
+            self._slowdown.costs.clean_step(perf_counter() - self._started)
+        self._slowdown.after_step()
+        memory = self.session.meter.memory
+        if memory and memory.capacity is not None:
+            self._room = memory.capacity - memory.allocated
+        elif self.ladder.engaged:
+            self._room = self.host_room()
+        # Under DDP a wrong guess can end the job, so smaller batches alone are no reason to step down.
+        elements = 1 << 62 if self.window.is_distributed else elements
+        if not disturbed and (lifted := self.ladder.after_clean_step(self._room, elements)):
+            self._slowdown.costs.changed()
+            self.say(
+                "remedy-lifted", "There is room again.", f"Stepped down from {lifted.label}.", remedy=lifted.switch
+            )
+
+    def finish(self) -> None:
+        if self.obstacle is None:
+            self._slowdown.after_step(at_end=True)
+
+    def prevent(self, failure: Failure) -> Rung | None:
+        """Climbs a rung that needs no batch to decide on, outside a micro-batch."""
+        rung = next(
+            (r for r in self.ladder.rungs if r.exact and failure.phase in r.helps_in and not r.obstacle(failure)), None
+        )
+        if rung:
+            self._climbed(rung, failure)
+        return rung
+
+    def _climbed(self, rung: Rung, failure: Failure) -> None:
+        self.ladder.take(rung, self.room(), failure)
+        self._disturbed = True
+        self._slowdown.costs.changed()
+
+    # The hooks.
+
+    def _training_step(self, call: Call, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        window, timeline = self.window, self.session.run.timeline
+        assert window
+        self._started = self._started or perf_counter()
+        window.add(call, model, inputs, args, kwargs)
+
+        def attempt(again: bool) -> Any:
+            if again:
+                window.run_earlier(self.ladder.engaged)
+                timeline.enter("forward")
+            return window.run_newest(self.ladder.engaged)
+
+        return self._until_it_fits(attempt, lambda: window.phase, lambda error: window.rewind())
+
+    def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        assert self.window
+        self.window.phase = "backward"
+        return call(*args, **kwargs)
+
+    def _clip_grad_norm(self, call: Call, parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
+        window, accelerator = self.window, self.trainer.accelerator
+        assert window
+        if window.is_running:
+            return call(parameters, *args, **kwargs)
+        parameters = parameters if isinstance(parameters, torch.Tensor) else list(parameters)
+
+        def rewind(error: BaseException) -> str | None:
+            if window.is_distributed:  # the gradients are reduced, and cannot be had again
+                return None if _before_scaling(error) else "clipping had begun to scale the reduced gradients"
+            if accelerator.scaler is not None:
+                accelerator.scaler._per_optimizer_states.clear()
+            return window.rewind()
+
+        def attempt(again: bool) -> Any:
+            with Patches() as patches:
+                if again and window.is_distributed:
+                    patches.wrap(accelerator, "unscale_gradients", lambda *_: None)
+                elif again:
+                    window.run_all(self.ladder.engaged)
+                    window.phase = "clipping"
+                return call(parameters, *args, **kwargs)
+
+        window.phase = "clipping"
+        return self._until_it_fits(attempt, lambda: window.phase, rewind)
+
+    def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        update = self.update
+        assert update and self.window
+        if self.window.is_running:
+            return call(*args, **kwargs)
+        # A rehearsal may ask for too much, so it is made only where there is a rung to answer it with.
+        may_page = self._paging in self.ladder.rungs and self._paging.is_possible
+        rehearse = may_page and (self.session.ledger.updates == 0 or self._disturbed or bool(self.ladder.engaged))
+        return self._until_it_fits(
+            lambda again: update.run(call, args, kwargs, rehearse),
+            lambda: "optimizer",
+            lambda error: None if update.can_retry() else "the update was half applied",
+        )
+
+    def _load_optimizer(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        optimizer = adapter.torch_optimizer(self.trainer)
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            if not is_oom(error) or adapter.is_sharded(self.trainer):
+                raise
+            failure = self.failure_of(error, "optimizer")
+            if PagedOptimizer(self.gauges, optimizer).obstacle(failure):
+                raise
+        with Patches() as patches:
+            patches.wrap(optimizer, "load_state_dict", functools.partial(load_on_host, optimizer))
+            call(*args, **kwargs)
+        action = "The checkpoint's optimizer state was loaded to the host. The weights are unaffected."
+        self.say("oom-recovered", self.what_happened(failure), action, advice=self.advice_for(failure), exact=True)
+        return None
+
+    # The ladder.
+
+    def _until_it_fits(
+        self, attempt: Callable[[bool], Any], phase: Callable[[], str], rewind: Callable[[BaseException], str | None]
+    ) -> Any:
+        """`rewind` undoes a failed attempt, or says why it cannot."""
+        timeline = self.session.run.timeline
+        bookmark, failures, tried = timeline.bookmark(), list[Failure](), list[Rung | None]()
+        while True:
+            try:
+                result = attempt(bool(failures))
+            except Exception as error:
+                # Checkpointing a model that we do not know can trip over an operation in place.
+                misfit = isinstance(error, RuntimeError) and tried[-1:] and isinstance(tried[-1], Checkpointing)
+                if not (is_oom(error) or misfit):
+                    raise
+                timeline.rebook(bookmark, "recovery")
+                failure = self.failure_of(error, phase(), self.window.elements if self.window else 0)
+                failures.append(failure if is_oom(error) else failures[-1])
+                if not is_oom(error) and tried[-1]:
+                    self.ladder.drop(tried[-1])
+                if not self.session.guarded(self, self._prepare_retry, failures[-1], tried, lambda e=error: rewind(e)):
+                    raise
+            else:
+                if failures:
+                    self.session.guarded(self, self._report, failures, tried)
+                return result
+
+    def _prepare_retry(self, failure: Failure, tried: list[Rung | None], rewind: Callable[[], str | None]) -> bool:
+        """Adds the next remedy to `tried`. None stands for reclaiming alone."""
+        self._disturbed = True
+        if obstacle := rewind():
+            self.ladder.obstacles = {"replay": obstacle}
+            return False
+        freed, step, last = self.reclaim(), self.session.step or 0, self._last_failure_step
+        self._last_failure_step = step
+        recurs = last is not None and step - last <= _RECURRENCE and freed.garbage < (failure.requested or 1)
+        rung = None
+        if recurs or None in tried:
+            rung = self.ladder.climb(failure, self.room())
+            if rung is None and None in tried:
+                return False
+            self._slowdown.costs.changed()
+            self.reclaim()
+        tried.append(rung)
+        self._freed = freed if len(tried) == 1 else self._freed
+        return True
+
+    def _report(self, failures: list[Failure], tried: list[Rung | None]) -> None:
+        assert self.window
+        rungs, first = self.ladder.engaged, failures[0]
+        if not (self._repeats.speaks() or any(tried)):
+            return
+        exact = all(rung.exact for rung in rungs) and self.window.buffers_restored
+        means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
+        effect = "The weights are unaffected."
+        if not exact:
+            cause = "A split batch rounds otherwise and draws other dropout masks" if self._split in rungs else None
+            effect = f"This is inexact: {(cause or 'a buffer that the model changes could not be restored').lower()}."
+        self.say(
+            "oom-recovered",
+            self.what_happened(first),
+            f"{'Repeated the update' if first.phase == 'optimizer' else 'Replayed the step'} with {means}. {effect}",
+            advice=self.advice_for(first, max(self._split.parts, 2)),
+            phase=first.phase,
+            remedies=[rung.switch for rung in rungs] or ["reclaim"],
+            exact=exact,
+            attempts=len(failures) + 1,
+            requested_bytes=first.requested,
+            allocated_bytes=first.memory and first.memory.allocated,
+            capacity_bytes=first.memory and first.memory.capacity,
+            fragmented=first.is_fragmentation,
+            occurrences=self._repeats.count,
+            **self._freed.evidence(),
+        )
+
+
+def _before_scaling(error: BaseException) -> bool:
+    """Whether clipping failed while it still only read the gradients."""
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return "_get_total_norm" in names or "get_total_norm" in names

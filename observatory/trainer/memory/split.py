@@ -1,0 +1,80 @@
+"""The last rung: a micro-batch in parts, each weighed so that the gradient stays that of the whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from observatory.probes.batches import rows_of
+from observatory.remedies import splitting
+from observatory.remedies.random_state import RandomState
+from observatory.remedies.rung import Failure, Gauges, Rung
+from observatory.trainer import adapter
+
+NO_WEIGHING = "its loss is not a sum or mean over rows, or even two rows do not fit to find that out"
+
+
+def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> str | None:
+    """With dropout off, and leaving the model's mode and the random state as they were."""
+    model, args = trainer.model, trainer.args
+    causal = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+    shifts = any(type(module).__name__ in causal for module in model.modules())
+    coarse = args.bf16 or args.fp16 or any(weight.itemsize < 4 for weight in model.parameters())
+    coarse = coarse or (args.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest")
+    modes, random = {module: module.training for module in model.modules()}, RandomState.capture(args.device)
+    try:
+        for module in modes:
+            module.training = False
+        return splitting.find_weighing(batch, lambda part: float(loss_of(part)), shifts, coarse)
+    finally:
+        random.restore()
+        for module, training in modes.items():
+            module.training = training
+
+
+class Split(Rung):
+    switch = "split"
+    label = "splitting the micro-batch"
+    exact = False
+
+    def __init__(self, gauges: Gauges, trainer: Callable[[], Any], batch: Callable[[], tuple[Any, Any]]) -> None:
+        """`batch` gives the micro-batch under way, and its `num_items_in_batch`."""
+        super().__init__(gauges)
+        self._trainer, self._batch = trainer, batch
+        self._weighing: str | None = None
+        self.parts = 1
+
+    def obstacle(self, failure: Failure) -> str | None:
+        trainer, (batch, items) = self._trainer(), self._batch()
+        if obstacle := splitting.obstacle(batch):
+            return obstacle
+        if self.parts >= (rows_of(batch) or 1):
+            return "it is down to single rows"
+        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in trainer.model.modules()):
+            return "BatchNorm works across the batch"
+        if trainer.args.world_size > 1 and adapter.overrides(trainer, "compute_loss"):
+            return "this Trainer's compute_loss may talk to the other ranks"
+        if adapter.overrides(trainer, "_prepare_inputs"):
+            return "this Trainer makes its own batches"
+        self._weighing = self._weighing or find_weighing(
+            trainer, batch, lambda part: adapter.loss_without_trace(trainer, part, items)
+        )
+        return None if self._weighing else NO_WEIGHING
+
+    def engage(self) -> None:
+        self.parts *= 2
+
+    def lift(self) -> None:
+        self.parts //= 2
+
+    def describe(self) -> str:
+        return f"each micro-batch in {self.parts} parts"
+
+    def cut(self, batch: Any) -> list[tuple[Any, float]]:
+        """A part without a label has nothing to add, and a mean over it is NaN."""
+        if self.parts == 1 or self._weighing is None or splitting.obstacle(batch):
+            return [(batch, 1.0)]
+        parts = splitting.cut(batch, self.parts)
+        return [(part, w) for part, w in zip(parts, splitting.weights(parts, self._weighing), strict=True) if w]

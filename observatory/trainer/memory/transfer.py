@@ -1,0 +1,94 @@
+"""Out-of-memory errors on the way of a batch to the device."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import accelerate.data_loader
+
+from observatory.core.findings import Repeats
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call
+from observatory.remedies.rung import Failure
+from observatory.trainer import ranks
+from observatory.trainer.memory.recovery import OomRecovery
+from observatory.trainer.memory.scene import MemoryPart
+
+
+class BatchTransfer(MemoryPart):
+    title = "Recovering a batch's transfer"
+    depth = 5
+    in_evaluation = True
+
+    def attach(self) -> None:
+        self._repeats = Repeats()
+        if self.settings.allows("replay"):
+            # The error must not leave this function: the loader is a generator, and would be finished by it.
+            self.patches.wrap(accelerate.data_loader, "send_to_device", self._send_to_device, takes=2)
+            if self.session.kind == "train":
+                self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+
+    def _send_to_device(self, call: Call, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        failure, means = None, "the memory that was reclaimed"
+        for attempt in itertools.count():
+            try:
+                moved = call(batch, *args, **kwargs)
+                break
+            except Exception as error:
+                if not (is_oom(error) and self.session.is_on_this_thread()):
+                    raise
+                failure = self.failure_of(error, "data")
+                recovery = self.session.part(OomRecovery)
+                if attempt and (rung := recovery and recovery.prevent(failure)):
+                    means = rung.describe()
+                elif attempt:
+                    if self.trainer.args.world_size > 1:  # it may be about to be broadcast
+                        raise
+                    moved, means = batch, "the batch left on the host until its turn"
+                    break
+            self.reclaim()
+        if failure:
+            self._report(failure, means)
+        return moved
+
+    def _get_batch_samples(self, call: Call, iterator: Iterator[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Counting the labels of a window allocates too."""
+        fetched: list[Any] = []
+        counting, collectives = False, 0
+
+        def noting() -> Iterator[Any]:
+            nonlocal counting, collectives
+            while True:
+                counting = False
+                batch = next(iterator, _END)
+                counting, collectives = True, ranks.collectives_so_far()
+                if batch is _END:
+                    return
+                fetched.append(batch)
+                yield batch
+
+        try:
+            return call(noting(), *args, **kwargs)
+        except Exception as error:
+            if not (is_oom(error) and counting and collectives == ranks.collectives_so_far()):
+                raise
+            failure = self.failure_of(error, "data")
+        self.reclaim()
+        result = call(itertools.chain(fetched, iterator), *args, **kwargs)
+        self._report(failure, "the memory that was reclaimed")
+        return result
+
+    def _report(self, failure: Failure, means: str) -> None:
+        if self._repeats.speaks():
+            action = f"Went on with {means}. The results are unaffected."
+            self.say(
+                "oom-recovered",
+                self.what_happened(failure),
+                action,
+                advice=self.advice_for(failure),
+                phase="data",
+                exact=True,
+            )
+
+
+_END = object()

@@ -1,0 +1,43 @@
+"""Runs the optimizer's step so that most failures come before it has changed anything."""
+
+from typing import Any
+
+from observatory.core.patching import Call
+from observatory.remedies.optimizer_state import allocate_state, try_scratch
+from observatory.remedies.paged_optimizer import PagedOptimizer
+
+
+class Update:
+    def __init__(self, optimizer: Any, paging: PagedOptimizer) -> None:
+        self._optimizer, self._paging = optimizer, paging
+        self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self._applying = False
+        self._versions: list[int] | None = None
+
+    @property
+    def is_half_applied(self) -> bool:
+        return not self.can_retry() or self._paging.pages_done > 0
+
+    def can_retry(self) -> bool:
+        if self._applying and self._versions == [weight._version for weight in self._weights]:
+            # The first step of an optimizer that we cannot allocate for, and no weight has been touched.
+            self._optimizer.state.clear()
+            self._applying = False
+        return not (self._applying or self._paging.is_applying)
+
+    def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], rehearse: bool) -> Any:
+        """With `rehearse`, the step's scratch memory is tried first."""
+        optimizer = self._optimizer
+        if self._paging.engaged:
+            return self._paging.step(call, *args, **kwargs)
+        if len(optimizer.state) < len(self._weights):
+            allocate_state(optimizer)
+        if rehearse:
+            try_scratch(optimizer)
+        # Writes through .data leave no trace in a version, so only torch's own optimizers are trusted to show theirs.
+        fresh = not optimizer.state and type(optimizer).__module__.startswith("torch.optim.")
+        self._versions = [weight._version for weight in self._weights] if fresh and rehearse else None
+        self._applying = True
+        result = call(*args, **kwargs)
+        self._applying = False
+        return result

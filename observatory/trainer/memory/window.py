@@ -1,0 +1,149 @@
+"""Runs the micro-batches of one accumulation window, and can run them again from its start."""
+
+import contextlib
+import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from observatory.core.patching import Call, Patches
+from observatory.probes.batches import elements_of
+from observatory.remedies import ddp
+from observatory.remedies.random_state import RandomState
+from observatory.remedies.rung import Rung
+from observatory.trainer import adapter, ranks
+from observatory.trainer.memory.split import Split
+
+if TYPE_CHECKING:
+    from observatory.trainer.session import Session
+
+
+@dataclass
+class _MicroBatch:
+    call: Call
+    model: Any
+    inputs: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    random: RandomState
+    attributes: dict[str, Any]  # of the Trainer: a subclass may count or buffer in training_step
+
+
+class Window:
+    def __init__(self, session: "Session", patches: Patches) -> None:
+        self._session = session
+        self._batches: list[_MicroBatch] = []
+        self._stepped_inside = False
+        self._running = False
+        self.phase = "forward"
+        self.buffers_restored = True
+        wrapper = ddp.find_wrapper(session.trainer.model_wrapped)
+        self._redo = wrapper and ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
+        patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_stepped).remove)
+        patches.on_undo(self._batches.clear)
+
+    @property
+    def is_running(self) -> bool:
+        return self._running
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._redo is not None
+
+    @property
+    def elements(self) -> int:
+        return max((elements_of(batch.inputs) for batch in self._batches), default=0)
+
+    def newest(self) -> tuple[Any, Any]:
+        batch = self._batches[-1]
+        return batch.inputs, batch.args[0] if batch.args else batch.kwargs.get("num_items_in_batch")
+
+    def clear(self) -> None:
+        self._batches.clear()
+        self._stepped_inside, self.buffers_restored = False, True
+        if self._redo:
+            self._redo.begin_window()
+
+    def add(self, call: Call, model: Any, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        trainer = self._session.trainer
+        random = RandomState.capture(trainer.args.device)
+        self._batches.append(_MicroBatch(call, model, inputs, args, kwargs, random, dict(vars(trainer))))
+
+    def rewind(self) -> str | None:
+        """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
+        if self._stepped_inside:
+            return "an optimizer has stepped inside training_step"
+        if obstacle := self._redo and self._redo.obstacle():
+            return obstacle
+        trainer = self._session.trainer
+        trainer.model.zero_grad(set_to_none=True)
+        for weight in adapter.optimized_parameters(trainer):
+            weight.grad = None
+        torch.clear_autocast_cache()
+        self.buffers_restored &= self._session.buffers.restore()
+        if self._batches:
+            self._batches[0].random.restore()
+        if self._redo:
+            self._redo.rewind()
+        return None
+
+    def run_earlier(self, rungs: list[Rung]) -> None:
+        for batch in self._batches[:-1]:
+            self._restore(batch)
+            self._run(batch, rungs, syncs=False)
+        self._restore(self._batches[-1])
+
+    def run_newest(self, rungs: list[Rung]) -> Any:
+        return self._run(self._batches[-1], rungs, syncs=True)
+
+    def run_all(self, rungs: list[Rung]) -> None:
+        """From outside training_step, where the loop has moved on."""
+        now = dict(vars(self._session.trainer))
+        self.run_earlier(rungs)
+        self.run_newest(rungs)
+        vars(self._session.trainer).update(now)
+
+    def _restore(self, batch: _MicroBatch) -> None:
+        batch.random.restore()
+        vars(self._session.trainer).update(batch.attributes)
+
+    def _run(self, batch: _MicroBatch, rungs: list[Rung], syncs: bool) -> Any:
+        self._running, self.phase = True, "forward"
+        try:
+            if not rungs and not self._redo:
+                return batch.call(batch.model, copy.copy(batch.inputs), *batch.args, **batch.kwargs)
+            split = next((rung for rung in rungs if isinstance(rung, Split)), None)
+            parts = split.cut(batch.inputs) if split else [(batch.inputs, 1.0)]
+            losses = []
+            for index, (inputs, weight) in enumerate(parts):
+                with contextlib.ExitStack() as stack:
+                    if self._redo:
+                        stack.enter_context(self._redo.counting())
+                        if not syncs or index < len(parts) - 1:
+                            stack.enter_context(self._redo.unsynced())
+                    for rung in rungs:
+                        stack.enter_context(rung.micro_batch())
+                    if split and len(parts) > 1:
+                        self._weigh(stack.enter_context(Patches()), split, weight, len(parts))
+                    self.phase = "forward"
+                    loss = batch.call(batch.model, copy.copy(inputs), *batch.args, **batch.kwargs)
+                losses.append(loss if weight == 1 else loss * weight)
+            return sum(losses[1:], losses[0])
+        finally:
+            self._running = False
+
+    def _weigh(self, patches: Patches, split: Split, weight: float, parts: int) -> None:
+        before = split.gauges.used()
+
+        def backward(call: Call, loss: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            split.saved_bytes = max(split.gauges.used() - before, 0) * (parts - 1)
+            if weight != 1:  # on the gradient, since the graph tells LossWeight what Trainer did to the loss
+                loss.register_hook(lambda gradient: gradient * weight)
+            return call(loss, *args, **kwargs)
+
+        patches.wrap(self._session.trainer.accelerator, "backward", backward)
+
+    def _optimizer_stepped(self, *hook_arguments: object) -> None:
+        self._stepped_inside |= self._running and self._session.is_on_this_thread()
