@@ -13,6 +13,10 @@ class Position:
     batches: int = 0
     rows: int = 0
 
+    @property
+    def is_start(self) -> bool:
+        return not (self.batches or self.rows)
+
     def rows_in_pass(self, shape: Shape) -> int:
         return self.rows + self.batches * shape.rows_per_batch
 
@@ -27,6 +31,7 @@ class Ledger:
         self.position = Position()  # after the last update
         self.fetched = 0  # batches of this pass, counted as the position's are
         self.exhausted = False
+        self.window = 0  # batches of the latest fetch that had any
         self._waiting = 0  # batches whose gradients no update has used yet
         self._trained = 0  # batches of this pass that an update has used, in this run
         self._earlier_epochs = 0.0
@@ -45,6 +50,7 @@ class Ledger:
 
     def fetch(self, batches: int, exhausted: bool) -> None:
         self.fetched += batches
+        self.window = batches or self.window
         self.exhausted = exhausted
         if exhausted and self.fetched:
             self.measured = self._offset + self.fetched

@@ -32,6 +32,11 @@ class Hook:
         owner = self.owner()
         return getattr(type(owner), self.name).__get__(owner)  # type: ignore[no-any-return]
 
+    @property
+    def __func__(self) -> Call:
+        """A scheduler rebinds `optimizer.step` by this name, and would otherwise reach past the hook."""
+        return lambda owner, /, *args, **kwargs: self(*args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.around is None:
             return self.__wrapped__(*args, **kwargs)

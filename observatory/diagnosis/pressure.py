@@ -53,9 +53,6 @@ class Backoff:
     def is_due(self, step: int, used: int, capacity: int) -> bool:
         return step >= self._due or used - self._used > 2 * _NOTABLE * capacity
 
-    def note(self, step: int, used: int, capacity: int, freed: int) -> bool:
-        """Returns whether reclaiming was worth it."""
-        worth_it = freed >= _NOTABLE * capacity
-        self._wait = 0 if worth_it else min(max(4 * self._wait, 4), _LONGEST_WAIT)
-        self._due, self._used = step + self._wait, used - freed
-        return worth_it
+    def note(self, step: int, used: int, capacity: int, relief: int) -> None:
+        self._wait = 0 if relief >= _NOTABLE * capacity else min(max(4 * self._wait, 4), _LONGEST_WAIT)
+        self._due, self._used = step + self._wait, used

@@ -2,11 +2,13 @@
 
 import heapq
 import itertools
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
 from observatory.core.events import Event, Interval, RunEnd, RunInfo, Segment
 from observatory.core.findings import Finding
@@ -20,10 +22,22 @@ _MOST_SEGMENTS = 48
 _MOST_PAUSES = 16
 
 
+class _OwnIds(RandomIdGenerator):
+    """The SDK's ids come from the global `random`: it would shift the user's draws, and repeat with their seed."""
+
+    def generate_span_id(self) -> int:
+        return secrets.randbits(64) or 1
+
+    def generate_trace_id(self) -> int:
+        return secrets.randbits(128) or 1
+
+
 class OtelSpanSink:
     def __init__(self, info: RunInfo, provider: Any, owned: bool, per_second: float) -> None:
         self._provider, self._owned = provider, owned
         self._tracer = provider.get_tracer("observatory", VERSION)
+        if type(getattr(self._tracer, "id_generator", None)) is RandomIdGenerator:
+            self._tracer.id_generator = _OwnIds()
         self._origin = round(info.started * 1e9)
         self._common = {"observatory.run": info.name, "observatory.run_id": info.id, "observatory.rank": info.rank}
         self._sampler = TraceSampler(per_second)

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import random
+import sys
 import threading
 from importlib import import_module
 from typing import Any
@@ -64,8 +66,11 @@ def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
         exporter = getattr(import_module(f"{package}.{module}_exporter"), name)()
     except ImportError as error:
         raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
-    for logger in (f"{package}.{module}_exporter", f"{package}.exporter"):
-        logging.getLogger(logger).addFilter(_complaints)
+    for name in (f"{package}.{module}_exporter", f"{package}.exporter", "opentelemetry.exporter.otlp.common.http"):
+        logging.getLogger(name).addFilter(_complaints)
+        # The jitter of a retry would otherwise shift the draws of the user's data pipeline.
+        if getattr(sys.modules.get(name), "random", None) is random:
+            vars(sys.modules[name])["random"] = random.SystemRandom()
     exporter.export = _reporting(exporter.export, on_failure)
     return exporter
 

@@ -7,6 +7,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from observatory.core.settings import Settings
 from observatory.trainer import entry
 from observatory.trainer.accounting.audit import Audit
+from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.loss_weight import LossWeight
 from observatory.trainer.accounting.resume import ExactResume
 from observatory.trainer.accounting.steps import StepAccounting
@@ -54,7 +55,7 @@ class TelemetryCallback(_Member):
 class StepAccountingCallback(_Member):
     """Makes a run take the steps, and see the rows, that its arguments promise, also across a resume."""
 
-    observatory_parts = (StepAccounting, WholeWindows, ExactResume, TornCheckpoints, LossWeight, Audit)
+    observatory_parts = (StepAccounting, WholeWindows, Bookmarking, ExactResume, TornCheckpoints, LossWeight, Audit)
 
 
 class UpdateGuardCallback(_Member):

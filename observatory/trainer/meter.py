@@ -41,7 +41,6 @@ class Meter:
     def updated(self, step: int, epochs: float | None) -> None:
         self.close_step()
         self.step = self._last_done = step
-        self.memory = self.read_memory()
         self.scalars.add("grad_norm", self.grad_norm)
         self.grad_norm = None
         self._updated = Interval("step", step, epochs=epochs, memory=self.memory)

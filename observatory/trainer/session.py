@@ -245,6 +245,7 @@ class Session:
 
     def _on_step_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._at_boundary = False
+        self.meter.memory = self.meter.read_memory()
         self._tell("step_end")
         return call(*args, **kwargs)
 

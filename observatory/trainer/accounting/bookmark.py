@@ -5,7 +5,7 @@ import io
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,23 +19,31 @@ from observatory.trainer.accounting import checkpoint_files
 FORMAT = 1
 
 
+class PassStart(NamedTuple):
+    """What, besides the seed, decides the order of a pass and its workers' seeds."""
+
+    random: RandomState
+    window_rows: int  # grouping by length sorts within stretches that depend on it
+
+
 @dataclass(frozen=True)
 class Bookmark:
     progress: Progress
     epoch_closed: bool = False  # whether on_epoch_end had come, for a position at the start of a pass
-    pass_random: RandomState | None = None  # when the pass began; it decides the order, and the workers' seeds
+    pass_start: PassStart | None = None
     ahead_random: RandomState | None = None  # when the loader began to read the next batch, one step early
     stream_state: Any = None  # at that same moment
     ours: bool = True
 
 
 def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float | None) -> None:
+    start = bookmark.pass_start
     content = {
         "format": FORMAT,
         "progress": asdict(bookmark.progress),
         "logged_epoch": logged_epoch,
         "epoch_closed": bookmark.epoch_closed,
-        "pass_random": bookmark.pass_random and bookmark.pass_random.to_json(),
+        "pass_start": start and {"random": start.random.to_json(), "window_rows": start.window_rows},
         "ahead_random": bookmark.ahead_random and bookmark.ahead_random.to_json(),
         "stream_state": _packed(bookmark.stream_state),
     }
@@ -94,12 +102,12 @@ def _file(checkpoint: Path, rank: int) -> Path:
 
 
 def _parsed(content: dict[str, Any]) -> Bookmark:
-    saved = content["progress"]
+    saved, start = content["progress"], content["pass_start"]
     progress = Progress(**saved | {"shape": Shape(**saved["shape"]), "position": Position(**saved["position"])})
     return Bookmark(
         progress,
         content["epoch_closed"],
-        content["pass_random"] and RandomState.from_json(content["pass_random"]),
+        start and PassStart(RandomState.from_json(start["random"]), start["window_rows"]),
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
         content["stream_state"] and _unpacked(content["stream_state"]),
     )

@@ -61,13 +61,19 @@ class FastForward:
         self._prepare()
 
     def batches(self) -> Iterator[Any]:
-        (self._bookmark.pass_random or self._loaded).restore()
+        start = self._bookmark.pass_start
+        (start.random if start else self._loaded).restore()
         batches = iter(self._loader.outer)
         for _ in itertools.islice(batches, self.reread):
             pass
         if not self._loader.prepared and self._loader.is_stream | bool(self.reread):
             self._loaded.restore()
-        first = list(itertools.islice(batches, 1))
+        try:
+            first = list(itertools.islice(batches, 1))
+        except (ValueError, TypeError):
+            if not (self._loader.dispatches and self._loader.outer._stop_iteration):
+                raise
+            first = []  # that is how accelerate's dispatcher says that nothing is left
         if self._restores or not first:  # the data ended early, or another rank does the reading
             self._restores.clear()
             self._loaded.restore()
@@ -95,13 +101,13 @@ class FastForward:
                 self._restores[first] = self._ahead
 
     def _prepare_indices(self) -> None:
-        loader, position = self._loader, self._position
+        loader, position, start = self._loader, self._position, self._bookmark.pass_start
+        sampler = getattr(loader.row_batcher, "sampler", None)
+        if start and type(sampler).__name__ == "LengthGroupedSampler":
+            self._patches.set(sampler, "batch_size", start.window_rows)
         if position.rows:
-            sampler, saved = loader.row_batcher.sampler, self._bookmark.progress.shape
-            if type(sampler).__name__ == "LengthGroupedSampler":  # its order depends on the size of a window
-                self._patches.set(sampler, "batch_size", saved.batch * saved.accumulation)
             self._patches.set(loader.row_batcher, "sampler", _SkipOnce(sampler, position.rows))
-        if loader.workers and position.batches and self._bookmark.pass_random and loader.workers_draw_random():
+        if loader.workers and position.batches and start and loader.workers_draw_random():
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
         indices = getattr(loader.base, loader.index_attribute)

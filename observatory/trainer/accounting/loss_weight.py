@@ -56,24 +56,23 @@ class LossWeight(Part):
     depth = 10
 
     def attach(self) -> None:
-        self._window = 1
         self._ignores_items: bool | None = None
         self._loss: Any = None
         self._probe: Any = None
         self._factor = 1.0
-        self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
 
-    def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        self._window = len(result[0]) or self._window
-        return result
+    @property
+    def _window(self) -> int:
+        return self.session.ledger.window
 
     def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
+        if self.session.loop is None or not self._window:
+            return call(*args, **kwargs)
         short = self._window < trainer.args.gradient_accumulation_steps
         spread = self._window > 1 or trainer.args.world_size > 1 or trainer.args.n_gpu > 1
-        if self.session.loop is None or not (short or (spread and self._ignores_items is not False)):
+        if not (short or (spread and self._ignores_items is not False)):
             return call(*args, **kwargs)
         self._factor = 1.0
         with Patches() as patches:

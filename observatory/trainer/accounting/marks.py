@@ -19,12 +19,12 @@ class Mark(NamedTuple):
 class ReadAhead:
     """accelerate reads the first batch of a step during the step before. A checkpoint's state is too late for it."""
 
-    def __init__(self, loader: Loader, accumulation: int, patches: Patches) -> None:
+    def __init__(self, loader: Loader, accumulation: int, patches: Patches | None) -> None:
         self.latest = Mark()
         self.forward: FastForward | None = None
         self._loader, self._window = loader, accumulation * loader.stride
         self._with_state = loader.stream_keeps_state
-        if loader.prepared and loader.is_known:
+        if patches and loader.prepared and loader.is_known:
             patches.wrap(loader.base, "__iter__", self._iterate)
 
     def _iterate(self, call: Call) -> Iterator[Any]:

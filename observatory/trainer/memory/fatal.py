@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from observatory.trainer import adapter, ranks
 from observatory.trainer.memory.evaluation import EvaluationRecovery
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, noted_failure
+
+_UNUSED_TAG = 0x0B5E
 
 
 class FatalOom(MemoryPart):
@@ -124,7 +127,7 @@ class FatalOom(MemoryPart):
         if fixed >= capacity:
             return (
                 f"No batch size fits: weights and gradients alone take {size(fixed)}, {size(fixed - capacity)} too much. "
-                "Train fewer parameters, as with LoRA, load the model in bfloat16, or use a larger device."
+                "Train fewer parameters, as with LoRA, load in bfloat16, or use a larger device."
             )
         room = capacity - fixed - holders["optimizer_state"]
         wanted = holders["activations"] + (failure.requested or 0)
@@ -158,5 +161,11 @@ class FatalOom(MemoryPart):
 
 def _release_other_ranks() -> None:
     """They would wait in their collective until it times out, should this process live on."""
-    with contextlib.suppress(Exception):
-        dist.group.WORLD.abort()  # type: ignore[union-attr]
+    group: Any = dist.group.WORLD
+    if "gloo" in dist.get_backend():
+        # gloo cannot abort, but it closes all its connections when a receive times out.
+        with contextlib.suppress(RuntimeError):
+            peer = (dist.get_rank() + 1) % dist.get_world_size()
+            group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    with contextlib.suppress(RuntimeError):
+        group.abort()

@@ -2,9 +2,7 @@
 
 import gc
 from time import perf_counter
-from typing import Any
 
-from observatory.core.patching import Call
 from observatory.core.text import duration
 from observatory.remedies import gc_schedule
 from observatory.trainer.part import Part
@@ -21,7 +19,7 @@ class GcPacing(Part):
     """A full collection comes at the same step on each rank, so that they do not wait for each other's in turn."""
 
     title = "Scheduling garbage collection"
-    depth = 3
+    depth = 95  # last, so that what other parts collect at the boundary does not count
 
     def attach(self) -> None:
         self._scheduling = False
@@ -33,14 +31,7 @@ class GcPacing(Part):
             gc.collect(2 if self.trainer.state.global_step % _FULL_EVERY == 0 else 1)
         elif self._is_costly() and self.first_time("costly"):
             self._take_over()
-
-    def begin(self) -> None:
-        self.loop_patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples)
-
-    def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        # From here, so that what other parts collect at the boundary does not count.
         self._start = perf_counter(), self.session.run.timeline.gc.seconds
-        return call(*args, **kwargs)
 
     def step_end(self) -> None:
         if self._start and not self.session.run.timeline.has_recovered():

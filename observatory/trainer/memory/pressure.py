@@ -51,7 +51,7 @@ class PressureWatch(MemoryPart):
         return call(*args, **kwargs)
 
     def step_end(self) -> None:
-        if memory := self.session.meter.read_memory():
+        if memory := self.session.meter.memory:
             self._device.demand.end_step(memory.allocated, memory.peak, had_oom=memory.ooms != self._ooms)
         elif self._computing is self._host:
             self._host.demand.end_step(self.used(), None, had_oom=False)
@@ -82,9 +82,9 @@ class PressureWatch(MemoryPart):
             self._name_leak(memory, level, leak)
         elif memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
             if memory.backoff.is_due(step, level.used, level.capacity):
-                freed = self._reclaim_for(memory, level, "near the limit")
-                memory.backoff.note(step, level.used, level.capacity, freed)
-                level = level._replace(used=level.used - freed)
+                need = memory.demand.need(level.used)
+                level = level._replace(used=level.used - self._reclaim_for(memory, level, "near the limit"))
+                memory.backoff.note(step, level.used, level.capacity, relief=need - memory.demand.need(level.used))
             if memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
                 self._under_pressure(memory, level)
 
@@ -110,6 +110,8 @@ class PressureWatch(MemoryPart):
                 occurrences=memory.repeats.count,
                 **reclaimed.evidence(),
             )
+        if memory is self._host is self._computing:  # the next step will take its heap again
+            memory.demand.transient += reclaimed.host_heap
         return freed
 
     def _under_pressure(self, memory: _Memory, level: _Level) -> None:

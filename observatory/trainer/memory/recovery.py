@@ -40,8 +40,14 @@ class OomRecovery(MemoryPart):
         self.ladder = Ladder([])
         self._repeats = Repeats()
         self._freed = Reclaimed(0, 0, 0)
-        if self.settings.allows("offload-optimizer") and self.settings.allows("replay"):
-            self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+        if not self.settings.allows("replay"):
+            return
+        trainer, wrap = self.trainer, self.patches.wrap
+        wrap(trainer, "training_step", self._training_step, takes=2)
+        wrap(trainer.accelerator, "backward", self._backward, takes=1)
+        wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
+        if self.settings.allows("offload-optimizer"):
+            wrap(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
 
     def begin(self) -> None:
         trainer = self.trainer
@@ -60,9 +66,6 @@ class OomRecovery(MemoryPart):
             self._climbed(self._paging, Failure("optimizer", False, None, None))
         wrap = self.loop_patches.wrap
         self.loop_patches.on_undo(self._paging.leave)
-        wrap(trainer, "training_step", self._training_step, takes=2)
-        wrap(trainer.accelerator, "backward", self._backward, takes=1)
-        wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
         if trainer.accelerator.scaler is None:
             wrap(optimizer, "step", self._optimizer_step)
         else:  # accelerate puts this in place of the optimizer's own step for the scaler to call
@@ -149,7 +152,8 @@ class OomRecovery(MemoryPart):
 
     def _training_step(self, call: Call, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
         window, timeline = self.window, self.session.run.timeline
-        assert window
+        if window is None:
+            return call(model, inputs, *args, **kwargs)
         self._started = self._started or perf_counter()
         window.add(call, model, inputs, args, kwargs)
 
@@ -162,14 +166,13 @@ class OomRecovery(MemoryPart):
         return self._until_it_fits(attempt, lambda: window.phase, lambda error: window.rewind())
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        assert self.window
-        self.window.phase = "backward"
+        if self.window:
+            self.window.phase = "backward"
         return call(*args, **kwargs)
 
     def _clip_grad_norm(self, call: Call, parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
         window, accelerator = self.window, self.trainer.accelerator
-        assert window
-        if window.is_running:
+        if window is None or window.is_running:
             return call(parameters, *args, **kwargs)
         parameters = parameters if isinstance(parameters, torch.Tensor) else list(parameters)
 

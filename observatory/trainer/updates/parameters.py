@@ -20,7 +20,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 class ParameterWatch(Part):
     title = "Watching the parameters"
-    depth = 20
+    depth = 42
 
     def begin(self) -> None:
         trainer = self.trainer

@@ -1,0 +1,71 @@
+"""Keeps track of where in the data a run stands, and writes that into each checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from observatory.accounting.ledger import Position
+from observatory.accounting.resume import Progress
+from observatory.core.patching import Call
+from observatory.remedies.random_state import RandomState
+from observatory.trainer.accounting import bookmark
+from observatory.trainer.accounting.bookmark import Bookmark, PassStart
+from observatory.trainer.accounting.loader import Loader
+from observatory.trainer.accounting.marks import Mark, ReadAhead
+from observatory.trainer.part import Part
+
+
+class Bookmarking(Part):
+    title = "Noting the place in the data"
+    depth = 78
+
+    def begin(self) -> None:
+        trainer = self.trainer
+        self.loader = Loader(trainer.callback_handler.train_dataloader)
+        self.pass_start: PassStart | None = None
+        self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of shape
+        self._mark, self._epoch_closed = Mark(), False
+        if self.session.loop and self.settings.allows("resume"):
+            self.read_ahead = ReadAhead(self.loader, self.session.ledger.shape.accumulation, self.loop_patches)
+            self.loop_patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
+        else:
+            self.read_ahead = ReadAhead(self.loader, 1, patches=None)
+
+    def begin_pass(self) -> None:
+        self._mark, self._epoch_closed = Mark(), False
+        self.note_pass_start()
+
+    def note_pass_start(self) -> None:
+        """Unknown where Trainer itself has resumed in the middle of the pass."""
+        ledger = self.session.ledger
+        window = ledger.shape.batch * ledger.shape.accumulation
+        self.pass_start = PassStart(RandomState.capture(), window) if ledger.position.is_start else None
+
+    def step_end(self) -> None:
+        self._mark = self.read_ahead.latest
+
+    def end_pass(self) -> None:
+        self._epoch_closed = self.session.ledger.pass_is_over or not self.trainer.control.should_training_stop
+
+    def _save_checkpoint(self, call: Call, model: Any, trial: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(model, trial, *args, **kwargs)
+        self.session.run.probe("Writing our file into checkpoints", self._write, trial)
+        return result
+
+    def _write(self, trial: Any) -> None:
+        trainer, ledger, state = self.trainer, self.session.ledger, self.trainer.state
+        over = ledger.pass_is_over or self._epoch_closed
+        progress = Progress(
+            state.global_step,
+            state.global_step - self.schedule_offset,
+            state.max_steps - self.schedule_offset,
+            ledger.shape,
+            Position(ledger.position.epoch + 1) if over else ledger.position,
+            ledger.promised,
+        )
+        if progress.position.is_start:
+            saved = Bookmark(progress, epoch_closed=self._epoch_closed or not over)
+        else:
+            saved = Bookmark(progress, False, self.pass_start, *self._mark)
+        folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
+        if folder.is_dir():
+            bookmark.write(saved, folder, trainer.args.process_index, state.epoch)

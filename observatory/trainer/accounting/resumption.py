@@ -1,0 +1,70 @@
+"""Works out from a checkpoint where this run must go on, and what about that is in doubt."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from observatory.accounting.ledger import Ledger, Position
+from observatory.accounting.plan import Shape, ceil_div
+from observatory.accounting.resume import Continuation, continue_from
+from observatory.trainer.accounting import bookmark
+from observatory.trainer.accounting.bookmark import Bookmark
+from observatory.trainer.accounting.checkpoint_files import STATE
+from observatory.trainer.accounting.fast_forward import can_skip_rows
+from observatory.trainer.accounting.loader import Loader
+
+
+@dataclass(frozen=True)
+class Resumption:
+    saved: Bookmark
+    plan: Continuation
+    shape: Shape
+    skips_data: bool
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.saved.progress.step
+
+    @property
+    def is_finished(self) -> bool:
+        return self.plan.last_step <= self.step
+
+    def place(self, position: Position) -> str:
+        return f"row {position.rows_in_pass(self.shape)} of epoch {position.epoch + 1}"
+
+    def agrees_with(self, trainers: Position) -> bool:
+        """Whether Trainer, left alone, goes on at the same row and on the same schedule."""
+        same_row = self.place(trainers) == self.place(self.plan.position) or not self.skips_data
+        return self.is_finished or (same_row and self.plan.schedule_step == self.step)
+
+
+def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: int) -> Resumption | None:
+    """None if the checkpoint does not tell, or the loader is of a kind that we cannot move."""
+    args, shape = trainer.args, ledger.shape
+    # The Trainer's own copy may have this run's length by now.
+    state = type(trainer.state).load_from_json(str(folder / STATE))
+    saved = bookmark.read(folder, args.process_index, args.world_size, state)
+    saved = saved or bookmark.infer(folder, state, ledger, loader.is_stream)
+    if saved is None or not loader.is_known:
+        return None
+    progress, doubts = saved.progress, []
+    resized = (shape.batch, shape.world) != (progress.shape.batch, progress.shape.world)
+    rows = 0 if args.ignore_data_skip else progress.position.rows_in_pass(progress.shape)
+    if rows and (resized or progress.position.rows) and not can_skip_rows(loader, shape):
+        doubts.append("this loader's order depends on the batch size, so rows of this pass may repeat or be missed")
+        progress = replace(
+            progress,
+            position=Position(progress.position.epoch, rows // shape.rows_per_batch),
+            shape=replace(progress.shape, batch=shape.batch, world=shape.world),
+            batches_per_pass=None,
+        )
+    elif rows and not saved.pass_start and not loader.order_is_seeded:
+        doubts.append("the checkpoint does not tell the order of this pass, so its rows may repeat or be missed")
+    if rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
+        doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
+    plan = continue_from(progress, shape, ledger.promised, ledger.dataset_rows, total, args.max_steps <= 0)
+    if args.ignore_data_skip:
+        passes = ledger.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(ledger.promised))
+        plan = replace(plan, position=Position(plan.position.epoch), passes_needed=passes)
+    return Resumption(saved, plan, shape, not args.ignore_data_skip, doubts)

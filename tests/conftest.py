@@ -1,0 +1,55 @@
+import multiprocessing.util
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+DEVICE_TESTS = Path(__file__).parent / "device"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated-device", action="store_true", help="run tests/device, which needs its own process")
+
+
+def pytest_configure(config):
+    multiprocessing.util.get_temp_dir()  # now, since the path of a test's own folder is too long for a socket
+    if config.getoption("--simulated-device"):
+        os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+        from tests.support import simdev
+
+        simdev.install()
+    import hypothesis
+
+    import tests.support.quiet  # noqa: F401
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_"):
+        return (DEVICE_TESTS in collection_path.parents) != config.getoption("--simulated-device") or None
+    return None
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, caplog, request):
+    from accelerate.state import AcceleratorState, GradientState
+
+    before = dict(os.environ)
+    for name in before:
+        if name.startswith(("OBSERVATORY_", "OTEL_")):
+            del os.environ[name]
+    os.environ["OBSERVATORY_DIR"] = str(tmp_path / "records")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    yield
+    os.environ.clear()  # transformers 4.x leaves ACCELERATE_MIXED_PRECISION behind
+    os.environ.update(before)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    # A part that fails turns itself off, and so could hide from any test.
+    if not request.node.get_closest_marker("breaks_a_part"):
+        assert not [
+            record.getMessage() for record in caplog.get_records("call") if "probe-failed" in record.getMessage()
+        ]

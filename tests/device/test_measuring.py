@@ -1,0 +1,164 @@
+"""On an accelerator nothing is waited for, and times come from events."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import pynvml
+import pytest
+import torch
+
+from observatory import NonFiniteError
+from observatory.probes.nvml import NvmlProbe
+from tests.support import simdev
+from tests.support.toys import (
+    AfterStep,
+    Normed,
+    Toy,
+    distance,
+    finding,
+    llama,
+    logged,
+    pictures,
+    recorded,
+    report,
+    rows,
+    text,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
+
+NAN = float("nan")
+MASKED = [r | {"attention_mask": torch.tensor([1] * 5 + [0] * 11)} for r in text(32, 16)]
+
+
+def waits_in_later_steps(ours, **options):
+    counts = []
+    simdev.set_events(lag_ms=50)
+    note = AfterStep(lambda *_: counts.append(simdev.waits()))
+    built = trained(llama(), MASKED, note, ours=ours, accumulate=2, logging_nan_inf_filter=False, **options)
+    return counts[-1] - counts[1], built
+
+
+@pytest.mark.parametrize(
+    ("options", "reads_a_step"),
+    [
+        ({"optim": "adamw_torch_fused"}, 0),
+        ({"optim": "adamw_torch_fused", "max_grad_norm": 0}, 0),
+        ({"optim": "adamw_torch"}, 1),
+    ],
+)
+def test_only_an_optimizer_without_found_inf_costs_a_read(options, reads_a_step):
+    (stock_waits, stock), (our_waits, ours) = (waits_in_later_steps(ours, **options) for ours in (False, True))
+    assert (our_waits - stock_waits, distance(ours, stock), warnings()) == (6 * reads_a_step, 0, [])
+    assert (report()["steps"], report()["tokens"], report()["grad_norm"] > 0) == (8, 160, True)
+
+
+def test_watching_waits_for_nothing():
+    stock, ours = (waits_in_later_steps(ours, optim="adamw_torch")[0] for ours in (False, {"mode": "watch"}))
+    assert ours == stock
+
+
+def test_phases_last_from_one_event_to_the_next():
+    simdev.set_events(stretch=3)
+    trained(llama(), text(32, 16))
+    assert sum(report()["seconds"].values()) == pytest.approx(3 * report()["wall_seconds"], rel=0.15)
+
+
+def test_events_that_keep_no_time_give_way_to_the_hosts_clock():
+    simdev.set_events(keeps_time=False)
+    built = trained(llama(), text(8, 16), logging_steps=1)
+    assert sum(report()["seconds"].values()) == pytest.approx(report()["wall_seconds"], rel=0.02)
+    assert [step["loss"] for step in recorded("step")] == pytest.approx(logged(built, "loss"), abs=1e-4)
+
+
+def test_a_device_that_never_answers_leaves_its_numbers_out():
+    simdev.set_events(lag_ms=1e9)
+    trained(llama(), MASKED[:8], ours={"disable": "skip-update"})
+    assert [report()[key] for key in ("status", "steps", "samples", "loss", "tokens")] == ["finished", 4, 8, None, None]
+
+
+def test_device_memory_is_read_and_its_peak_is_not_reset():
+    simdev.reset(64 << 20)
+    torch.empty(32 << 20, dtype=torch.uint8, device="npu")
+    built = trained(llama(), text(4, 16))
+    memory = report()["device_memory"]
+    assert (memory["peak"], memory["capacity"], memory["ooms"]) == (32 << 20, 64 << 20, 0)
+    assert torch.accelerator.max_memory_allocated() == 32 << 20
+    assert memory["reserved"] >= memory["allocated"] >= 3 * 4 * built.model.num_parameters()
+
+
+def test_a_fused_optimizer_is_told_on_the_device_to_skip():
+    def run(optim):
+        model = Normed(spoil=lambda model, x: x * NAN if model.calls == 2 else x)
+        built = trained(model, pictures(8), optim=optim)
+        assert (finding("nonfinite-gradients")["step"], report()["skipped_steps"], report()["samples"]) == (2, 1, 6)
+        return weights(built)
+
+    assert distance(run("adamw_torch_fused"), run("adamw_torch")) < 0.02
+
+
+def test_skips_that_are_read_late_still_stop_the_run():
+    simdev.set_events(lag_ms=5)
+    built = trainer(Toy(lambda model, x, loss: loss * NAN), rows(400), optim="adamw_torch_fused")
+    with pytest.raises(NonFiniteError):
+        built.train()
+    assert (finding("training-diverged")["step"], distance(built, Toy())) == (5, 0)
+
+
+def test_an_fp16_scalers_own_skips_are_normal():
+    def run(ours):
+        return trained(Toy(lambda model, x, loss: loss * 1000), rows(40), fp16=True, ours=ours, optim="adamw_torch")
+
+    assert distance(run(False), run(True)) == 0
+    assert (report()["skipped_steps"] > 5, warnings()) == (True, [])
+
+
+def test_a_scaler_that_skips_for_ever_stops_the_run():
+    with pytest.raises(NonFiniteError, match="35 steps in a row"):
+        trained(Toy(lambda model, x, loss: loss * NAN), rows(400), fp16=True)
+
+
+@pytest.fixture(scope="module")
+def nvml_stub(tmp_path_factory):
+    """The real bindings, on a stand-in for the driver's library."""
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    source = Path(simdev.HERE).parent / "nvml.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", library, source], check=True)
+    pynvml.nvmlLib, before = ctypes.CDLL(str(library)), pynvml.nvmlLib
+    yield
+    pynvml.nvmlLib = before
+    pynvml._nvmlGetFunctionPointer_cache.clear()
+
+
+def test_without_a_driver_there_is_no_gpu_and_no_finding(nvml_stub):
+    os.environ["NVML_STUB"] = "driver"
+    trained(Toy(), rows(4))
+    assert (report()["gpu"], report()["findings"]) == (None, [])
+
+
+def test_nvml_is_read_by_uuid_in_base_units(nvml_stub, tmp_path):
+    trained(Toy(), rows(4), ours={"prometheus_textfile": tmp_path / "m.prom", "run_name": "r"})
+    assert report()["gpu"] == {
+        "utilization": 0.87,
+        "memory_used_bytes": 30 << 30,
+        "memory_total_bytes": 80 << 30,
+        "power_watts": 312.5,
+        "energy_joules": 2.5,
+        "temperature_celsius": 71,
+        "throttled": ["power"],
+    }
+    assert 'observatory_gpu_throttled{rank="0",reason="power",run="r"} 1.0' in (tmp_path / "m.prom").read_text()
+
+
+def test_an_unsupported_field_is_absent_and_a_lost_gpu_is_survived(nvml_stub):
+    probe = NvmlProbe.open("slice")
+    os.environ["NVML_STUB"] = "utilization energy throttle"
+    values, throttled = probe.read()
+    assert (values.keys() & {"utilization", "energy_joules", "power_watts"}, throttled) == ({"power_watts"}, {})
+    os.environ["NVML_STUB"] = "lost"
+    assert probe.read() == ({}, {})
+    assert NvmlProbe.open("another") is None

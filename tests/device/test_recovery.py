@@ -1,0 +1,419 @@
+"""A run that is short of memory finishes, with the weights it would have had on a larger device."""
+
+import time
+
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
+
+from tests.support import simdev
+from tests.support.sweep import RECOVERABLE, SETUPS, sweep
+from tests.support.toys import (
+    MIB,
+    AfterStep,
+    Normed,
+    bert,
+    classified,
+    distance,
+    finding,
+    findings,
+    llama,
+    logged,
+    pictures,
+    report,
+    stop_at,
+    text,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
+
+DEVICE = "npu"
+PLAN = {"batch": 8, "accumulate": 2, "max_steps": 3, "optim": "adamw_torch_fused"}
+RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "split"}
+
+
+def decoder():
+    return llama(4, dropout=0.1)
+
+
+def gpt2():
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config(256, 64, 64, 4, 4, attn_implementation="eager", bos_token_id=1, eos_token_id=1))
+
+
+def heavy():
+    """Its memory is mostly weights and optimizer state."""
+    return llama(4, 128)
+
+
+def run(*extra, model=decoder, data=None, **options):
+    return weights(trained(model(), data or text(64), *extra, **PLAN | options))
+
+
+def roomy(*extra, ours=False, **options):
+    """The weights and the peak on a large device."""
+    simdev.reset()
+    return run(*extra, ours=ours, **options), torch.accelerator.max_memory_allocated()
+
+
+def only(*rungs):
+    return {"disable": RUNGS - set(rungs)}
+
+
+def remedies():
+    return findings("oom-recovered")[-1]["evidence"]["remedies"]
+
+
+def hold(total):
+    torch.accelerator.empty_cache()
+    return [torch.empty(int(total) // 20, dtype=torch.uint8, device=DEVICE) for _ in range(20)]
+
+
+@pytest.mark.parametrize("rung", ["checkpointing", "offload-activations"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"bf16": True, "optim": "adamw_torch"},
+        {"model": gpt2, "optim": "adafactor"},
+        {"model": lambda: bert(4, 32, 0.1), "data": classified(64, 64), "accumulate": 1, "optim": "sgd"},
+        {"model": lambda: Normed(8), "data": pictures(64, 16)},
+    ],
+    ids=["decoder", "bf16", "with a cache", "encoder", "batchnorm"],
+)
+def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
+    right, peak = roomy(**options)
+    simdev.reset(0.7 * peak)
+    assert distance(run(ours=only(rung), **options), right) == 0
+    found = finding("oom-recovered")
+    assert (remedies(), found["evidence"]["exact"], report()["samples"] % 24) == ([rung], True, 0)
+    assert "per_device_train_batch_size=4" in found["advice"] or found["evidence"]["fragmented"]
+    cost = finding("remedy-cost")["evidence"]
+    assert cost["saved_bytes"] > 0.2 * peak
+    assert cost["remedy_seconds"] > 0
+
+
+def test_the_ladder_is_climbed_cheapest_first_and_the_model_is_left_as_it_was():
+    right, peak = roomy()
+    simdev.reset(0.6 * peak)
+    built = trained(decoder(), text(64), **PLAN)
+    assert (distance(built, right), remedies(), len(findings("oom-recovered"))) == (0, ["checkpointing"], 1)
+    assert not any(getattr(module, "gradient_checkpointing", False) for module in built.model.modules())
+    assert report()["device_memory"]["ooms"] == 2
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch_fused", "adamw_torch", "rmsprop"])
+def test_optimizer_state_is_paged_through_the_device(optim):
+    options = {"model": heavy, "data": text(8, 8), "batch": 1, "optim": optim}
+    right, peak = roomy(**options)
+    simdev.reset(0.8 * peak)
+    assert (distance(run(**options), right), remedies()) == (0, ["offload-optimizer"])
+    assert finding("oom-recovered")["evidence"]["phase"] == "optimizer"
+
+
+def test_a_run_with_paged_state_resumes_on_the_same_small_device(tmp_path):
+    options = {"model": heavy, "data": text(8, 8), "batch": 1, "max_steps": 4}
+    right, peak = roomy(**options)
+    simdev.reset(0.7 * peak)
+    run(stop_at(2), out=tmp_path, **options)
+    simdev.reset(0.7 * peak)
+    assert distance(run(out=tmp_path, resume=True, **options), right) == 0
+
+
+def test_paged_state_serves_a_second_train_and_the_users_own_step():
+    def twice(ours):
+        built = trained(heavy(), text(8, 8), ours=ours, **PLAN | {"batch": 1, "lr_scheduler_type": "constant"})
+        built.train()
+        simdev.resize(4 << 30)
+        for weight in built.model.parameters():
+            weight.grad = torch.ones_like(weight)
+        built.optimizer.step()
+        return weights(built)
+
+    right = twice(False)
+    simdev.reset(0.7 * torch.accelerator.max_memory_allocated())
+    assert distance(twice(True), right) == 0
+
+
+@pytest.mark.parametrize("model", [lambda: llama(4), lambda: gpt2().eval()], ids=["summed", "mean"])
+def test_a_split_batch_is_weighed_by_its_labelled_tokens(model):
+    def without_dropout():
+        built = model()
+        for module in built.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        return built
+
+    def logs(ours):
+        built = trained(without_dropout(), text(64), ours=ours, logging_steps=1, **PLAN | {"optim": "sgd"}, init=init)
+        return weights(built), logged(built, "loss")
+
+    init = {}
+    right, losses = logs(False)
+    simdev.reset(0.4 * torch.accelerator.max_memory_allocated())
+    got, got_losses = logs(only("split"))
+    assert distance(got, right) < 1e-6
+    assert got_losses == pytest.approx(losses, abs=2e-4)
+    found = finding("oom-recovered")
+    assert (found["evidence"]["exact"], "inexact" in found["action"]) == (False, True)
+
+
+class PlainMean(Trainer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.model_accepts_loss_kwargs = False
+
+
+def test_the_parts_of_a_mean_loss_are_weighed_by_tokens_not_rows():
+    options = {"model": lambda: llama(4), "optim": "sgd", "kind": PlainMean, "learning_rate": 0.5}
+    right, peak = roomy(**options)
+    simdev.reset(0.4 * peak)
+    assert distance(run(ours=only("split"), **options), right) < 1e-6
+
+
+class Contrastive(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = llama(4).model
+
+    def forward(self, input_ids, labels=None):
+        vectors = self.encoder(input_ids).last_hidden_state.mean(1)
+        return {
+            "loss": torch.nn.functional.cross_entropy(vectors @ vectors.T, torch.arange(len(vectors), device=DEVICE))
+        }
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "reason"),
+    [
+        ({}, {"exact": True}, "settings forbid"),
+        ({"model": Contrastive}, {}, "not a sum or mean over rows"),
+        ({"model": lambda: Normed(8), "data": pictures(64, 16)}, {}, "BatchNorm"),
+        ({"data": [r | {"position_ids": torch.arange(64) % 20} for r in text(64)]}, {}, "packed"),
+    ],
+)
+def test_what_cannot_be_split_safely_is_not(options, settings, reason):
+    _, peak = roomy(**options)
+    simdev.reset(0.6 * peak)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(ours=only("split") | settings, **options)
+    assert reason in finding("oom-fatal")["action"].partition("split: ")[2]
+
+
+def test_a_rung_that_needs_the_host_checks_its_room():
+    _, peak = roomy()
+    simdev.reset(0.6 * peak)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(ours=only("offload-activations") | {"host_memory_limit": "2 MiB"})
+    assert "offload-activations: the host has" in finding("oom-fatal")["action"]
+
+
+def test_a_model_that_checkpointing_does_not_suit_goes_on_to_the_next_rung():
+    def in_place():
+        model = Normed(8)
+        for block in model.blocks:
+            block.insert(0, torch.nn.ReLU(inplace=True))
+        return model
+
+    options = {"model": in_place, "data": pictures(64, 16)}
+    right, peak = roomy(**options)
+    simdev.reset(0.7 * peak)
+    assert (distance(run(**options), right), remedies()) == (0, ["offload-activations"])
+
+
+def test_a_rung_is_lifted_when_the_neighbour_has_gone():
+    right, peak = roomy(max_steps=20, model=lambda: llama(2, dropout=0.1))
+    simdev.reset(1.3 * peak)
+    held = []
+
+    def neighbour(step, _):
+        held[:] = hold(0.55 * peak) if step == 3 else held if step < 6 else []
+
+    assert distance(run(AfterStep(neighbour), max_steps=20, model=lambda: llama(2, dropout=0.1)), right) == 0
+    assert [found["step"] for found in findings("oom-recovered")] == [4]
+    assert (finding("remedy-lifted")["step"], finding("remedy-cost")["evidence"]["estimated"]) == (14, False)
+
+
+def test_under_steady_pressure_the_rung_stays():
+    options = {"model": lambda: llama(4, 16), "data": text(16, 32), "accumulate": 1, "max_steps": 60}
+    _, peak = roomy(**options | {"max_steps": 2})
+    simdev.reset(0.7 * peak)
+    run(**options)
+    assert (len(findings("oom-recovered")), findings("remedy-lifted")) == (1, [])
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_slow_rung_is_a_warning_and_max_slowdown_stops_the_run(tmp_path, limit):
+    def slow_when_recomputed():
+        model = llama(2)
+        model.model.layers[0].mlp.register_forward_pre_hook(
+            lambda *_: time.sleep(0.5 * (torch._C._current_graph_task_id() >= 0))
+        )
+        return model
+
+    options = {"model": slow_when_recomputed, "accumulate": 1, "max_steps": 9}
+    right, peak = roomy(**options)
+    simdev.reset()
+    shrink = AfterStep(lambda step, _: step == 3 and (simdev.resize(0.8 * peak), torch.accelerator.empty_cache()))
+    run(shrink, out=tmp_path, ours={"max_slowdown": limit}, **options)
+    cost = finding("remedy-cost")
+    assert (cost["severity"], cost["evidence"]["seconds_to_finish"] > 1) == ("warning", True)
+    assert report()["steps"] == (7 if limit else 9)
+    if limit:
+        assert finding("slowdown-limit")["severity"] == "error"
+        simdev.reset()
+        assert distance(run(out=tmp_path, resume=True, **options), right) == 0
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("setup", SETUPS, ids="-".join)
+def test_a_sample_of_the_allocations_of_a_step_may_fail(setup, step):
+    outcomes = sweep(setup, step, every=47, first=1 + SETUPS.index(setup) * 3 + step)
+    assert outcomes["exact"] > 0
+    assert not outcomes.keys() & {"wrong", *RECOVERABLE}
+    assert "fused" not in setup[1] or "optimizer" not in outcomes
+
+
+def test_an_fp16_scalers_state_survives_a_replay_from_clipping():
+    class BeforeClipping(Trainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            if self.state.global_step == 1 and self.accelerator.sync_gradients and nth:
+                simdev.fail_allocation(nth.pop())
+            return loss
+
+    options = {"model": lambda: llama(1, 16, 0.1), "data": text(64, 8), "fp16": True, "kind": BeforeClipping}
+    nth = []
+    right, _ = roomy(**options)
+    nth.append(25)
+    assert (distance(run(**options), right), finding("oom-recovered")["evidence"]["phase"]) == (0, "clipping")
+
+
+def test_a_batch_that_does_not_fit_beside_its_window_waits_on_the_host():
+    class Pooled(Normed):
+        def forward(self, x, labels=None):
+            return super().forward(x[:, :, :4, :4].clone(), labels)
+
+    options = {"model": lambda: Pooled(2, 4), "data": pictures(64, 128), "accumulate": 8, "max_steps": 1}
+    right, peak = roomy(**options)
+    simdev.reset(0.6 * peak)
+    assert (distance(run(**options), right), finding("oom-recovered")["evidence"]["phase"]) == (0, "data")
+
+
+def test_a_hopeless_case_raises_the_error_users_catch_and_shows_what_holds_the_memory():
+    built = trainer(heavy(), text(8), **PLAN)
+    size = sum(weight.nbytes for weight in built.model.parameters())
+    simdev.reset(1.5 * size)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        built.train()
+    found = finding("oom-fatal")
+    assert found["evidence"]["weights_bytes"] == pytest.approx(size, rel=0.01)
+    assert {"gradients", "optimizer_state", "activations", "cache"} <= {k[:-6] for k in found["evidence"]}
+    assert ("No batch size fits" in found["advice"], report()["status"], vars(raised.value)) == (True, "failed", {})
+
+
+@pytest.mark.parametrize("model", [decoder, lambda: Normed(8)])
+def test_a_fatal_error_leaves_a_checkpoint_of_the_last_whole_step(tmp_path, model):
+    class Starve(TrainerCallback):
+        def on_substep_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                torch.accelerator.empty_cache()
+                simdev.resize(0)
+
+    options = {"model": model, "max_steps": 4, "data": None if model is decoder else pictures(64, 16)}
+    right, _ = roomy(**options)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(Starve(), out=tmp_path, ours=only(), **options)
+    assert "checkpoint-2" in finding("oom-fatal")["action"]
+    simdev.reset()
+    assert distance(run(out=tmp_path, resume=True, **options), right) == 0
+
+
+def test_a_half_applied_update_is_not_retried_and_not_saved(tmp_path):
+    class InTheUpdate(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
+            if state.global_step == 1:
+                optimizer.optimizer.register_step_pre_hook(lambda *_: simdev.fail_allocation(9))
+
+    with pytest.raises(torch.OutOfMemoryError):
+        run(InTheUpdate(), out=tmp_path, optim="adamw_torch")
+    assert "half applied" in finding("oom-fatal")["action"]
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_a_step_that_holds_an_update_of_its_own_is_not_replayed():
+    class Adversarial(Trainer):
+        def training_step(self, model, *args):
+            torch.optim.SGD(model.parameters(), lr=0).step()
+            simdev.fail_allocation(30)
+            return super().training_step(model, *args)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        run(kind=Adversarial)
+    assert "an optimizer has stepped" in finding("oom-fatal")["action"]
+
+
+def test_watching_changes_nothing_and_explains_the_error():
+    _, peak = roomy()
+    simdev.reset(0.6 * peak)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(ours={"mode": "watch"})
+    assert (warnings(), "per_device_train_batch_size=" in finding("oom-fatal")["advice"]) == (["oom-fatal"], True)
+
+
+def test_under_torch_compile_a_step_is_replayed_with_no_rung_that_would_recompile():
+    def compiled():
+        torch._dynamo.reset()
+        model = Normed(2)
+        model.blocks[0] = torch.compile(model.blocks[0], backend="eager")
+        return model
+
+    options = {"model": compiled, "data": pictures(64, 16)}
+    right, peak = roomy(**options)
+    assert distance(run(AfterStep(lambda step, _: step == 1 and simdev.fail_allocation(50)), **options), right) == 0
+    simdev.reset(0.6 * peak)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(**options)
+    assert "checkpointing: it is not used under torch.compile" in finding("oom-fatal")["action"]
+
+
+def evaluate(ours, call="evaluate", **init):
+    def metrics(prediction):
+        ids = prediction.predictions if "preprocess_logits_for_metrics" in init else prediction.predictions.argmax(-1)
+        return {"rows": len(ids), "sum": int(ids.sum())}
+
+    init |= {"compute_metrics": metrics}
+    built = trainer(llama(vocab=2048), None, per_device_eval_batch_size=32, init=init, ours=ours)
+    result = getattr(built, call)(text(90), metric_key_prefix="x")
+    return {
+        key: value for key, value in getattr(result, "metrics", result).items() if key in ("x_loss", "x_rows", "x_sum")
+    }
+
+
+@pytest.mark.parametrize(
+    ("capacity", "options"),
+    [
+        (16, {}),
+        (16, {"call": "predict"}),
+        (16, {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1)}),
+        (75, {}),
+    ],
+)
+def test_an_evaluation_that_does_not_fit_gives_the_same_metrics(capacity, options):
+    right = evaluate(False, **options)
+    simdev.reset(capacity * MIB)
+    assert evaluate(True, **options) == pytest.approx(right, rel=1e-6)
+    assert finding("oom-recovered")["evidence"]["exact"] == (capacity == 75)
+
+
+def test_an_evaluation_in_parts_leaves_the_training_as_it_was():
+    def options():
+        plan = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 256}
+        return plan | {"init": {"eval_dataset": text(256)}}
+
+    right, peak = roomy(**options())
+    simdev.reset(0.6 * peak)
+    assert distance(run(**options()), right) == 0
+    assert [found["evidence"]["phase"] for found in findings("oom-recovered")] == ["evaluate"]

@@ -1,0 +1,326 @@
+"""Real exporters, read back from real servers."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+import wandb
+from opentelemetry import trace
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from wandb.proto import wandb_internal_pb2
+
+from tests.support import processes, servers
+from tests.support.servers import Collector, eventually, free_port
+from tests.support.toys import AfterStep, Toy, distance, finding, findings, report, rows, trained, trainer, warnings
+
+AWKWARD = '<script>"{x}\\ a/b\né'
+
+
+def samples(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def value_of(text, name):
+    [value] = [sample.value for sample in samples(text) if sample.name == f"observatory_{name}"]
+    return value
+
+
+def nan_at(step):
+    return lambda model, x, loss: loss + float("nan") if len(model.seen) == 2 * (step - 1) else loss
+
+
+def slowly(seconds):
+    return lambda model, x, loss: time.sleep(seconds) or loss
+
+
+def memory_tracer():
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return provider, exporter
+
+
+@contextlib.contextmanager
+def offline_wandb(folder):
+    """Yields a list that holds the run's records afterwards."""
+    quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True, console="off")
+    run, records = wandb.init(mode="offline", dir=folder, settings=quiet), []
+    try:
+        yield records
+        assert wandb.run is run, "a borrowed run was finished"
+    finally:
+        run.finish()
+        wandb.teardown()
+    # LevelDB's log format: 32 KiB blocks of pieces, each behind a checksum, a length and a kind.
+    data, at, pieces = next(Path(folder).glob("wandb/offline-run-*/*.wandb")).read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pieces += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        at += left if (left := -at % 32768) < 7 else 0
+        if kind in (1, 4):
+            records.append(wandb_internal_pb2.Record.FromString(pieces))
+            pieces = b""
+
+
+def history(records):
+    items = (record.history.item for record in records if record.HasField("history"))
+    return [{item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in row} for row in items]
+
+
+def test_a_real_fine_tune_is_read_back_from_prometheus_otlp_and_wandb(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    ids = tokenizer("The telescope follows a star across the night.")["input_ids"]
+    model, port = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), free_port()
+    with Collector() as collector, servers.prometheus(job=f"127.0.0.1:{port}") as query:
+        os.environ.update(OBSERVATORY_PROMETHEUS_PORT=str(port), OTEL_EXPORTER_OTLP_ENDPOINT=collector.url)
+        with offline_wandb(tmp_path) as records:
+            data = [{"input_ids": ids, "labels": ids}] * 6
+            trained(model, data, learning_rate=1e-4, report_to="wandb", logging_steps=1, run_name="night")
+        eventually(lambda: query('observatory_running{run="night"} == 0'))
+        assert [value for _, value in query("observatory_optimizer_steps_total")] == [3]
+        assert [value for _, value in query("observatory_tokens_total")] == [6 * len(ids)]
+    assert [span.name for span in collector.spans].count("train.step") == 3
+    assert collector.last_points("observatory_optimizer_steps_total")[0].as_double == 3
+    ours = [row for row in history(records) if "observatory/optimizer_steps_total" in row]
+    assert (ours[-1]["observatory/optimizer_steps_total"], ours[-1]["train/global_step"]) == (3, 3)
+    losses = [row["train/loss"] for row in history(records) if "train/loss" in row]
+    assert (len(losses), losses[-1] < losses[0], warnings()) == (3, True, [])
+
+
+def test_findings_become_wandb_alerts(tmp_path):
+    with offline_wandb(tmp_path) as records:
+        trained(Toy(nan_at(2)), rows(8), ours={"wandb": True})
+    alerts = [(record.alert.title, record.alert.level) for record in records if record.HasField("alert")]
+    assert alerts == [("Observatory: nonfinite-loss", "WARN")]
+
+
+def test_wandb_that_was_asked_for_and_has_no_run_is_a_finding():
+    trained(Toy(), rows(4), ours={"wandb": "yes"})
+    assert "no wandb run" in finding("export-failed")["message"]
+
+
+def test_exporters_that_are_not_asked_for_are_not_imported():
+    script = (
+        "import sys, observatory; assert 'torch' not in sys.modules; observatory.ObservatoryCallback();"
+        "print(sorted(sys.modules.keys() & {'prometheus_client', 'opentelemetry.sdk', 'observatory.sinks.wandb'}))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.endswith("[]\n")
+
+
+def test_the_endpoint_is_live_valid_and_on_loopback():
+    port, counts = free_port(), []
+
+    def scrape():
+        return servers.get(f"http://127.0.0.1:{port}/metrics")
+
+    def at_step_ten(step, _):
+        if step == 10:
+            counts.append(eventually(lambda: re.search(r"optimizer_steps_total{.*} 9\.0", scrape()) is not None))
+
+    built = trained(Toy(), rows(24), AfterStep(at_step_ten), ours={"prometheus_port": port, "run_name": AWKWARD})
+    built.evaluate(rows(4))
+    text = scrape()
+    assert (counts, value_of(text, "optimizer_steps_total"), value_of(text, "evaluations_total")) == ([True], 12, 1)
+    assert {sample.labels["run"] for sample in samples(text)} == {AWKWARD}
+    assert not [sample for sample in samples(text) if "gpu" in sample.name or "tokens" in sample.name]
+    subprocess.run([servers.program("promtool"), "check", "metrics"], input=text.encode(), check=True)
+    [listener] = [c for c in psutil.Process().net_connections() if c.laddr.port == port and not c.raddr]
+    assert listener.laddr.ip == "127.0.0.1"
+    built.train()
+    assert value_of(scrape(), "optimizer_steps_total") == 12
+
+
+def port_is_free_in_a_forked_worker(port):
+    class Rows(list):
+        def __getitem__(self, i):
+            assert not [c for c in psutil.Process().net_connections() if c.laddr.port == port]
+            return super().__getitem__(i)
+
+    options = {"dataloader_num_workers": 1, "ours": {"prometheus_port": port}}
+    return trained(Toy(), Rows(rows(4)), **options).state.global_step
+
+
+def test_a_forked_worker_does_not_hold_the_port():
+    assert processes.apart(port_is_free_in_a_forked_worker, free_port()) == 2
+
+
+def test_a_short_job_reaches_the_pushgateway():
+    with servers.pushgateway() as address:
+        built = trained(Toy(), rows(10), ours={"pushgateway_url": address, "run_name": AWKWARD})
+        built.evaluate(rows(2))
+        pushed = [
+            s for s in samples(servers.get(f"http://{address}/metrics")) if s.name.endswith("optimizer_steps_total")
+        ]
+    assert [(sample.labels["run"], sample.labels["rank"], sample.value) for sample in pushed] == [(AWKWARD, "0", 5)]
+
+
+def test_a_gateways_password_is_sent_and_never_shown():
+    with Collector(status=500) as gateway:
+        trained(Toy(), rows(4), ours={"pushgateway_url": gateway.url.replace("//", "//me:s3cret@")})
+    assert gateway.headers[0]["Authorization"] == "Basic bWU6czNjcmV0"
+    assert "500" in finding("export-failed")["message"]
+    assert "s3cret" not in str(report())
+
+
+@pytest.mark.parametrize(("setting", "file"), [("new/job.prom", "new/job.prom"), (".", "observatory.prom")])
+def test_a_short_job_leaves_a_text_file(tmp_path, setting, file):
+    trained(Toy(), rows(10), ours={"prometheus_textfile": tmp_path / setting})
+    assert value_of((tmp_path / file).read_text(), "optimizer_steps_total") == 5
+
+
+def test_each_step_is_a_trace_with_its_phases_below_it():
+    with Collector() as collector:
+        os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, OTEL_SERVICE_NAME="mine")
+        os.environ["OTEL_EXPORTER_OTLP_HEADERS"] = "team=night"
+        before = time.time_ns()
+        trained(Toy(slowly(0.03)), rows(100), accumulate=2, save_steps=25)
+    roots = [span for span in collector.spans if span.name == "train.step"]
+    assert (len({span.trace_id for span in roots}), {span.parent_span_id for span in roots}) == (25, {b""})
+    children = [span for span in collector.spans if span.parent_span_id == roots[3].span_id and span.name != "gc"]
+    assert [span.name for span in children][:5] == ["data", "forward", "backward", "forward", "backward"]
+    assert children[-1].name == "optimizer"
+    assert before < roots[3].start_time_unix_nano <= children[0].start_time_unix_nano
+    assert children[-1].end_time_unix_nano <= roots[3].end_time_unix_nano < time.time_ns()
+    resource = {a.key: a.value.string_value for a in collector.traces[0].resource_spans[0].resource.attributes}
+    assert (resource["service.name"], collector.headers[0]["team"]) == ("mine", "night")
+    assert "checkpoint" in {span.name for span in collector.spans}
+    assert not isinstance(trace.get_tracer_provider(), TracerProvider), "the global provider was set"
+
+
+def test_fast_steps_are_sampled_but_slow_ones_and_findings_are_kept():
+    (tracer, exporter), reader = memory_tracer(), InMemoryMetricReader()
+    settings = {"tracer_provider": tracer, "meter_provider": MeterProvider([reader]), "traces_per_second": 1}
+    trained(Toy(nan_at(150)), rows(600), AfterStep(lambda step, _: step == 200 and time.sleep(0.3)), ours=settings)
+    kept = {
+        span.attributes["observatory.step"]: span for span in exporter.get_finished_spans() if span.name == "train.step"
+    }
+    assert {150, 200} <= kept.keys()
+    assert len(kept) < 100
+    assert "nonfinite-loss" in [event.name for event in kept[150].events]
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    points = {metric.name: metric.data.data_points[0] for metric in scope.metrics}
+    assert points["observatory_optimizer_steps_total"].value == points["observatory_step_duration_seconds"].count == 300
+    assert report()["steps"] == 300
+
+
+@pytest.mark.parametrize("destination", ["own provider", "collector", "collector that asks for a retry"])
+def test_exporting_draws_none_of_the_users_random_numbers(destination):
+    tracer, exporter = memory_tracer()
+    trained(Toy(), rows(8), ours=False)
+    untouched = random.getstate()
+    with Collector(status=503 if "retry" in destination else 200) as collector:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
+        for _ in range(1 if "retry" in destination else 2):
+            trained(Toy(), rows(8), ours={"tracer_provider": tracer} if "own" in destination else True)
+            assert random.getstate() == untouched
+    ids = [span.context.span_id for span in exporter.get_finished_spans()] or [s.span_id for s in collector.spans]
+    assert len(set(ids)) == len(ids) > 0 or "retry" in destination, "the same seed gave the same ids"
+
+
+def test_otlp_over_grpc():
+    names = []
+
+    class Service(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            names.extend(s.name for r in request.resource_spans for scope in r.scope_spans for s in scope.spans)
+            return trace_service_pb2.ExportTraceServiceResponse()
+
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool)
+        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
+        os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "grpc"
+        server.start()
+        processes.apart(train_four_steps)  # gRPC's threads do not survive the forks of later tests
+        server.stop(0).wait()
+    assert names.count("train.step") == 4
+
+
+def train_four_steps():
+    trained(Toy(), rows(8))
+
+
+@pytest.mark.parametrize("variables", [{"OTEL_SDK_DISABLED": "true"}, {"OTEL_TRACES_EXPORTER": "none"}])
+def test_the_standard_variables_turn_traces_off(variables):
+    with Collector() as collector:
+        os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, **variables)
+        trained(Toy(), rows(4))
+    assert (collector.spans, bool(collector.metrics)) == ([], "OTEL_TRACES_EXPORTER" in variables)
+
+
+@pytest.mark.parametrize("fault", ["taken port", "refusing collector", "hanging collector", "400", "hanging gateway"])
+def test_a_failing_destination_is_one_finding_and_holds_nothing_up(fault, caplog):
+    stock = trained(Toy(), rows(20), ours=False)
+    with socket.create_server(("127.0.0.1", 0)) as silent, Collector(status=400) as refusing:
+        port = silent.getsockname()[1]
+        os.environ.update(
+            {
+                "taken port": {"OBSERVATORY_PROMETHEUS_PORT": str(port)},
+                "refusing collector": {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"},
+                "hanging collector": {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"},
+                "400": {"OTEL_EXPORTER_OTLP_ENDPOINT": refusing.url},
+                "hanging gateway": {"OBSERVATORY_PUSHGATEWAY_URL": f"127.0.0.1:{port}"},
+            }[fault]
+        )
+        assert distance(trained(Toy(), rows(20)), stock) == 0
+    assert (warnings(), report()["status"], report()["steps"]) == (["export-failed"], "finished", 10)
+    assert [record.name for record in caplog.records if record.levelname != "INFO"] == ["observatory"]
+
+
+def test_a_span_processor_that_hangs_does_not_hold_up_the_record():
+    class Hangs(SpanProcessor):
+        def on_end(self, span):
+            released.wait()
+
+    released, provider = threading.Event(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(Hangs())
+    try:
+        trained(Toy(), rows(20), ours={"tracer_provider": provider})
+    finally:
+        released.set()
+    assert (report()["status"], report()["steps"], warnings()) == ("finished", 10, ["export-failed"])
+
+
+def train_on_a_disk_that_fills():
+    def limit(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    def fill_then_free(step, _):
+        if step in (5, 20):
+            time.sleep(0.5)
+            limit(1500 if step == 5 else resource.RLIM_INFINITY)
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    return trained(Toy(), rows(60), AfterStep(fill_then_free), ours={"summary": False}).state.global_step
+
+
+def test_a_full_disk_is_one_finding_and_loses_nothing_once_there_is_room():
+    assert processes.apart(train_on_a_disk_that_fills) == 30
+    assert (report()["steps"], report()["damaged_lines"], len(findings("export-failed"))) == (30, 0, 1)
+
+
+def test_a_record_folder_that_cannot_be_made_still_gives_a_summary(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert trainer(Toy(), rows(4), ours={"dir": tmp_path / "file/records"}).train().global_step == 2
+    assert "Finished, with 1 warning (export-failed)." in capsys.readouterr().err

@@ -1,0 +1,145 @@
+"""The host's memory and garbage collector."""
+
+import gc
+import resource
+
+import psutil
+import pytest
+import torch
+
+from observatory import GcCallback
+from observatory.probes.host import HostProbe
+from tests.support.processes import apart
+from tests.support.toys import (
+    MIB,
+    AfterStep,
+    Toy,
+    distance,
+    finding,
+    findings,
+    llama,
+    recorded,
+    report,
+    rows,
+    text,
+    trained,
+    trainer,
+    warnings,
+)
+
+ROOMY_JOB = {"batch": 16, "max_steps": 2}
+
+
+def under_a_data_limit():
+    built = trainer(llama(6, dropout=0.1), text(32, 256), **ROOMY_JOB)
+    limit = psutil.Process().memory_info().data + 330 * MIB
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+    built.train()
+    resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
+    return distance(built, trained(llama(6, dropout=0.1), text(32, 256), ours=False, **ROOMY_JOB))
+
+
+def test_the_cpu_allocators_failure_under_a_real_limit_is_recovered():
+    assert apart(under_a_data_limit) == 0
+    assert finding("oom-recovered")["evidence"]["remedies"] == ["checkpointing"]
+    assert report()["host_memory"]["source"] == "rlimit"
+
+
+def test_a_memory_error_is_recovered():
+    def spoil(model, x, loss):
+        if len(model.seen) == 6 and not failed:
+            failed.append(True)
+            bytearray(1 << 60)
+        return loss
+
+    failed = []
+    stock = trained(Toy(dropout=0.5), rows(16), accumulate=2, ours=False)
+    assert distance(trained(Toy(spoil, dropout=0.5), rows(16), accumulate=2), stock) == 0
+    assert (finding("oom-recovered")["step"], report()["samples"]) == (2, 16)
+    assert report()["seconds"]["recovery"] > 0
+
+
+def leak_towards_a_limit(out):
+    held = []
+    trained(Toy(), rows(4))
+    limit = HostProbe().private_bytes() + 400 * MIB
+    leak = AfterStep(lambda *_: held.append(torch.ones(MIB)))
+    trained(Toy(), rows(8), leak, max_steps=98, out=out, ours={"host_memory_limit": limit})
+
+
+def test_a_host_leak_is_named_and_a_checkpoint_saved_before_the_limit(tmp_path):
+    apart(leak_towards_a_limit, tmp_path)
+    leak = finding("memory-leak")
+    assert leak["step"] < 40
+    assert leak["evidence"]["bytes_per_step"] == pytest.approx(4 * MIB, rel=0.1)
+    assert leak["evidence"]["out_of_memory_step"] == pytest.approx(100, abs=10)
+    [checkpoint] = tmp_path.glob("checkpoint-*")
+    assert 80 < int(checkpoint.name.split("-")[1]) <= 98
+
+
+def host_garbage():
+    def validate(step, _):
+        if step == 2:
+            cycle = [torch.ones(50 * MIB)]
+            cycle.append(cycle)
+            gc.collect()
+
+    trained(Toy(), rows(4))
+    trained(Toy(), rows(8), AfterStep(validate), ours={"host_memory_limit": HostProbe().private_bytes() + 210 * MIB})
+
+
+def test_garbage_on_the_host_is_reclaimed_under_pressure():
+    apart(host_garbage)
+    assert finding("memory-reclaimed")["evidence"]["freed_bytes"] == pytest.approx(200 * MIB, rel=0.1)
+
+
+def activations_near_a_limit():
+    plan = {"batch": 16, "max_steps": 3}
+    trained(llama(1), text(4, 8))
+    limit = HostProbe().private_bytes() + 250 * MIB
+    built = trained(llama(6, dropout=0.1), text(32, 256), ours={"host_memory_limit": limit}, **plan)
+    return distance(built, trained(llama(6, dropout=0.1), text(32, 256), ours=False, **plan))
+
+
+def test_near_a_limit_that_kills_the_ladder_is_climbed_without_an_error():
+    assert apart(activations_near_a_limit) == 0
+    assert "activation checkpointing" in finding("memory-pressure")["action"]
+
+
+def makes_garbage(model, x, loss):
+    model.kept = [[[] for _ in range(10)] for _ in range(10_000)]
+    return loss
+
+
+def gc_heavy_run(mode, fails):
+    def note(step, _):
+        states.append((gc.get_threshold(), gc.get_freeze_count() > 1000))
+        if step == 29 and fails:
+            raise KeyError
+
+    gc.unfreeze()
+    states, before = [], (gc.get_threshold(), False)
+    try:
+        trained(Toy(makes_garbage), rows(60), AfterStep(note), GcCallback(mode=mode), ours=False)
+    except KeyError:
+        assert fails
+    note(0, None)
+    return states[-2] != before, states[-1] == before
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_costly_collections_move_to_step_boundaries_and_the_settings_come_back(fails):
+    assert apart(gc_heavy_run, "fix", fails) == (True, True)
+    moved = finding("gc-scheduled")
+    assert moved["evidence"]["share"] > 0.01
+    assert [cycles[:3] for cycles in recorded("step")[25]["gc"]] == [[1, "other", 1]]
+
+
+def test_watching_names_costly_collections_and_leaves_them():
+    assert apart(gc_heavy_run, "watch", False) == (False, True)
+    assert len(findings("gc-scheduled")) == 1
+
+
+def test_cheap_collections_are_left_alone():
+    trained(Toy(), rows(100))
+    assert (findings("gc-scheduled"), warnings()) == ([], [])

@@ -1,0 +1,221 @@
+"""The callbacks leave nothing behind, and a fault of theirs never reaches training."""
+
+import copy
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback
+
+import observatory
+from observatory.probes.host import HostProbe
+from observatory.probes.timeline import Pending
+from observatory.sinks.record import RecordSink
+from observatory.trainer.accounting.audit import Audit
+from observatory.trainer.memory.pressure import PressureWatch
+from tests.support import processes
+from tests.support.servers import eventually
+from tests.support.toys import AfterStep, Toy, distance, finding, findings, report, rows, trained, trainer
+
+CALLBACKS = [getattr(observatory, name) for name in observatory.__all__ if name.endswith("Callback")]
+
+
+def broken_row(model, x, loss):
+    if len(model.seen) == 10:
+        raise KeyError("a private sample")
+    return loss
+
+
+def patched(built):
+    owners = (built, built.callback_handler, built.accelerator, built.optimizer, built.optimizer.optimizer)
+    return [name for owner in owners for name, value in vars(owner).items() if type(value).__name__ == "Hook"]
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("callback", CALLBACKS)
+def test_each_callback_works_alone_and_cleans_up(callback, late):
+    stock = trained(Toy(), rows(20), ours=False)
+    before = list(gc.callbacks), set(threading.enumerate())
+    built = trainer(Toy(), rows(20), *([] if late else [callback()]), ours=False)
+    if late:
+        built.add_callback(callback)
+    built.train()
+    assert [report()[key] for key in ("status", "steps", "samples")] == ["finished", 10, 20]
+    assert distance(built, stock) == 0
+    assert (patched(built), gc.callbacks, dict(built.model._forward_hooks)) == ([], before[0], {})
+    assert set(threading.enumerate()) <= before[1]
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_an_exception_is_recorded_and_reaches_the_user(late):
+    built = trainer(Toy(broken_row), rows(40), ours=not late)
+    if late:
+        built.add_callback(observatory.ObservatoryCallback())
+    with pytest.raises(KeyError, match="a private sample"):
+        built.train()
+    summary = report()
+    assert (summary["status"], summary["steps"], patched(built)) == ("failed", 5, [])
+    assert summary["verdict"].startswith("Failed after step 5 (KeyError at test_lifecycle.py:")
+    assert "private" not in str(summary)
+
+
+def test_an_evaluation_joined_late_counts_its_first_batch_too():
+    built = trainer(Toy(lambda model, x, loss: loss / x.min() * x.min()), None, ours=False)
+    built.add_callback(observatory.ObservatoryCallback())
+    built.evaluate(rows(20))
+    assert (report()["status"], report()["samples"]) == ("finished", 20)
+    assert finding("nonfinite-eval-loss")["evidence"] == {"nonfinite_batches": 1, "batches": 3}
+
+
+def test_ctrl_c_leaves_a_whole_record():
+    with pytest.raises(KeyboardInterrupt):
+        trained(Toy(), rows(40), AfterStep(lambda step, _: step == 3 and signal.raise_signal(signal.SIGINT)))
+    assert (report()["status"], report()["steps"]) == ("failed", 3)
+
+
+def hang_after_step_seven():
+    trained(Toy(), rows(40), AfterStep(lambda step, _: step == 8 and time.sleep(60)))
+
+
+def test_a_live_run_is_running_and_then_killed():
+    _, [process] = processes.start(hang_after_step_seven)
+
+    def seven_steps():
+        return os.path.exists(os.environ["OBSERVATORY_DIR"]) and time.sleep(0.1) is None and report()["steps"] == 7
+
+    eventually(seven_steps)
+    assert report()["status"] == "running"
+    process.kill()
+    process.join()
+    assert (report()["status"], report()["verdict"]) == ("killed", "Killed after step 7.")
+
+
+@pytest.mark.parametrize("duplicate", [lambda built: pickle.loads(pickle.dumps(built)), copy.deepcopy])
+def test_a_trainer_still_pickles(duplicate):
+    twin = duplicate(trainer(Toy(), rows(8)))
+    twin.train()
+    assert (report()["steps"], twin.__class__) == (4, Trainer)
+
+
+def test_a_model_can_be_copied_in_mid_run():
+    copies = []
+    model = Toy()
+    trained(model, rows(4), AfterStep(lambda *_: copies.append(pickle.dumps(model))))
+    assert b"observatory" not in copies[0]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_finished_trainer_is_freed_without_gc(fails):
+    trained(Toy(), rows(4))
+    gc.disable()
+    try:
+        built = trainer(Toy(broken_row if fails else None), rows(20), accumulate=2, save_steps=2)
+        references = [weakref.ref(built), weakref.ref(built.model)]
+        try:
+            built.train()
+        except KeyError:
+            assert fails
+        del built
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_callback_added_twice_and_reused_counts_each_run_once():
+    callback = observatory.ObservatoryCallback()
+    for n in (8, 12):
+        trained(Toy(), rows(n), callback, observatory.TelemetryCallback())
+        assert (report()["steps"], report()["samples"]) == (n // 2, n)
+    assert len(os.listdir(os.environ["OBSERVATORY_DIR"])) == 2
+
+
+def test_a_removed_callback_records_nothing():
+    built = trainer(Toy(), rows(4))
+    built.remove_callback(observatory.ObservatoryCallback)
+    assert built.train().global_step == 2
+    assert not os.path.exists(os.environ["OBSERVATORY_DIR"])
+
+
+def test_a_subclass_and_the_users_own_patches_keep_working():
+    class Mine(Trainer):
+        def train(self, note, **kwargs):
+            return note, super(self.__class__, self).train(**kwargs).global_step
+
+    built, calls = trainer(Toy(), rows(4), kind=Mine), []
+    step = built.training_step
+    built.training_step = theirs = lambda *args: calls.append(1) or step(*args)
+    assert (built.train("hello"), len(calls), built.training_step) == (("hello", 2), 2, theirs)
+    assert (report()["steps"], findings("correction-unavailable")) == (2, [])
+
+
+def test_a_later_wrapper_around_our_hook_is_left_in_place():
+    class Wraps(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            inner = built.training_step
+            built.training_step = self.wrapper = lambda *args: inner(*args)
+
+    built = trainer(Toy(), rows(4), wraps := Wraps())
+    built.train()
+    assert built.training_step is wraps.wrapper
+    built.train()
+    assert (report()["steps"], report()["samples"]) == (2, 4)
+
+
+def test_a_compiled_model_gets_no_added_graph():
+    def graphs(ours):
+        torch._dynamo.reset()
+        count = []
+        model = torch.compile(Quiet(), backend=lambda graph, inputs: count.append(1) or graph.forward)
+        built = trained(model, rows(16), ours=ours, accumulate=2, remove_unused_columns=False)
+        return len(count), built
+
+    class Quiet(torch.nn.Linear):
+        def __init__(self):
+            torch.manual_seed(0)
+            super().__init__(1, 1)
+
+        def forward(self, x, labels, num_items_in_batch=None, **kwargs):
+            return {"loss": (super().forward(x) - labels).pow(2).sum() / num_items_in_batch}
+
+    (stock_graphs, stock), (our_graphs, ours) = graphs(False), graphs(True)
+    assert (our_graphs, distance(ours, stock)) == (stock_graphs, 0)
+
+
+@pytest.mark.breaks_a_part
+@pytest.mark.parametrize(
+    ("owner", "method", "code"),
+    [
+        (HostProbe, "read", "probe-failed"),
+        (PressureWatch, "boundary", "probe-failed"),
+        (Audit, "begin", "probe-failed"),
+        (Pending, "resolve", "probe-failed"),
+        (RecordSink, "write", "export-failed"),
+    ],
+)
+def test_a_fault_of_ours_turns_that_part_off_and_says_so(monkeypatch, caplog, owner, method, code):
+    def broken(*args):
+        raise ZeroDivisionError("ours")
+
+    stock = trained(Toy(), rows(20), ours=False)
+    monkeypatch.setattr(owner, method, broken)
+    assert distance(trained(Toy(), rows(20)), stock) == 0
+    said = [record.getMessage() for record in caplog.records if code in record.getMessage()]
+    assert said
+    assert len(said) == len(set(said))
+
+
+@pytest.mark.breaks_a_part
+def test_a_hook_whose_target_has_another_signature_steps_aside():
+    class Odd(Trainer):
+        def _load_rng_state(self):
+            pass
+
+    trained(Toy(), rows(8), kind=Odd)
+    assert "Odd._load_rng_state is not as expected" in finding("probe-failed")["message"]
+    assert report()["steps"] == 4

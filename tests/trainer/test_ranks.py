@@ -1,0 +1,219 @@
+"""Several ranks are one run, and nothing that one rank does strands another."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from observatory import NonFiniteError
+from tests.support.processes import DDP, on_ranks
+from tests.support.toys import (
+    Normed,
+    Toy,
+    distance,
+    finding,
+    findings,
+    llama,
+    pictures,
+    report,
+    rows,
+    stop_at,
+    text,
+    times_seen,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
+from tests.trainer.test_resume import KINDS
+from tests.trainer.test_updates import ONE_SGD_STEP, TakesKeywords
+
+OOM = "CUDA out of memory."
+
+
+def train_toy(n, stop=None, **options):
+    built = trained(Toy(), rows(n), *([stop_at(stop)] if stop else []), **DDP, **options)
+    return built.state.global_step, built.model.seen
+
+
+def five_batches_each():
+    return train_toy(20, accumulate=2, num_train_epochs=3)
+
+
+def test_ranks_add_up_to_one_run_of_the_right_length():
+    results = on_ranks(five_batches_each)
+    assert ([step for step, _ in results], times_seen(*(seen for _, seen in results))) == ([9, 9], {3: 20})
+    assert [report()[key] for key in ("steps", "samples", "epochs", "ranks")] == [9, 60, 3, [0, 1]]
+    assert len(os.listdir(os.environ["OBSERVATORY_DIR"])) == 1
+    assert all(found["ranks"] == [0, 1] for found in findings("steps-miscounted"))
+
+
+def resume_from_each_step(kind, out):
+    data, options = KINDS[kind]
+    plan = {"accumulate": 2, "max_steps": 5, "batch": 1} | DDP | options
+    whole = trained(Toy(dropout=0.3), data(), out=out, save_steps=1, **plan)
+    dist.barrier()
+    resumed = (trained(Toy(dropout=0.3), data(), resume=out / f"checkpoint-{step}", **plan) for step in range(1, 5))
+    return [distance(run, whole) for run in resumed]
+
+
+@pytest.mark.parametrize("kind", ["random rows", "stream"])
+def test_a_resume_on_two_ranks_is_bit_identical(tmp_path, kind):
+    assert on_ranks(resume_from_each_step, kind, tmp_path) == [[0] * 4] * 2
+
+
+def first_part(out, ours):
+    return train_toy(48, stop=3, out=out, num_train_epochs=2, ours=ours)[1]
+
+
+def second_part(out):
+    return train_toy(48, out=out, num_train_epochs=2, resume=True)[1]
+
+
+@pytest.mark.parametrize("written_by_us", [True, False])
+def test_from_two_ranks_to_one_no_row_is_lost(tmp_path, written_by_us):
+    seen = on_ranks(first_part, tmp_path, written_by_us)
+    last = trained(Toy(), rows(48), out=tmp_path, num_train_epochs=2, resume=True)
+    assert times_seen(*seen, last.model.seen) == {2: 48}
+
+
+def test_from_one_rank_to_two_no_row_is_lost(tmp_path):
+    first = trained(Toy(), rows(48), stop_at(4), out=tmp_path, num_train_epochs=2)
+    assert times_seen(first.model.seen, *on_ranks(second_part, tmp_path)) == {2: 48}
+
+
+def mean_loss_on_two_ranks():
+    return weights(
+        trained(TakesKeywords(), rows(8), accumulate=2, average_tokens_across_devices=True, **ONE_SGD_STEP, **DDP)
+    )
+
+
+def test_the_gradient_is_not_inflated_by_the_number_of_ranks_either():
+    [got, _] = on_ranks(mean_loss_on_two_ranks)
+    assert finding("gradient-inflated")["evidence"]["factor"] == 4
+    assert distance(got, trained(Toy(), rows(8), batch=8, ours=False, **ONE_SGD_STEP)) < 1e-6
+
+
+def nan_on_one_rank():
+    def spoil(model, x, loss):
+        return loss * float("nan") if dist.get_rank() == 1 and len(model.seen) >= 4 else loss
+
+    built = trainer(Toy(spoil), rows(80), **DDP)
+    with pytest.raises(NonFiniteError):
+        built.train()
+    return built.state.global_step, all(tensor.isfinite().all() for tensor in weights(built).values())
+
+
+def test_one_ranks_nan_is_skipped_by_all_and_stops_all():
+    assert on_ranks(nan_on_one_rank) == [(6, True)] * 2
+    assert (finding("nonfinite-loss")["ranks"], finding("training-diverged")["ranks"]) == ([1], [0, 1])
+
+
+def failing(model, module, when, calls):
+    """Makes rank 1 run out of memory in the given calls of a module, in its forward or its backward pass."""
+    count = [0]
+
+    def hook(*_):
+        count[0] += 1
+        if dist.get_rank() == 1 and count[0] in calls:
+            raise torch.OutOfMemoryError(OOM)
+
+    def on_output(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(hook)
+
+    target = model.get_submodule(module)
+    target.register_forward_hook(on_output) if when == "backward" else target.register_forward_pre_hook(hook)
+    return model
+
+
+def with_and_without_oom(unused, when, calls):
+    def run(calls):
+        model = failing(llama(dropout=0.1), "model.layers.0.mlp", when, calls)
+        return weights(trained(model, text(32, 16), accumulate=2, ddp_find_unused_parameters=unused, **DDP))
+
+    return distance(run(()), run(calls))
+
+
+@pytest.mark.parametrize("unused", [True, False])
+@pytest.mark.parametrize(
+    ("when", "calls"),
+    [
+        ("forward", (1,)),
+        ("forward", (4, 5)),
+        ("backward", (2,)),
+        ("backward", (3,)),
+        ("backward", (6,)),
+        ("backward", (6, 8)),
+    ],
+)
+def test_one_ranks_oom_before_the_all_reduce_is_recovered(unused, when, calls):
+    assert on_ranks(with_and_without_oom, unused, when, calls) == [0, 0]
+    assert (finding("oom-recovered")["ranks"], report()["status"]) == ([1], "finished")
+
+
+def batch_norm_with_and_without_oom():
+    def run(calls):
+        return weights(trained(failing(Normed(), "head", "forward", calls), pictures(32), accumulate=2, **DDP))
+
+    return distance(run(()), run((3,)))
+
+
+def test_a_replay_does_not_broadcast_the_buffers_again():
+    assert on_ranks(batch_norm_with_and_without_oom)[0] == 0
+
+
+def split_on_one_rank():
+    def too_large(module, args, kwargs):
+        if dist.get_rank() == 1 and module.training and len(kwargs["input_ids"]) > 2:
+            raise torch.OutOfMemoryError(OOM)
+
+    plan = {"batch": 4, "accumulate": 2, "optim": "sgd"} | DDP
+    right, model = trained(llama(), text(32, 16), **plan), llama()
+    model.register_forward_pre_hook(too_large, with_kwargs=True)
+    return distance(trained(model, text(32, 16), **plan), right)
+
+
+def test_one_rank_can_split_its_batches_alone():
+    assert max(on_ranks(split_on_one_rank)) < 1e-6
+    assert "split" in finding("oom-recovered")["evidence"]["remedies"]
+
+
+def late_oom(folder):
+    model = failing(llama(), "model.embed_tokens", "backward", (3,))
+    built = trainer(model, text(32, 16), ddp_bucket_cap_mb=0, ddp_find_unused_parameters=False, **DDP)
+    with pytest.raises(RuntimeError) as raised:
+        built.train()
+    # Rank 1 lives on, as it would in a notebook or behind a handler, until rank 0 has come out too.
+    (folder / f"out-{dist.get_rank()}").touch()
+    while not (folder / "out-0").exists():
+        time.sleep(0.05)
+    return raised.type
+
+
+def test_a_later_oom_ends_all_ranks_and_names_the_one(tmp_path):
+    assert on_ranks(late_oom, tmp_path)[1] is torch.OutOfMemoryError
+    assert sorted((found["ranks"], found["evidence"]["rank"]) for found in findings("oom-fatal")) == [
+        ([0], 1),
+        ([1], 1),
+    ]
+
+
+def too_slow_on_one_rank(out):
+    def slow_in_parts(module, args, kwargs):
+        if dist.get_rank() == 1 and built.state.global_step >= 4 and module.training:
+            if len(kwargs["input_ids"]) > 2:
+                raise torch.OutOfMemoryError(OOM)
+            time.sleep(0.3)
+
+    built = trainer(llama(), text(160, 16), batch=4, out=out, ours={"max_slowdown": 2}, **DDP)
+    built.model.register_forward_pre_hook(slow_in_parts, with_kwargs=True)
+    return built.train().global_step
+
+
+def test_max_slowdown_stops_all_ranks_at_one_step(tmp_path):
+    assert on_ranks(too_slow_on_one_rank, tmp_path) == [9, 9]
+    assert (tmp_path / "checkpoint-9/trainer_state.json").exists()
+    assert "steps-off-plan" not in warnings()

@@ -1,0 +1,279 @@
+"""A resumed run equals the uninterrupted one."""
+
+import random
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from transformers import Trainer
+
+from observatory import CheckpointError, ObservatoryCallback
+from tests.support.toys import (
+    RELEASE,
+    Stream,
+    Toy,
+    distance,
+    finding,
+    findings,
+    logged,
+    recorded,
+    report,
+    row,
+    rows,
+    stop_at,
+    times_seen,
+    trained,
+    trainer,
+)
+
+BY_LENGTH = {"group_by_length": True} if RELEASE < (5, 0) else {"train_sampling_strategy": "group_by_length"}
+
+
+def noisy(i):
+    """Draws from every generator, as masking and augmentation do."""
+    return row(i) | {"labels": torch.rand(1) + random.random() + np.random.rand()}
+
+
+class NoisyRows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 13
+
+    def __getitem__(self, i):
+        return noisy(i)
+
+
+class NoisyStream(Stream):
+    def __iter__(self):
+        return map(noisy, range(self.n))
+
+
+class StatefulStream(Stream):
+    def __init__(self, n):
+        super().__init__(n)
+        self.next, self.start, self.read = 0, 0, 0
+
+    def __iter__(self):
+        self.next, self.start = self.start, 0
+        while self.next < self.n:
+            self.next += 1
+            self.read += 1
+            yield noisy(self.next - 1)
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
+
+
+class PlainLoader(Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, batch_size=2, shuffle=True)
+
+
+def hub_stream(shuffled):
+    stream = datasets.Dataset.from_list([{"x": [float(i)], "labels": [i % 3.0]} for i in range(13)])
+    stream = stream.to_iterable_dataset(num_shards=2)
+    return stream.shuffle(seed=1, buffer_size=4) if shuffled else stream
+
+
+def with_lengths():
+    return [r | {"input_ids": torch.ones(1 + i % 5)} for i, r in enumerate(rows(13))]
+
+
+KINDS = {
+    "list": (lambda: rows(13), {}),
+    "random rows": (NoisyRows, {}),
+    "random rows, one batch a step": (NoisyRows, {"accumulate": 1, "batch": 4}),
+    "random rows in workers": (NoisyRows, {"dataloader_num_workers": 2}),
+    "persistent workers": (lambda: rows(13), {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}),
+    "unprepared loader": (NoisyRows, {"kind": PlainLoader}),
+    "unseeded order": (NoisyRows, {"accelerator_config": {"use_seedable_sampler": False}}),
+    "grouped by length": (with_lengths, BY_LENGTH),
+    "evaluated by epoch": (NoisyRows, {"eval_strategy": "epoch", "init": {"eval_dataset": NoisyRows()}}),
+    "stream": (lambda: NoisyStream(13), {}),
+    "stream with state": (lambda: StatefulStream(13), {}),
+    "datasets stream": (lambda: hub_stream(False), {}),
+    "shuffled datasets stream": (lambda: hub_stream(True), {}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_from_any_step_is_bit_identical(tmp_path, kind):
+    data, options = KINDS[kind]
+    plan = {"accumulate": 2, "max_steps": 10} | options
+    whole = trained(Toy(dropout=0.3), data(), out=tmp_path / "whole", save_steps=1, **plan)
+    for step in (1, 3, 4, 6, 10):
+        resumed = trained(Toy(dropout=0.3), data(), resume=tmp_path / f"whole/checkpoint-{step}", **plan)
+        assert (step, resumed.state.global_step, distance(resumed, whole)) == (step, 10, 0)
+        assert report()["steps"] == 10 - step
+
+
+@pytest.mark.parametrize("kind", ["random rows, one batch a step", "stream", "stream with state", "grouped by length"])
+def test_a_resume_of_a_resume_is_bit_identical(tmp_path, kind):
+    data, options = KINDS[kind]
+    plan = {"max_steps": 9} | options
+    whole = trained(Toy(dropout=0.3), data(), **plan)
+    for stop in range(1, 10):
+        last = trained(Toy(dropout=0.3), data(), stop_at(stop), out=tmp_path / "run", resume=stop > 1 or None, **plan)
+    assert distance(last, whole) == 0
+
+
+def test_a_streams_own_state_spares_reading_it_again(tmp_path):
+    trained(Toy(), StatefulStream(100), stop_at(40), out=tmp_path, max_steps=45)
+    resumed = trained(Toy(), stream := StatefulStream(100), out=tmp_path, resume=True, max_steps=45)
+    assert (resumed.model.seen, stream.read) == (list(range(80, 90)), 12)
+
+
+@pytest.mark.parametrize("written_by_us", [True, False])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [((2, 1), (2, 2)), ((2, 2), (2, 1)), ((2, 1), (3, 1)), ((4, 2), (3, 5)), ((3, 1), (8, 2)), ((5, 2), (1, 1))],
+)
+def test_another_shape_loses_no_row_and_keeps_its_share_of_the_schedule(tmp_path, before, after, written_by_us):
+    plan = {"out": tmp_path, "num_train_epochs": 3}
+    first = trained(Toy(), rows(40), stop_at(7), batch=before[0], accumulate=before[1], ours=written_by_us, **plan)
+    second = trained(Toy(), rows(40), batch=after[0], accumulate=after[1], resume=True, logging_steps=1, **plan)
+    assert times_seen(first.model.seen, second.model.seen) == {3: 40}
+    assert (second.state.epoch, second.state.global_step, second.lr_scheduler.get_last_lr()[0]) == (
+        3,
+        second.state.max_steps,
+        0,
+    )
+    rate = recorded("step")[0]["lr"]
+    assert rate / 1e-2 == pytest.approx(1 - len(first.model.seen) / 120, abs=after[0] * after[1] / 120)
+    assert finding("resume-misplaced")["evidence"]["exact"]
+
+
+@pytest.mark.parametrize("data", [lambda: rows(41), with_lengths])
+def test_the_shape_can_change_twice_in_one_pass(tmp_path, data):
+    options = BY_LENGTH if "input_ids" in data()[0] else {}
+    seen, shapes = [], [(2, 1, 1), (3, 2, 2), (3, 2, 3), (1, 3, 4), (4, 1, 99)]
+    for batch, accumulate, stop in shapes:
+        plan = {"batch": batch, "accumulate": accumulate, "num_train_epochs": 2, "resume": stop > 1 or None} | options
+        seen += trained(Toy(), data(), stop_at(stop), out=tmp_path, **plan).model.seen
+    assert times_seen(seen) == {2: len(data())}
+
+
+@pytest.mark.parametrize("written_by_us", [True, False])
+@pytest.mark.parametrize("stop", [2, 5, 7])
+def test_a_stream_goes_on_at_its_row_with_another_batch_size(tmp_path, stop, written_by_us):
+    first = trained(Toy(), Stream(10), stop_at(stop), out=tmp_path, max_steps=12, ours=written_by_us)
+    second = trained(Toy(), Stream(10), out=tmp_path, resume=True, batch=3, max_steps=12)
+    seen = first.model.seen + second.model.seen
+    assert (seen, second.state.global_step) == ([i % 10 for i in range(len(seen))], 12)
+
+
+def test_max_steps_changed_along_with_the_shape_means_the_same_work(tmp_path):
+    first = trained(Toy(), rows(40), stop_at(12), out=tmp_path, max_steps=20)
+    second = trained(Toy(), rows(40), out=tmp_path, resume=True, accumulate=2, max_steps=10)
+    assert times_seen(first.model.seen, second.model.seen) == {1: 40}
+
+
+def test_max_steps_is_reached_although_the_new_shape_needs_more_passes(tmp_path):
+    trained(Toy(), rows(8), stop_at(6), out=tmp_path, accumulate=4, max_steps=12)
+    assert trained(Toy(), rows(8), out=tmp_path, resume=True, max_steps=12).state.global_step == 12
+
+
+def test_a_finished_run_can_be_extended(tmp_path):
+    first = trained(Toy(), rows(10), out=tmp_path, save_strategy="epoch", accumulate=2)
+    second = trained(Toy(), rows(10), out=tmp_path, resume=True, accumulate=2, num_train_epochs=3)
+    assert (second.state.global_step, times_seen(first.model.seen, second.model.seen)) == (9, {3: 10})
+
+
+def test_ignore_data_skip_starts_the_pass_again(tmp_path):
+    first = trained(Toy(), rows(20), stop_at(4), out=tmp_path)
+    second = trained(Toy(), rows(20), out=tmp_path, resume=True, ignore_data_skip=True)
+    assert (second.state.global_step, second.model.seen[:8]) == (10, first.model.seen)
+
+
+def test_our_checkpoint_resumes_under_a_stock_trainer(tmp_path):
+    whole = trained(Toy(), rows(20), out=tmp_path, save_steps=4)
+    assert distance(trained(Toy(), rows(20), ours=False, resume=tmp_path / "checkpoint-4"), whole) == 0
+
+
+def test_watching_names_a_wrong_resume_and_leaves_it(tmp_path):
+    trained(Toy(), rows(40), stop_at(5), out=tmp_path, ours={"mode": "watch"})
+    assert not list(tmp_path.glob("checkpoint-5/observatory*"))
+    plan = {"resume": tmp_path / "checkpoint-5", "accumulate": 2}
+    stock, watched = (trained(Toy(), rows(40), ours=ours, **plan) for ours in (False, {"mode": "watch"}))
+    assert (watched.model.seen, logged(watched, "epoch")) == (stock.model.seen, logged(stock, "epoch"))
+    assert "stopped at row 10 of epoch 1. Trainer would go on at row 20" in finding("resume-misplaced")["message"]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_added_late_it_names_the_resume_that_it_cannot_correct(tmp_path, accumulate):
+    trained(Toy(), rows(40), stop_at(5), out=tmp_path)
+    stock = trained(Toy(), rows(40), ours=False, resume=tmp_path / "checkpoint-5", accumulate=accumulate)
+    late = trainer(Toy(), rows(40), ours=False, accumulate=accumulate)
+    late.add_callback(ObservatoryCallback())
+    late.train(str(tmp_path / "checkpoint-5"))
+    assert distance(late, stock) == 0
+    assert bool(findings("resume-misplaced")) == bool(findings("correction-unavailable")) == (accumulate == 2)
+
+
+def test_an_order_that_a_foreign_checkpoint_does_not_tell_is_called_inexact(tmp_path):
+    trained(Toy(), with_lengths(), stop_at(2), out=tmp_path, ours=False, **BY_LENGTH)
+    trained(Toy(), with_lengths(), out=tmp_path, resume=True, **BY_LENGTH)
+    assert finding("resume-misplaced")["evidence"]["exact"] is False
+
+
+def test_our_file_may_be_damaged_but_not_of_a_newer_format(tmp_path):
+    whole = trained(Toy(), rows(20), out=tmp_path, save_steps=4)
+    ours = tmp_path / "checkpoint-4/observatory_state.json"
+    ours.write_text(ours.read_text()[:100])
+    assert distance(trained(Toy(), rows(20), resume=ours.parent), whole) == 0
+    ours.write_text('{"format": 2}')
+    with pytest.raises(CheckpointError, match="format 2"):
+        trained(Toy(), rows(20), resume=ours.parent)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 9 // 10])
+
+
+TEARS = [Path.unlink, cut_short, lambda path: path.write_bytes(b"")]
+
+
+@pytest.mark.parametrize("tear", TEARS)
+@pytest.mark.parametrize("name", ["trainer_state.json", "model.safetensors", "optimizer.pt", "scheduler.pt"])
+def test_a_torn_checkpoint_is_passed_over_and_nothing_is_deleted(tmp_path, name, tear):
+    whole = trained(Toy(), rows(20), out=tmp_path, max_steps=6, save_steps=2)
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    tear(tmp_path / "checkpoint-4" / name)
+    files = sorted(tmp_path.glob("checkpoint-*/*"))
+    assert distance(trained(Toy(), rows(20), out=tmp_path, max_steps=6, resume=True), whole) == 0
+    assert finding("checkpoint-incomplete")["evidence"]["checkpoint"].endswith("checkpoint-4")
+    assert (report()["steps"], sorted(tmp_path.glob("checkpoint-*/*"))) == (4, files)
+    with pytest.raises(CheckpointError, match=r"checkpoint-4: .*(missing|cut short).*last whole one is .*checkpoint-2"):
+        trained(Toy(), rows(20), resume=tmp_path / "checkpoint-4")
+
+
+def test_with_no_whole_checkpoint_the_error_says_what_is_wrong(tmp_path):
+    trained(Toy(), rows(4), out=tmp_path, save_steps=2)
+    cut_short(tmp_path / "checkpoint-2/optimizer.pt")
+    with pytest.raises(CheckpointError, match=r"checkpoint-2: optimizer\.pt is cut short"):
+        trained(Toy(), rows(4), out=tmp_path, resume=True)
+
+
+def test_rotation_does_not_prefer_the_torn_checkpoint(tmp_path):
+    trained(Toy(), rows(20), out=tmp_path, save_steps=5)
+    cut_short(tmp_path / "checkpoint-10/optimizer.pt")
+    trained(Toy(), rows(20), stop_at(7), out=tmp_path, resume=True, save_total_limit=1)
+    assert (tmp_path / "checkpoint-7/trainer_state.json").exists()
+
+
+def test_a_checkpoint_of_the_model_only_is_whole(tmp_path):
+    trained(Toy(), rows(20), stop_at(4), out=tmp_path, save_only_model=True)
+    assert trained(Toy(), rows(20), out=tmp_path, resume=True).state.global_step == 10
+    assert findings("checkpoint-incomplete") == []
+
+
+def test_watching_names_a_torn_checkpoint_and_lets_trainer_try_it(tmp_path):
+    trained(Toy(), rows(20), stop_at(4), out=tmp_path, save_steps=2)
+    (tmp_path / "checkpoint-4/optimizer.pt").unlink()
+    trained(Toy(), rows(20), out=tmp_path, resume=True, ours={"mode": "watch"})
+    assert (report()["steps"], finding("checkpoint-incomplete")["action"][:19]) == (6, "Nothing was changed")

@@ -1,0 +1,215 @@
+"""Each update is real, finite and of the right size."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer, TrainerCallback
+
+from observatory import NonFiniteError
+from tests.support.toys import (
+    AfterStep,
+    Normed,
+    Toy,
+    bert,
+    classified,
+    distance,
+    finding,
+    findings,
+    llama,
+    logged,
+    pictures,
+    report,
+    rows,
+    text,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
+
+NAN = float("nan")
+ONE_SGD_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "logging_steps": 1}
+
+
+def spoiled_from(first, last, factor=NAN):
+    return lambda model, x, loss: loss * factor if first <= len(model.seen) // 2 + 1 <= last else loss
+
+
+def is_finite(tensors):
+    return all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("factor", [NAN, float("inf")])
+@pytest.mark.parametrize("options", [{"optim": "adamw_torch"}, {"optim": "adamw_torch_fused", "max_grad_norm": 0}])
+def test_a_nonfinite_update_is_skipped_as_if_its_rows_had_not_come(options, factor):
+    class Skips(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            if state.global_step == 3:
+                model.zero_grad()
+
+    oracle = trained(Toy(), rows(16), Skips(), ours=False, **options)
+    assert distance(trained(Toy(spoiled_from(4, 4, factor)), rows(16), **options), oracle) == 0
+    assert (finding("nonfinite-loss")["step"], finding("nonfinite-gradients")["step"]) == (4, 4)
+    assert (report()["skipped_steps"], report()["samples"]) == (1, 14)
+
+
+def test_a_skip_restores_batch_norms_statistics():
+    built = trained(Normed(spoil=lambda model, x: x * NAN if model.calls == 2 else x), pictures(8))
+    assert is_finite(weights(built))
+    assert built.model.blocks[0][1].num_batches_tracked == 3
+
+
+def test_gradients_spoiled_after_clipping_are_seen():
+    class Spoils(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            model.head.bias.grad *= NAN if state.global_step == 1 else 1
+
+    assert is_finite(weights(trained(Toy(), rows(8), Spoils())))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda model, x, loss: loss + NAN if len(model.seen) % 4 == 0 else loss, spoiled_from(2, 2, factor=1e25)],
+    ids=["a NaN loss", "a norm that overflows"],
+)
+def test_finite_gradients_keep_their_update(spoil):
+    stock, ours = (trained(Toy(spoil), rows(40), accumulate=2, ours=ours) for ours in (False, True))
+    assert (distance(ours, stock), report()["skipped_steps"]) == (0, 0)
+
+
+def test_a_fault_on_every_step_does_not_fill_the_record():
+    trained(Toy(lambda model, x, loss: loss + NAN), rows(200))
+    assert [found["step"] for found in findings("nonfinite-loss")] == [*range(1, 11), 16, 32, 64]
+
+
+def test_several_skips_in_a_row_stop_the_run():
+    built = trainer(Toy(spoiled_from(3, 99)), rows(40), ours={"max_skips": 3})
+    with pytest.raises(NonFiniteError, match="3 steps in a row, from step 3"):
+        built.train()
+    assert is_finite(weights(built))
+    assert (report()["status"], finding("training-diverged")["step"]) == ("failed", 5)
+
+
+def test_watching_names_the_nan_and_lets_it_in(tmp_path):
+    built = trained(Toy(spoiled_from(3, 3)), rows(20), out=tmp_path, save_steps=5, ours={"mode": "watch"})
+    assert not is_finite(weights(built))
+    assert {"nonfinite-loss", "nonfinite-gradients", "nonfinite-weights", "training-diverged"} == set(warnings())
+    assert (tmp_path / "checkpoint-10").exists()
+
+
+def test_nonfinite_weights_never_displace_the_last_good_checkpoint(tmp_path):
+    model = Toy()
+    poison = AfterStep(lambda step, _: step == 4 and model.head.bias.data.fill_(NAN))
+    trained(model, rows(12), poison, out=tmp_path, save_steps=2, save_total_limit=1)
+    [kept] = tmp_path.glob("checkpoint-*")
+    assert kept.name == "checkpoint-2"
+    assert is_finite(load_file(kept / "model.safetensors"))
+    assert [path.name for path in tmp_path.glob("_nonfinite/*")] == ["checkpoint-6"]
+    assert finding("nonfinite-weights")["step"] == 4
+
+
+def test_a_mask_of_minus_infinity_is_no_fault(tmp_path):
+    model = Toy()
+    model.register_buffer("mask", torch.tensor([0, float("-inf")]))
+    trained(model, rows(4), out=tmp_path, save_steps=2)
+    assert (warnings(), (tmp_path / "checkpoint-2").exists()) == ([], True)
+
+
+def test_nan_in_evaluation_is_named():
+    model = Toy(lambda model, x, loss: loss if x.max() < 2 else loss * NAN)
+    trainer(model, None, per_device_eval_batch_size=2).evaluate(rows(20))
+    assert finding("nonfinite-eval-loss")["evidence"] == {"nonfinite_batches": 9, "batches": 10}
+
+
+class TakesKeywords(Toy):
+    """Trainer takes **kwargs to mean that the loss is divided by num_items_in_batch."""
+
+    def __init__(self, divide=None):
+        super().__init__()
+        self.divide = divide
+
+    def forward(self, x, labels=None, **kwargs):
+        output = super().forward(x, labels)
+        if self.divide:
+            output["loss"] = self.divide(output["loss"] * len(x), kwargs["num_items_in_batch"])
+        return output
+
+
+class OwnMean(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs)["loss"]
+
+
+class DividesItself(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs)["loss"] * (1 / self.args.gradient_accumulation_steps)
+
+
+def mean_of(outputs, labels, num_items_in_batch=None):
+    return (outputs["logits"] - labels).pow(2).mean()
+
+
+class Unlabelled(Toy):
+    def forward(self, x, labels=None):
+        return super().forward(x, x)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "options"),
+    [
+        (bert, classified(8), {}),
+        (TakesKeywords, rows(8), {}),
+        (TakesKeywords, rows(8), {"kind": OwnMean}),
+        (Unlabelled, rows(8), {"init": {"compute_loss_func": mean_of}}),
+    ],
+)
+def test_accumulation_does_not_inflate_the_gradient(model, data, options):
+    whole = trained(model(), data, batch=8, ours=False, **ONE_SGD_STEP, **options)
+    stock, ours = (trained(model(), data, accumulate=4, ours=ours, **ONE_SGD_STEP, **options) for ours in (False, True))
+    assert distance(ours, whole) < 1e-6
+    assert logged(ours, "loss") == pytest.approx(logged(whole, "loss"), abs=1e-4)
+    assert [f["evidence"]["factor"] for f in findings("gradient-inflated")] == [4] * (distance(stock, whole) > 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "options"),
+    [
+        (llama, text(8, 16), {}),
+        (lambda: TakesKeywords(lambda total, items: total / items), rows(8), {}),
+        (lambda: TakesKeywords(lambda total, items: total / max(int(items), 1)), rows(8), {}),
+        (lambda: TakesKeywords(lambda total, items: total / torch.tensor(items)), rows(8), {}),
+        (TakesKeywords, rows(8), {"kind": DividesItself}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_loss_that_is_right_is_left_alone(model, data, options):
+    stock, ours = (trained(model(), data, accumulate=4, ours=ours, **ONE_SGD_STEP, **options) for ours in (False, True))
+    assert (distance(ours, stock), warnings()) == (0, [])
+
+
+def test_watching_names_an_inflated_gradient_and_leaves_it():
+    stock, ours = (trained(TakesKeywords(), rows(8), accumulate=2, ours=ours) for ours in (False, {"mode": "watch"}))
+    assert (distance(ours, stock), ours.model.seen, warnings()) == (0, stock.model.seen, ["gradient-inflated"])
+
+
+def test_a_parameter_without_a_gradient_is_named_long_before_the_end():
+    model = Toy()
+    model.unused, model.frozen = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).requires_grad_(False)
+    trained(model, rows(8), max_steps=70)
+    found = finding("parameters-without-gradient")
+    assert (found["step"], found["evidence"]["parameters"]) == (50, ["unused.weight", "unused.bias"])
+    assert warnings() == ["parameters-without-gradient"]
+
+
+def test_a_parameter_that_the_optimizer_lacks_is_named():
+    model = Toy()
+    trained(model, rows(8), init={"optimizers": (torch.optim.SGD(model.head.parameters(), lr=0.1), None)})
+    assert finding("parameters-unchanged")["evidence"]["parameters"] == ["hidden.weight", "hidden.bias"]
+
+
+def test_updates_that_are_rounded_away_are_named():
+    trained(llama().bfloat16(), text(16, 16), learning_rate=1e-4)
+    found = finding("parameters-unchanged")
+    assert found["severity"] == "warning"
+    assert "model.norm.weight" in found["evidence"]["parameters"]
+    assert "lm_head.weight" not in found["evidence"]["parameters"]
