@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
+
+_TEMPORARIES = 3  # of one weight's size, in a step that takes the weights one by one
 
 
 def tensors_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -38,7 +41,8 @@ def try_scratch(optimizer: Optimizer) -> None:
             continue
         needed = [w for w in weights if group.get("momentum") and "momentum_buffer" not in optimizer.state.get(w, ())]
         if not group.get("fused") and not isinstance(optimizer, torch.optim.SGD):
-            all_at_once = group.get("foreach") or (group.get("foreach") is None and weights[0].is_cuda)
-            needed += weights if all_at_once else 2 * [max(weights, key=lambda weight: weight.nbytes)]
+            by_default = weights[0].device.type in _get_foreach_kernels_supported_devices()
+            all_at_once = by_default if group.get("foreach") is None else group["foreach"]
+            needed += weights if all_at_once else _TEMPORARIES * [max(weights, key=lambda weight: weight.nbytes)]
         scratch = [torch.empty_like(weight) for weight in needed]
         del scratch

@@ -39,8 +39,9 @@ def decoder():
 
 
 def gpt2():
+    sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": 64, "n_layer": 4, "n_head": 4}
     torch.manual_seed(0)
-    return GPT2LMHeadModel(GPT2Config(256, 64, 64, 4, 4, attn_implementation="eager", bos_token_id=1, eos_token_id=1))
+    return GPT2LMHeadModel(GPT2Config(**sizes, attn_implementation="eager", bos_token_id=1, eos_token_id=1))
 
 
 def heavy():
@@ -137,7 +138,7 @@ def test_paged_state_serves_a_second_train_and_the_users_own_step():
     assert distance(twice(True), right) == 0
 
 
-@pytest.mark.parametrize("model", [lambda: llama(4), lambda: gpt2().eval()], ids=["summed", "mean"])
+@pytest.mark.parametrize("model", [lambda: llama(4), gpt2], ids=["summed", "mean"])
 def test_a_split_batch_is_weighed_by_its_labelled_tokens(model):
     def without_dropout():
         built = model()
@@ -147,10 +148,9 @@ def test_a_split_batch_is_weighed_by_its_labelled_tokens(model):
         return built
 
     def logs(ours):
-        built = trained(without_dropout(), text(64), ours=ours, logging_steps=1, **PLAN | {"optim": "sgd"}, init=init)
+        built = trained(without_dropout(), text(64), ours=ours, logging_steps=1, **PLAN | {"optim": "sgd"})
         return weights(built), logged(built, "loss")
 
-    init = {}
     right, losses = logs(False)
     simdev.reset(0.4 * torch.accelerator.max_memory_allocated())
     got, got_losses = logs(only("split"))
@@ -180,9 +180,8 @@ class Contrastive(torch.nn.Module):
 
     def forward(self, input_ids, labels=None):
         vectors = self.encoder(input_ids).last_hidden_state.mean(1)
-        return {
-            "loss": torch.nn.functional.cross_entropy(vectors @ vectors.T, torch.arange(len(vectors), device=DEVICE))
-        }
+        own = torch.arange(len(vectors), device=DEVICE)
+        return {"loss": torch.nn.functional.cross_entropy(vectors @ vectors.T, own)}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The host's memory and garbage collector."""
 
+import ctypes
 import gc
 import resource
 
@@ -27,10 +28,12 @@ from tests.support.toys import (
     warnings,
 )
 
+M_MMAP_THRESHOLD = -3
 ROOMY_JOB = {"batch": 16, "max_steps": 2}
 
 
 def under_a_data_limit():
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # or what fits would depend on holes in the heap
     built = trainer(llama(6, dropout=0.1), text(32, 256), **ROOMY_JOB)
     limit = psutil.Process().memory_info().data + 330 * MIB
     resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))

@@ -5,16 +5,21 @@ is read from the autograd graph, and what the model does is seen by handing it a
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
 
+from observatory.core.findings import CATALOG
+from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches, temporarily
+from observatory.remedies import splitting
 from observatory.remedies.random_state import RandomState
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
+_INFLATED = "gradient-inflated"
 _MOVES = {"to", "clone", "detach", "contiguous", "cuda", "cpu"}
 _LOOKS = {"__get__", "dim", "size", "numel", "is_floating_point", "is_complex", "__repr__", "__hash__", "record_stream"}
 
@@ -125,35 +130,45 @@ class LossWeight(Part):
             f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
             f"it does not depend on that. The gradient and the logged loss are {excess} times too large."
         )
-        fixes = self._name(
-            "gradient-inflated", message, "Each loss is divided as Trainer does for other models.", factor=excess
-        )
+        fixes = self._name(_INFLATED, message, "Each loss is divided as Trainer does for other models.", factor=excess)
         return (1, excess) if fixes else None
 
     def _is_plain_mean(self) -> bool | None:
-        """Whether the loss takes no account of its window. In doubt it is left alone."""
+        """Whether the loss takes no account of its window. None if this batch cannot tell: the next is asked."""
         trainer, (inputs, items, uses) = self.trainer, self._probe
         function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
         if uses or declared or (accumulation > 1 and _last_scaling(self._loss, "Div") == accumulation):
             return False
         # A tensor can be read without its knowing, so the suspicion is tested with two more forward passes.
-        random = RandomState.capture(trainer.args.device)
-        losses = []
-        for scale in (1, 2):
+        smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
+        for batch in (inputs, smallest):
+            try:
+                first, second = (float(self._loss_in_window(batch, items, scale)) for scale in (1, 2))
+            except Exception as error:
+                if not is_oom(error):
+                    raise
+            else:
+                return math.isclose(first, second, rel_tol=1e-3) if math.isfinite(first) and first else None
+        if self.first_time("untested"):
+            message = "The loss seems not to depend on num_items_in_batch, but there was no memory to make sure."
+            self.say("correction-unavailable", message, "It is left as it is.", advice=CATALOG[_INFLATED].advice)
+        return None
+
+    def _loss_in_window(self, batch: Any, items: Any, scale: int) -> torch.Tensor:
+        """As if the window were `scale` times as long."""
+        trainer, args = self.trainer, self.trainer.args
+        random = RandomState.capture(args.device)
+        try:
             with (
                 self.session.buffers.preserved(),
-                temporarily(trainer.args, gradient_accumulation_steps=accumulation * scale),
+                temporarily(args, gradient_accumulation_steps=args.gradient_accumulation_steps * scale),
                 temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
             ):
-                count = items if items is None else torch.as_tensor(items).flatten()[0] * scale
-                try:
-                    losses.append(adapter.loss_without_trace(trainer, inputs, count))
-                finally:
-                    random.restore()
-        if not (losses[0].isfinite() and losses[0] != 0):
-            return None  # this batch cannot tell, so the next one is asked
-        return bool(torch.isclose(losses[0], losses[1], rtol=1e-3, atol=0))
+                count = None if items is None else torch.as_tensor(items).flatten()[0] * scale
+                return adapter.loss_without_trace(trainer, copy.copy(batch), count)
+        finally:
+            random.restore()
 
     def _name(self, code: str, message: str, action: str, **evidence: Any) -> bool:
         fixes = self.settings.allows(_SWITCH)

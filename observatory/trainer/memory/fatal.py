@@ -126,8 +126,8 @@ class FatalOom(MemoryPart):
         fixed = holders["weights"] + (holders["gradients"] if adapter.is_sharded(self.trainer) else trained)
         if fixed >= capacity:
             return (
-                f"No batch size fits: weights and gradients alone take {size(fixed)}, {size(fixed - capacity)} too much. "
-                "Train fewer parameters, as with LoRA, load in bfloat16, or use a larger device."
+                f"No batch size fits: weights and gradients alone take {size(fixed)}, {size(fixed - capacity)} too "
+                "much. Train fewer parameters, as with LoRA, load in bfloat16, or use a larger device."
             )
         room = capacity - fixed - holders["optimizer_state"]
         wanted = holders["activations"] + (failure.requested or 0)

@@ -83,7 +83,7 @@ class PressureWatch(MemoryPart):
         elif memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
             if memory.backoff.is_due(step, level.used, level.capacity):
                 need = memory.demand.need(level.used)
-                level = level._replace(used=level.used - self._reclaim_for(memory, level, "near the limit"))
+                level = level._replace(used=level.used - self._reclaim_for(memory, level, "That is near the limit"))
                 memory.backoff.note(step, level.used, level.capacity, relief=need - memory.demand.need(level.used))
             if memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
                 self._under_pressure(memory, level)
@@ -103,7 +103,7 @@ class PressureWatch(MemoryPart):
         if freed >= 0.001 * level.capacity and memory.repeats.speaks():
             self.say(
                 "memory-reclaimed",
-                f"{self._describe(memory, level)}, which is {reason}.",
+                f"{self._describe(memory, level)}. {reason}.",
                 f"{reclaimed}.",
                 memory=memory.kind,
                 freed_bytes=freed,
@@ -116,9 +116,8 @@ class PressureWatch(MemoryPart):
 
     def _under_pressure(self, memory: _Memory, level: _Level) -> None:
         actions = []
-        if (
-            memory is self._host and level.source != "rlimit" and self.settings.mode == "fix"
-        ):  # it kills without an error
+        kills_without_error = memory is self._host and level.source != "rlimit"
+        if kills_without_error and self.settings.mode == "fix":
             recovery = self.session.part(OomRecovery)
             if memory is self._computing and recovery and memory.demand.transient > 0.05 * level.capacity:
                 rung = recovery.prevent(Failure("forward", True, memory.demand.transient, None))
@@ -148,7 +147,7 @@ class PressureWatch(MemoryPart):
 
     def _name_leak(self, memory: _Memory, level: _Level, leak: Leak) -> None:
         assert memory.leaks
-        if self._reclaim_for(memory, level, "growing steadily") > leak.grown / 2:
+        if self._reclaim_for(memory, level, "That has been growing steadily") > leak.grown / 2:
             memory.leaks.reset()
             return
         memory.leaks = None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import accelerate.data_loader
+from accelerate.utils import send_to_device
 
 from observatory.core.findings import Repeats
 from observatory.core.oom import is_oom
@@ -22,6 +23,7 @@ class BatchTransfer(MemoryPart):
 
     def attach(self) -> None:
         self._repeats = Repeats()
+        self._waiting_on_host = False
         if self.settings.allows("replay"):
             # The error must not leave this function: the loader is a generator, and would be finished by it.
             self.patches.wrap(accelerate.data_loader, "send_to_device", self._send_to_device, takes=2)
@@ -29,6 +31,8 @@ class BatchTransfer(MemoryPart):
                 self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
 
     def _send_to_device(self, call: Call, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._waiting_on_host and self.session.is_on_this_thread():
+            return batch
         failure, means = None, "the memory that was reclaimed"
         for attempt in itertools.count():
             try:
@@ -44,7 +48,8 @@ class BatchTransfer(MemoryPart):
                 elif attempt:
                     if self.trainer.args.world_size > 1:  # it may be about to be broadcast
                         raise
-                    moved, means = batch, "the batch left on the host until its turn"
+                    moved, means = batch, "each batch left on the host until its turn"
+                    self._waiting_on_host = True
                     break
             self.reclaim()
         if failure:
@@ -68,7 +73,9 @@ class BatchTransfer(MemoryPart):
                 yield batch
 
         try:
-            return call(noting(), *args, **kwargs)
+            batches, *rest = call(noting(), *args, **kwargs)
+            # Those that did fit would leave no room for the others' turn.
+            return (send_to_device(batches, "cpu") if self._waiting_on_host else batches, *rest)
         except Exception as error:
             if not (is_oom(error) and counting and collectives == ranks.collectives_so_far()):
                 raise

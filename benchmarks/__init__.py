@@ -1,0 +1,1 @@
+"""Measurements behind the figures in docs/. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,33 @@
+"""Each script in examples/ runs as a user would run it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.toys import findings, report
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(script, *arguments):
+    done = subprocess.run([sys.executable, EXAMPLES / script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_demo_finds_what_it_plants_and_the_model_learns(tmp_path):
+    run("demo.py", "--output-dir", tmp_path)
+    assert [found["step"] for found in findings("nonfinite-gradients")] == [12]
+    assert findings("memory-leak")
+    assert (report()["steps"], report()["loss"] < 3.5) == (40, True)
+
+
+def test_export(tmp_path):
+    printed = run("export.py", tmp_path / "job")
+    assert 'observatory_optimizer_steps_total{rank="0",run="job"} 16.0' in printed
+    assert "train.step" in printed
+
+
+def test_resume(tmp_path):
+    assert "uninterrupted run: True" in run("resume.py", tmp_path)
+    assert len(findings("checkpoint-incomplete")) == 2

@@ -1,0 +1,42 @@
+import random
+
+import pytest
+
+from observatory.core.events import Interval
+from observatory.diagnosis.leak import LeakDetector
+from observatory.diagnosis.sampling import TraceSampler
+
+MIB = 1 << 20
+
+
+def first_leak(readings):
+    detector = LeakDetector(2 * MIB)
+    return next(filter(None, map(detector.add, readings)), None)
+
+
+@pytest.mark.parametrize("rate", [2_000, 300_000])
+def test_a_leak_is_seen_through_noise_at_its_rate(rate):
+    draw = random.Random(0)
+    leak = first_leak(rate * step + draw.choice([0, 0, MIB, 4 * MIB]) for step in range(20_000))
+    assert leak.bytes_per_step == pytest.approx(rate, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda step, draw: 500 * MIB * (1 - 0.9**step),
+        lambda step, draw: draw.randrange(400 * MIB),
+        lambda step, draw: 100 * MIB * (step > 700),
+        lambda step, draw: MIB * (step % 10),
+    ],
+    ids=["warm-up", "varying lengths", "one jump", "sawtooth"],
+)
+def test_what_is_not_steady_is_no_leak(use):
+    draw = random.Random(0)
+    assert first_leak(int(use(step, draw)) for step in range(2_000)) is None
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(0.05, 1000), (0.005, 120)])
+def test_traces_are_sampled_only_above_the_rate(seconds, kept):
+    sampler, step = TraceSampler(20), Interval("step", 1, seconds={"forward": seconds})
+    assert sum(sampler.keeps(step, False) for _ in range(1000)) == pytest.approx(kept, abs=2)

@@ -1,0 +1,48 @@
+import copy
+import pickle
+import weakref
+
+import pytest
+
+from observatory.core.patching import Patches, UnexpectedTarget
+
+
+class Counter:
+    def add(self, amount):
+        return amount + 1
+
+
+def doubled(call, amount):
+    return 2 * call(amount)
+
+
+def test_undoing_in_any_order_leaves_nothing():
+    counter, inner, outer = Counter(), Patches(), Patches()
+    inner.wrap(counter, "add", doubled)
+    outer.wrap(counter, "add", doubled)
+    assert counter.add(1) == 8
+    inner.undo()
+    assert counter.add(1) == 4
+    outer.undo()
+    assert vars(counter) == {}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_carries_no_hook(duplicate):
+    counter = Counter()
+    Patches().wrap(counter, "add", lambda call, amount: None)
+    assert duplicate(counter).add(1) == 2
+
+
+def test_a_hook_does_not_keep_its_owner_alive():
+    counter, patches = Counter(), Patches()
+    patches.wrap(counter, "add", doubled)
+    reference = weakref.ref(counter)
+    del counter
+    assert reference() is None
+
+
+@pytest.mark.parametrize(("name", "takes"), [("subtract", 0), ("add", 2)])
+def test_a_target_that_is_not_as_expected_is_refused(name, takes):
+    with pytest.raises(UnexpectedTarget, match=f"Counter.{name}"):
+        Patches().wrap(Counter(), name, doubled, takes=takes)
