@@ -7,12 +7,16 @@ from observatory.core.errors import (
     CheckpointError,
     NonFiniteError,
     ObservatoryError,
+    PlacementError,
     RecordError,
     SettingsError,
 )
 from observatory.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from observatory.autoload import install, uninstall
+    from observatory.pipelines.watching import unwatch, watch
+    from observatory.report.page import show
     from observatory.trainer.callbacks import (
         GcCallback,
         MemoryGuardCallback,
@@ -29,19 +33,32 @@ __all__ = [
     "NonFiniteError",
     "ObservatoryCallback",
     "ObservatoryError",
+    "PlacementError",
     "RecordError",
     "SettingsError",
     "StepAccountingCallback",
     "TelemetryCallback",
     "UpdateGuardCallback",
     "__version__",
+    "install",
+    "show",
+    "uninstall",
+    "unwatch",
+    "watch",
 ]
+_HOMES = {
+    "install": "autoload",
+    "uninstall": "autoload",
+    "watch": "pipelines.watching",
+    "unwatch": "pipelines.watching",
+    "show": "report.page",
+}
 
 
 def __getattr__(name: str) -> object:
     # The callbacks import torch, which reading a record must not need.
     if name in __all__:
-        return getattr(import_module("observatory.trainer.callbacks"), name)
+        return getattr(import_module(f"observatory.{_HOMES.get(name, 'trainer.callbacks')}"), name)
     raise AttributeError(f"module 'observatory' has no attribute {name!r}")
 
 

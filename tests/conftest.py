@@ -1,3 +1,4 @@
+import gc
 import multiprocessing.util
 import os
 import tempfile
@@ -31,6 +32,16 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
         return (DEVICE_TESTS in collection_path.parents) != config.getoption("--simulated-device") or None
     return None
+
+
+@pytest.fixture
+def uninstalled():
+    """Ends install(), and the runs of pipelines that a cycle has kept alive."""
+    import observatory
+
+    yield
+    observatory.uninstall()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,24 @@
-"""The commands."""
+"""The commands. Each imports what it needs when it runs, so that the others start quickly."""
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
+from observatory.core import parsing
 from observatory.core.errors import ObservatoryError
 from observatory.core.record_format import plain
 from observatory.core.text import printable
 from observatory.core.version import VERSION
-from observatory.report.reader import read_summary
-from observatory.report.terminal import render
+from observatory.report import comparison, terminal
+from observatory.report.reader import Record
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+Folder = Annotated[Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")]
+_HERE = Path()
 
 
 def _show_version(asked: bool) -> None:
@@ -27,21 +31,119 @@ def _show_version(asked: bool) -> None:
 def observatory(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Read what Observatory recorded about a run."""
+    """Run a script under Observatory, and read what it recorded."""
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(help="train.py, -m MODULE, torchrun or accelerate, with arguments.")],
+) -> None:
+    """Run a script as it is, with the callback on each Trainer and each pipeline watched."""
+    from observatory.cli.launcher import launch
+
+    launch(command)
 
 
 @app.command()
 def report(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")
-    ] = (Path()),
+    folder: Folder = _HERE,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that works offline.")] = None,
+    perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
 ) -> None:
     """Show the newest run under DIR, or the run that DIR is."""
-    summary = read_summary(folder.expanduser())
-    text = json.dumps(plain(summary), indent=2) if as_json else render(summary)
+    record = Record(folder.expanduser())
+    summary = record.summary()
+    if html:
+        from observatory.report.page import page_of
+
+        text = page_of(record).html
+        _write(html, lambda file: file.write(text))
+    if perfetto:
+        from observatory.report.perfetto import write_trace
+
+        _write(perfetto, lambda file: write_trace(record, file))
+    if as_json or not (html or perfetto):
+        _print(json.dumps(plain(summary), indent=2) if as_json else terminal.render(summary))
+
+
+@app.command()
+def top(
+    folder: Folder = _HERE,
+    interval: Annotated[str, typer.Option(metavar="TIME", help="Between updates.")] = "1s",
+    once: Annotated[bool, typer.Option("--once", help="Print one frame, and leave.")] = False,
+) -> None:
+    """Follow a live run until it ends."""
+    from observatory.cli.top import follow
+
+    follow(folder.expanduser(), _parsed("--interval", parsing.seconds, interval), once)
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="A")],
+    after: Annotated[Path, typer.Argument(metavar="B")],
+    threshold: Annotated[
+        str | None,
+        typer.Option(metavar="SHARE", help="Exit with 1 if B's time or device peak is over A's by this, such as 5%."),
+    ] = None,
+) -> None:
+    """Show what changed from run A to run B."""
+    limit = None if threshold is None else _parsed("--threshold", parsing.growth, threshold)
+    runs = [Record(path.expanduser()).summary() for path in (before, after)]
+    _print(comparison.render(*runs))
+    if limit is not None and (reasons := comparison.regressions(runs[0], runs[1], limit)):
+        _print(printable(f"Past the threshold of {100 * limit:g}%: {'; '.join(reasons)}."), blank_line=True)
+        raise typer.Exit(1)
+
+
+@app.command()
+def doctor() -> None:
+    """Show versions, devices, memory limits, exporters and known faults. Exits with 1 if an exporter fails."""
+    from observatory.cli.doctor import examine
+
+    raise typer.Exit(0 if examine() else 1)
+
+
+@app.command()
+def dashboards(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    force: Annotated[bool, typer.Option("--force", help="Write over files that differ.")] = False,
+) -> None:
+    """Write the Grafana dashboards, the alert rules and a compose file into DIR."""
+    from observatory.dashboards.files import files
+
+    contents = {folder.expanduser() / name: text for name, text in files().items()}
+    changed = [path for path, text in contents.items() if path.is_file() and path.read_bytes() != text.encode()]
+    if changed and not force:
+        raise ObservatoryError(f"{changed[0]} is there already, and differs. Choose another folder, or pass --force.")
+    for path, text in contents.items():
+        _write(path, lambda file, text=text: file.write(text))  # type: ignore[misc]
+
+
+def _parsed(option: str, parse: Callable[[object], float], value: str) -> float:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ObservatoryError(f"{option} {value!r}: {error}.") from None
+
+
+def _print(text: str, blank_line: bool = False) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print("\n" * blank_line + text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _write(path: Path, write: Callable[[TextIO], object]) -> None:
+    path = path.expanduser()
+    if path.match("rank-*.jsonl"):
+        raise ObservatoryError(f"{path} would be, or pass for, a record. Choose another name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "w", encoding="utf-8", newline="\n") as file:
+            write(file)
+    except OSError as error:
+        raise ObservatoryError(f"Cannot write {path}: {error.strerror}.") from None
+    print(f"Wrote {printable(str(path))}", file=sys.stderr)
 
 
 def main() -> None:

@@ -17,5 +17,9 @@ class CheckpointError(ObservatoryError, ValueError):
     """There is no whole checkpoint to resume from."""
 
 
+class PlacementError(ObservatoryError, RuntimeError):
+    """Weights are somewhere, or too large for somewhere, so that the work cannot be done right."""
+
+
 class NonFiniteError(ObservatoryError, FloatingPointError):
     """The gradients stayed non-finite, so the run was stopped."""

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from observatory.core.findings import Finding
 
 PHASES = ("data", "forward", "backward", "optimizer", "gc", "log", "evaluate", "save", "recovery", "other")
+WAITING_PHASES = ("data", "forward", "backward")  # in which a rank can wait for the others
+DENOISING_STEP = "denoising.step"  # a segment that precedes, and spans, those of its components
 
 
 @dataclass(frozen=True)
 class RunInfo:
     id: str
     name: str
-    kind: str  # train, evaluate or predict
+    kind: str  # train, evaluate, predict, pipeline, or load for what precedes any of them
     started: float  # seconds since the Unix epoch; all other times count from here
     rank: int = 0
     local_rank: int = 0
@@ -60,6 +62,16 @@ class HostMemory(NamedTuple):
     source: str  # cgroup, rlimit, ram or setting
 
 
+class Traffic(NamedTuple):
+    """Frequent transfers between the host and a device, summed."""
+
+    via: str
+    direction: str  # onload or offload
+    transfers: int
+    bytes: int
+    seconds: float
+
+
 @dataclass(slots=True)
 class Interval:
     """A stretch of a run. Intervals follow each other without a gap, so their phases add up to the wall time."""
@@ -70,6 +82,7 @@ class Interval:
     seconds: dict[str, float] = field(default_factory=dict)
     samples: int | None = None
     tokens: int | None = None
+    padding: int | None = None
     epochs: float | None = None  # of this run so far
     loss: float | None = None
     learning_rate: float | None = None
@@ -79,9 +92,13 @@ class Interval:
     values: dict[str, float] = field(default_factory=dict)  # a step's other losses, or an evaluation's metrics
     memory: DeviceMemory | None = None
     gc: list[GcTotal] = field(default_factory=list)
+    traffic: list[Traffic] = field(default_factory=list)
+    waited: dict[str, float] = field(default_factory=dict)  # the part of `seconds` spent waiting for other ranks
+    count: int = 1  # a reader merges steps: amounts are then sums, and the other numbers are the last step's
     # The detail below feeds spans and histograms, and is not recorded.
     segments: list[Segment] = field(default_factory=list)
     pauses: list[GcPause] = field(default_factory=list)
+    trace_id: int | None = None  # set if it was chosen to become a trace
 
     @property
     def duration(self) -> float:
@@ -96,7 +113,57 @@ class Reading:
     host: HostMemory | None = None
     gpu: dict[str, float] = field(default_factory=dict)
     throttled: dict[str, bool] = field(default_factory=dict)
-    dropped: int = 0  # intervals that found the queue full, so far
+    dropped: int = 0  # events that were lost, so far
+    phase: str | None = None
+    stalled: bool = False
+
+
+@dataclass(frozen=True)
+class Move:
+    """A load, an allocator warmup, a move or a dispatch."""
+
+    kind: str
+    what: str
+    source: str
+    target: str
+    bytes: int | None
+    began: float  # seconds since the Unix epoch, since it may precede its run
+    seconds: float
+    outcome: str  # ok, oom or error
+    line: str  # the user's
+    traced: bool = False  # by the run that first held it
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's parameters are, and what training them takes."""
+
+    what: str
+    places: dict[str, int]  # bytes on each device, and on "host", "disk" and "meta"
+    gradients: int
+    optimizer_state: int | None = None
+    capacity: int | None = None
+
+
+class ComponentUse(NamedTuple):
+    calls: int
+    seconds: float
+    peak: int | None
+
+
+@dataclass(frozen=True)
+class PipelineCall:
+    """It lies within the run's intervals, and adds nothing to their time."""
+
+    pipeline: str
+    start: float
+    seconds: float
+    steps: int
+    outcome: str  # ok, oom or error
+    components: dict[str, ComponentUse]
+    traffic: list[Traffic]
+    step: int | None = None  # of the training run that made the call
+    segments: list[Segment] = field(default_factory=list)  # for spans, and not recorded
 
 
 @dataclass(frozen=True)
@@ -108,9 +175,10 @@ class Plan:
 @dataclass(frozen=True)
 class RunEnd:
     at: float
-    status: str  # finished or failed
+    status: str  # finished, failed, or killed by a signal that could be heard
     error: str | None = None  # its type and line; its message could quote a sample
     epochs: float | None = None
+    phase: str | None = None  # in which it failed
 
 
-Event = Interval | Reading | Plan | Finding | RunEnd
+Event = Interval | Reading | Plan | Move | Placement | PipelineCall | Finding | RunEnd

@@ -168,6 +168,109 @@ CATALOG: dict[str, Kind] = {
         "Garbage collection took over 1% of the time of the steps.",
         "Keep large datasets in Arrow or NumPy arrays rather than in Python objects.",
     ),
+    "warmup-failed": Kind(
+        "warning",
+        "The one large block with which a load warms the allocator up was refused.",
+        "Load the model on the host and move it, which needs no large block.",
+    ),
+    "device-bouncing": Kind(
+        "warning",
+        "A model is moved back and forth between devices.",
+        "Move it once, outside the loop, and move the inputs to it.",
+    ),
+    "offload-fallback": Kind(
+        "warning",
+        "Weights did not fit the device, or were offloaded for inference only, and are now placed so that they work.",
+        "Use a larger device, or load the model in bfloat16.",
+    ),
+    "placement-impossible": Kind(
+        "error",
+        "The model cannot train where it is, and cannot be placed otherwise.",
+        "Train fewer parameters, as with LoRA, load the model in bfloat16, or use a larger device.",
+    ),
+    "meta-execution-device": Kind(
+        "warning",
+        "A pipeline, or its group offload, took `meta` for the device to compute on.",
+        "Set a component that you are done with to None, rather than moving it to meta.",
+    ),
+    "component-on-meta": Kind(
+        "error",
+        "A pipeline needs a component whose weights were discarded by a move to `meta`.",
+        'Pass what it would compute, such as prompt_embeds and negative_prompt_embeds, or park it on "cpu".',
+    ),
+    "offload-files-foreign": Kind(
+        "warning",
+        "The offload folder holds files of another model, which diffusers would run in this one's place.",
+        "Give each model an offload_to_disk_path of its own.",
+    ),
+    "offload-hook-bypassed": Kind(
+        "info",
+        "A component is entered by a method other than `forward`, which group offload does not cover.",
+        'Use offload_type="leaf_level" for this component.',
+    ),
+    "offloaded-weights-saved": Kind(
+        "info",
+        "A model was saved while its weights were on disk, and only placeholders in memory.",
+        "Save the model before you offload it to disk.",
+    ),
+    "nonfinite-latents": Kind(
+        "warning",
+        "The latents of a denoising step were NaN or infinite.",
+        "Load the pipeline in bfloat16 or float32 rather than float16, and check any LoRA or fine-tuned weights.",
+    ),
+    "input-bound": Kind(
+        "warning",
+        "Steps wait for their batches.",
+        "Raise dataloader_num_workers, and tokenize or decode ahead of time.",
+    ),
+    "slow-logging": Kind(
+        "warning", "Logging takes much of the time.", "Raise logging_steps, or move slow work out of on_log."
+    ),
+    "slow-checkpointing": Kind(
+        "warning",
+        "Saving checkpoints takes much of the time.",
+        "Raise save_steps, or put output_dir on a faster disk.",
+    ),
+    "gc-bound": Kind(
+        "warning",
+        "Garbage collection takes much of the time.",
+        "Keep large datasets in Arrow or NumPy arrays, and do not call gc.collect() on every step.",
+    ),
+    "offload-bound": Kind(
+        "warning",
+        "Transfers between the host and the device take much of the time.",
+        "Use a smaller batch, fewer trained parameters or a larger device, so that less is offloaded.",
+    ),
+    "replay-bound": Kind(
+        "warning",
+        "Failed attempts and reclaiming memory take much of the time.",
+        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+    ),
+    "slowdown": Kind(
+        "warning",
+        "Steps became slower in mid-run, for the same work. A warning from twice the time.",
+        "Look for what changed at that step: another job on the machine, slower storage, or a list that grows.",
+    ),
+    "gpu-throttled": Kind(
+        "warning",
+        "The driver held the GPU's clocks down for much of the run.",
+        "Check the GPU's cooling, and its power limit with nvidia-smi -q -d PERFORMANCE.",
+    ),
+    "padding-heavy": Kind(
+        "warning",
+        "Most of what the model computes on is padding.",
+        "Pad each batch to its longest row rather than to max_length, group rows by length, or pack them.",
+    ),
+    "straggler": Kind(
+        "warning",
+        "One rank is slower than the others, which wait for it.",
+        "Look at that rank's host, storage and GPU, or take its node out of the job.",
+    ),
+    "stall": Kind(
+        "warning",
+        "No step has ended for far longer than is usual for this run.",
+        "Read the stacks in `observatory report`. Among ranks, look for the one that is not in a collective.",
+    ),
     "export-failed": Kind(
         "warning",
         "The record or an exporter could not be written to.",

@@ -1,9 +1,14 @@
-"""Reading the variables of a running function."""
+"""Reading the stack: the variables of a running function, and lines to name."""
 
 import inspect
 import sys
+import traceback
+from pathlib import Path
 from types import FrameType
 from typing import Any
+
+_LIBRARIES = {"observatory", "torch", "transformers", "accelerate", "diffusers", "peft", "trl", "sentence_transformers"}
+_PLUMBING = {"contextlib", "functools", "threading", "runpy"}
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -14,3 +19,28 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_ours_alone:
         snapshot.clear()
     return copy
+
+
+def users_line() -> str:
+    """The innermost line of the stack outside the libraries that we hook."""
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _LIBRARIES and package not in _PLUMBING:
+            return _place(frame, line)
+    return "an unknown line"
+
+
+def origin(error: BaseException) -> str:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    return _place(*frames[-1]) if frames else "an unknown line"
+
+
+def stack(frame: FrameType, most: int = 30) -> list[str]:
+    """The innermost first, without our own hooks. Places only: source lines and variables could hold secrets."""
+    frames = traceback.walk_stack(frame)
+    theirs = [(f, line) for f, line in frames if not str(f.f_globals.get("__name__")).startswith("observatory.")]
+    return [f"{_place(frame, line)} in {frame.f_code.co_name}" for frame, line in theirs[:most]]
+
+
+def _place(frame: FrameType, line: int) -> str:
+    return f"{Path(frame.f_code.co_filename).name}:{line}"

@@ -22,6 +22,7 @@ class Point(NamedTuple):
     metric: Metric
     labels: tuple[str, ...]
     value: float
+    trace_id: int | None = None  # an observation's exemplar
 
 
 CATALOG: list[Metric] = []
@@ -74,5 +75,27 @@ GPU_POWER = _define("gpu_power_watts", "gauge", "W", "Power draw.")
 GPU_ENERGY = _define("gpu_energy_joules_total", "counter", "J", "Energy used since the run began.")
 GPU_TEMPERATURE = _define("gpu_temperature_celsius", "gauge", "Cel", "Temperature of the die.")
 GPU_THROTTLED = _define("gpu_throttled", "gauge", "", "1 while this reason holds the clocks down.", "reason")
+GPU_CLOCK = _define("gpu_clock_ratio", "gauge", "", "The multiprocessors' clock, as a share of its maximum.")
+PADDING = _define("padding_tokens_total", "counter", "{token}", "Padding that was computed on.")
+WAIT_SECONDS = _define("wait_seconds_total", "counter", "s", "Time spent waiting for other ranks.")
+STALLED = _define("stalled", "gauge", "", "1 while no step has ended for far longer than usual.")
+MOVES = _define("moves_total", "counter", "{move}", "Loads, warmups, moves and dispatches.", "kind", "outcome")
+MOVE_SECONDS = _define("move_seconds", "gauge", "s", "Their time so far. A gauge: it precedes any scrape.", "kind")
+MOVE_BYTES = _define("move_bytes", "gauge", "By", "Their bytes so far.", "kind")
+PARAMETER_BYTES = _define("parameter_bytes", "gauge", "By", "Parameters on device, host, disk and meta.", "place")
+TRANSFER_BYTES = _define("transfer_bytes_total", "counter", "By", "Bytes moved by offload.", "via", "direction")
+TRANSFER_SECONDS = _define("transfer_seconds_total", "counter", "s", "Time taken by offload.", "via", "direction")
+PIPELINE_CALLS = _define("pipeline_calls_total", "counter", "{call}", "Calls of a watched pipeline.", "outcome")
+PIPELINE_DURATION = _define("pipeline_call_duration_seconds", "gauge", "s", "Wall time of the last call.")
+DENOISING_STEPS = _define("denoising_steps_total", "counter", "{step}", "Denoising steps of watched pipelines.")
+COMPONENT_SECONDS = _define("component_seconds_total", "counter", "s", "Time in a pipeline's components.", "component")
+COMPONENT_PEAK = _define("component_peak_bytes", "gauge", "By", "Device memory while a component ran.", "component")
 FINDINGS = _define("findings_total", "counter", "{finding}", "Findings.", "code", "severity")
-DROPPED = _define("dropped_events_total", "counter", "{event}", "Intervals lost because the queue was full.")
+DROPPED = _define("dropped_events_total", "counter", "{event}", "Events lost to a full queue, disk or exporter.")
+
+# Findings whose series start at 0, so that increase() sees the first one.
+ALERTED = ("nonfinite-loss", "oom-recovered")
+# What every rank exports, whatever `rank_stride` is: enough for totals and for the alerts.
+CORE = frozenset(
+    {RUNNING, STEPS, SAMPLES, TOKENS, WAIT_SECONDS, STALLED, ALLOCATED, CAPACITY, HOST_USED, HOST_LIMIT, FINDINGS}
+)

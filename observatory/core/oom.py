@@ -32,3 +32,7 @@ def requested_bytes(error: BaseException) -> int | None:
 
 def _says(error: BaseException, marks: tuple[str, ...]) -> bool:
     return isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+
+
+def outcome_of(error: BaseException | None) -> str:
+    return "ok" if error is None else "oom" if is_oom(error) else "error"

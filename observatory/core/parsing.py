@@ -68,6 +68,11 @@ def share(value: object) -> float:
     return number
 
 
+def growth(value: object) -> float:
+    word = str(value).strip()
+    return positive(word[:-1]) / 100 if word.endswith("%") else share(value)
+
+
 def factor(value: object) -> float:
     word = str(value).strip().lower()
     if word.endswith("%"):

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -77,12 +79,38 @@ class Patches:
 
     def wrap(self, owner: object, name: str, around: Call, *, takes: int = 0) -> None:
         """Hooks a method of an instance or a function of a module, which must accept `takes` positional arguments."""
-        try:
-            inspect.signature(getattr(owner, name)).bind_partial(*[None] * takes)
-        except (AttributeError, TypeError) as error:
-            raise UnexpectedTarget(f"{type(owner).__name__}.{name} is not as expected: {error}") from None
+        _check(owner, name, takes)
+        self.hook(owner, name, around)
+
+    def hook(self, owner: object, name: str, around: Call) -> None:
+        """As `wrap`, for a target that has been checked before: reading a signature is slow."""
         hook = vars(owner)[name] = Hook(owner, name, around)
         self._undo.append(hook.remove)
+
+    def wrap_class(self, kind: type, name: str, around: Call, *, takes: int = 0) -> None:
+        """Hooks a method, class method or property where it is defined: `around(function, self, *args, **kwargs)`."""
+        owner = next((base for base in kind.__mro__ if name in vars(base)), kind)
+        original = vars(owner).get(name)
+        is_property = isinstance(original, property)
+        if not is_property:
+            _check(owner, name, takes)
+        function: Any = getattr(original, "fget" if is_property else "__func__", original)
+        active = [around]
+
+        @functools.wraps(function)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return active[0](function, *args, **kwargs) if active else function(*args, **kwargs)
+
+        kept = type(original)(hooked) if isinstance(original, classmethod | staticmethod) else hooked
+        replacement = original.getter(hooked) if isinstance(original, property) else kept
+        setattr(owner, name, replacement)
+
+        def restore() -> None:
+            active.clear()  # under someone else's wrapper it stays, and only passes calls on
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, original)
+
+        self._undo.append(restore)
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Sets an instance attribute, past any `__setattr__`."""
@@ -111,6 +139,35 @@ class Patches:
 
     def __exit__(self, *error: object) -> None:
         self.undo()
+
+
+class Shared:
+    """Patches that several owners need. They are made for the first, and undone with the last."""
+
+    def __init__(self, apply: Callable[[Patches], None]) -> None:
+        self._apply, self._patches, self._holders = apply, Patches(), 0
+        self._lock = threading.RLock()
+
+    def hold(self, owner: Patches) -> None:
+        with self._lock:
+            self._holders += 1
+            owner.on_undo(self._release)
+            if self._holders == 1:
+                self._apply(self._patches)
+
+    def _release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._patches.undo()
+
+
+def _check(owner: object, name: str, takes: int) -> None:
+    try:
+        inspect.signature(getattr(owner, name)).bind_partial(*[None] * takes)
+    except (AttributeError, TypeError) as error:
+        label = getattr(owner, "__name__", type(owner).__name__)
+        raise UnexpectedTarget(f"{label}.{name} is not as expected: {error}") from None
 
 
 @contextlib.contextmanager

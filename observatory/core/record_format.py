@@ -2,28 +2,46 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from observatory.core.events import (
     PHASES,
+    WAITING_PHASES,
+    ComponentUse,
     DeviceMemory,
     Event,
     GcTotal,
     HostMemory,
     Interval,
+    Move,
+    PipelineCall,
+    Placement,
     Plan,
     Reading,
     RunEnd,
     RunInfo,
+    Traffic,
 )
 from observatory.core.findings import SEVERITIES, Finding
 
+T = TypeVar("T")
 FORMAT = 1
 FILE_PATTERN = "rank-*.jsonl"
 _INTERVALS = ("step", "evaluate", "predict", "save", "between")
-_COUNTS = ("samples", "tokens")
-_NUMBERS = {"epochs": "epochs", "loss": "loss", "lr": "learning_rate", "norm": "grad_norm", "mfu": "mfu"}
+_COUNTS = {"rows": "samples", "tok": "tokens", "pad": "padding"}
+_KEYS = {
+    Reading: "reading",
+    Plan: "plan",
+    Finding: "finding",
+    RunEnd: "end",
+    Move: "move",
+    Placement: "placement",
+    PipelineCall: "call",
+}
+_UNRECORDED = ("segments", "traced")
+_NUMBERS = {"ep": "epochs", "loss": "loss", "lr": "learning_rate", "norm": "grad_norm", "mfu": "mfu"}
 _dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
 
 
@@ -61,9 +79,9 @@ def decode_header(line: dict[str, Any]) -> tuple[RunInfo, Writer]:
 def encode(event: Event) -> str:
     if isinstance(event, Interval):
         return _dump(_interval_line(event))
-    key = {Reading: "reading", Plan: "plan", Finding: "finding", RunEnd: "end"}[type(event)]
-    body = {name: value for name, value in vars(event).items() if value is not None and value != {}}
-    return _dump({key: plain(body)})
+    fields = vars(event).items()
+    body = {name: value for name, value in fields if value not in (None, {}) and name not in _UNRECORDED}
+    return _dump({_KEYS[type(event)]: plain(body)})
 
 
 def decode(line: dict[str, Any]) -> Event | None:
@@ -79,6 +97,8 @@ def decode(line: dict[str, Any]) -> Event | None:
             _floats(body.get("gpu", {})),
             dict(body.get("throttled", {})),
             int(body.get("dropped", 0)),
+            _optional(str, body.get("phase")),
+            bool(body.get("stalled")),
         )
     if "finding" in line:
         body = line["finding"]
@@ -91,9 +111,69 @@ def decode(line: dict[str, Any]) -> Event | None:
         return Plan(int(line["plan"]["first_step"]), int(line["plan"]["last_step"]))
     if "end" in line:
         body = line["end"]
-        error, epochs = body.get("error"), body.get("epochs")
-        return RunEnd(float(body["at"]), str(body["status"]), error and str(error), epochs and float(epochs))
-    return None
+        if body["status"] not in ("finished", "failed", "killed"):
+            raise ValueError("unknown status")
+        error, phase = _optional(str, body.get("error")), _optional(str, body.get("phase"))
+        return RunEnd(float(body["at"]), body["status"], error, _optional(float, body.get("epochs")), phase)
+    if "move" in line:
+        body = line["move"]
+        kind, what, source, target, outcome, at = (
+            str(body[key]) for key in ("kind", "what", "source", "target", "outcome", "line")
+        )
+        moved, began, seconds = _optional(int, body.get("bytes")), float(body["began"]), float(body["seconds"])
+        return Move(kind, what, source, target, moved, began, seconds, outcome, at)
+    if "placement" in line:
+        body = line["placement"]
+        places = {place: int(amount) for place, amount in body.get("places", {}).items()}
+        state, capacity = (_optional(int, body.get(key)) for key in ("optimizer_state", "capacity"))
+        return Placement(str(body["what"]), places, int(body["gradients"]), state, capacity)
+    return _call(line["call"]) if "call" in line else None
+
+
+def merge_steps(lines: list[dict[str, Any]]) -> Interval:
+    """Steps that follow each other, as one interval. Summing columns is far quicker than decoding each line."""
+    merged = lines[-1] | {"at": lines[0]["at"]}
+    for key in ("us", "wait"):
+        if rows := [line[key] for line in lines if key in line]:
+            merged[key] = list(map(sum, zip(*rows, strict=True)))
+    for key in _COUNTS:
+        if counts := [line[key] for line in lines if key in line]:
+            merged[key] = sum(counts)
+    for key in ("gc", "traffic"):
+        sums: dict[tuple[Any, Any], tuple[int, int, int]] = {}
+        for first, second, a, b, c in [entry for line in lines if key in line for entry in line[key]]:
+            x, y, z = sums.get((first, second), (0, 0, 0))
+            sums[first, second] = x + a, y + b, z + c
+        merged[key] = [(*name, *amounts) for name, amounts in sums.items()]
+    if memory := next((line["memory"] for line in reversed(lines) if "memory" in line), None):
+        merged["memory"] = memory
+    interval = _interval("step", merged)
+    interval.count = len(lines)
+    if interval.mfu is not None and (us := sum(merged["us"])):
+        interval.mfu = sum(line.get("mfu", 0) * sum(line["us"]) for line in lines) / us
+    return interval
+
+
+def _call(body: dict[str, Any]) -> PipelineCall:
+    uses = body.get("components", {}).items()
+    return PipelineCall(
+        str(body["pipeline"]),
+        float(body["start"]),
+        float(body["seconds"]),
+        int(body["steps"]),
+        str(body["outcome"]),
+        {name: ComponentUse(int(calls), float(seconds), _optional(int, peak)) for name, (calls, seconds, peak) in uses},
+        _traffic(body["traffic"], 1),
+        _optional(int, body.get("step")),
+    )
+
+
+def _traffic(entries: list[list[Any]], per_second: float) -> list[Traffic]:
+    return [Traffic(str(via), str(way), int(n), int(moved), time / per_second) for via, way, n, moved, time in entries]
+
+
+def _optional(cast: Callable[[Any], T], value: Any) -> T | None:
+    return None if value is None else cast(value)
 
 
 def _short(value: float) -> float | str:
@@ -107,9 +187,11 @@ def _interval_line(interval: Interval) -> dict[str, Any]:
         "at": round(interval.start, 6),
         "us": [round(seconds.get(phase, 0) * 1e6) for phase in PHASES],
     }
-    for name in _COUNTS:
+    if interval.waited:
+        line["wait"] = [round(interval.waited.get(phase, 0) * 1e6) for phase in WAITING_PHASES]
+    for key, name in _COUNTS.items():
         if (value := getattr(interval, name)) is not None:
-            line[name] = value
+            line[key] = value
     for key, name in _NUMBERS.items():
         if (value := getattr(interval, name)) is not None:
             line[key] = _short(value)
@@ -121,15 +203,21 @@ def _interval_line(interval: Interval) -> dict[str, Any]:
         line["memory"] = interval.memory
     if interval.gc:
         line["gc"] = [(t.generation, t.phase, t.cycles, round(t.seconds * 1e6), t.collected) for t in interval.gc]
+    if interval.traffic:
+        line["traffic"] = [(*entry[:4], round(entry.seconds * 1e6)) for entry in interval.traffic]
     return line
 
 
 def _interval(kind: str, line: dict[str, Any]) -> Interval:
     seconds = {phase: us / 1e6 for phase, us in zip(PHASES, line["us"], strict=True) if us}
     interval = Interval(kind, int(line[kind]), float(line["at"]), seconds, skipped="skipped" in line)
-    for name in _COUNTS:
-        if name in line:
-            setattr(interval, name, int(line[name]))
+    if "wait" in line:
+        interval.waited = {phase: us / 1e6 for phase, us in zip(WAITING_PHASES, line["wait"], strict=True)}
+    if "traffic" in line:
+        interval.traffic = _traffic(line["traffic"], 1e6)
+    for key, name in _COUNTS.items():
+        if key in line:
+            setattr(interval, name, int(line[key]))
     for key, name in _NUMBERS.items():
         if key in line:
             setattr(interval, name, float(line[key]))

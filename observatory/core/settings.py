@@ -27,10 +27,16 @@ SWITCHES = {
     "checkpointing": "The rung that recomputes activations in the backward pass.",
     "offload-activations": "The rung that keeps activations on the host.",
     "offload-optimizer": "The rung that keeps optimizer state on the host.",
+    "offload-weights": "Training with the weights on the host, and the offload rungs of a pipeline.",
     "split": "The rung that splits a micro-batch, in training and in evaluation.",
     "last-checkpoint": "Saving a checkpoint when memory is about to end the run.",
     "gc-schedule": "Moving garbage collections to step boundaries.",
+    "warmup": "Going on with a load whose allocator warmup was refused.",
+    "vae-slicing": "The rung that decodes a pipeline's images one by one.",
+    "execution-device": "Resolving a pipeline's device without its components on `meta`.",
+    "group-offload": "Correcting group offload: foreign files, entry points, and saving.",
 }
+_INEXACT = ("split", "vae-slicing")
 
 
 def _setting(default: object, parse: Callable[[object], object], meaning: str, *, variable: bool = True) -> Any:
@@ -45,7 +51,8 @@ class Settings:
     disable: frozenset[str] = _setting(
         frozenset(), parsing.some_of(SWITCHES), "Corrections and remedies to turn off; their faults are still reported."
     )
-    exact: bool = _setting(False, parsing.flag, "Forbid remedies that alter the numbers, which is splitting a batch.")
+    exact: bool = _setting(False, parsing.flag, "Forbid the remedies that alter the numbers.")
+    vae_tiling: bool = _setting(False, parsing.flag, "Allow a pipeline to decode in tiles, which changes pixels.")
     max_slowdown: float | None = _setting(
         None, parsing.factor, "Stop with a checkpoint when remedies make a step take this many times as long."
     )
@@ -60,6 +67,7 @@ class Settings:
     )
     summary: bool = _setting(True, parsing.flag, "Print a summary to standard error when a run ends.")
     sample_interval: float = _setting(5.0, parsing.seconds, "Seconds between readings of the host and of NVML.")
+    stall_after: float = _setting(10.0, parsing.seconds, "The least time without a step that can count as a stall.")
     peak_flops: float | None = _setting(
         None, parsing.flops, "One device's peak FLOP/s, for MFU. Known for common data-centre GPUs in 16 bits."
     )
@@ -70,6 +78,9 @@ class Settings:
     )
     pushgateway_url: str | None = _setting(None, parsing.url, "Push metrics to this Pushgateway.")
     traces_per_second: float = _setting(20.0, parsing.positive, "Above this many steps a second, traces are sampled.")
+    rank_stride: int = _setting(
+        1, parsing.count, "Only every nth rank exports traces and all metrics. The others export the core metrics."
+    )
     wandb: bool | None = _setting(
         None, parsing.flag, "Log to the active wandb run. Default: when Trainer reports to wandb."
     )
@@ -99,7 +110,7 @@ class Settings:
         return merged
 
     def allows(self, switch: str) -> bool:
-        return self.mode == "fix" and switch not in self.disable and not (self.exact and switch == "split")
+        return self.mode == "fix" and switch not in self.disable and not (self.exact and switch in _INEXACT)
 
     def why_not(self, switch: str) -> str:
         """The action of a finding whose correction this object forbids."""

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from observatory.core import metrics as m
-from observatory.core.events import Event, Interval, Plan, Reading, RunEnd
-from observatory.core.findings import Finding
+from observatory.core.events import Event, Interval, Move, PipelineCall, Placement, Plan, Reading, RunEnd, Traffic
+from observatory.core.findings import CATALOG, Finding
 from observatory.core.metrics import Metric, Point
 
 _GPU_GAUGES = {
@@ -14,6 +14,7 @@ _GPU_GAUGES = {
     "memory_total_bytes": m.GPU_MEMORY_TOTAL,
     "power_watts": m.GPU_POWER,
     "temperature_celsius": m.GPU_TEMPERATURE,
+    "clock_ratio": m.GPU_CLOCK,
 }
 _MOST_NAMES = 64  # users choose the names of losses and metrics, and each is a series
 
@@ -21,12 +22,16 @@ _Series = tuple[Metric, tuple[str, ...]]
 
 
 class Measurements:
-    def __init__(self) -> None:
+    def __init__(self, core_only: bool = False) -> None:
+        self._core_only = core_only
+        self._moved: dict[_Series, float] = defaultdict(float)
         self._values: dict[_Series, float] = defaultdict(float)
         self._observations: list[Point] = []
         self._totals: dict[Metric, float] = defaultdict(float)
         self._names: set[str] = set()
         self._set(m.RUNNING, 1)
+        for code in m.ALERTED:
+            self._add(m.FINDINGS, 0, code, CATALOG[code].severity)
 
     def points(self, events: Iterable[Event]) -> list[Point]:
         step_seconds = 0.0
@@ -41,7 +46,14 @@ class Measurements:
             elif isinstance(event, Plan):
                 self._set(m.PLANNED_STEPS, event.last_step)
                 self._add(m.STEPS, 0)
+            elif isinstance(event, Move):
+                self._move(event)
+            elif isinstance(event, Placement):
+                self._placement(event)
+            elif isinstance(event, PipelineCall):
+                self._call(event)
             elif isinstance(event, RunEnd):
+                self._set(m.STALLED, 0)
                 self._set(m.RUNNING, 0)
                 self._set(m.EPOCHS, event.epochs)
         for counter, rate in ((m.SAMPLES, m.SAMPLE_RATE), (m.TOKENS, m.TOKEN_RATE)):
@@ -50,11 +62,14 @@ class Measurements:
         points = [Point(*series, value) for series, value in self._values.items()] + self._observations
         self._values.clear()
         self._observations = []
-        return points
+        return [point for point in points if point.metric in m.CORE] if self._core_only else points
 
     def _interval(self, interval: Interval) -> None:
         for phase, seconds in interval.seconds.items():
             self._add(m.PHASE_SECONDS, seconds, phase)
+        self._traffic(interval.traffic)
+        if interval.waited:
+            self._add(m.WAIT_SECONDS, sum(interval.waited.values()))
         for total in interval.gc:
             self._add(m.GC_CYCLES, total.cycles, str(total.generation), total.phase)
             self._add(m.GC_COLLECTED, total.collected, str(total.generation))
@@ -81,6 +96,7 @@ class Measurements:
         self._add(m.SKIPPED, step.skipped)
         self._add(m.SAMPLES, step.samples)
         self._add(m.TOKENS, step.tokens)
+        self._add(m.PADDING, step.padding)
         self._set(m.GLOBAL_STEP, step.step)
         self._set(m.EPOCHS, step.epochs)
         self._set(m.LOSS, step.loss, "loss")
@@ -88,10 +104,37 @@ class Measurements:
         self._set(m.GRAD_NORM, step.grad_norm)
         self._set(m.MFU, step.mfu)
         self._named(m.LOSS, step.values)
-        self._observations.append(Point(m.STEP_DURATION, (), step.duration))
+        self._observations.append(Point(m.STEP_DURATION, (), step.duration, step.trace_id))
+
+    def _move(self, move: Move) -> None:
+        self._add(m.MOVES, 1, move.kind, move.outcome)
+        for gauge, amount in ((m.MOVE_SECONDS, move.seconds), (m.MOVE_BYTES, move.bytes)):
+            if amount is not None:
+                self._moved[gauge, (move.kind,)] += amount
+                self._set(gauge, self._moved[gauge, (move.kind,)], move.kind)
+
+    def _placement(self, placement: Placement) -> None:
+        elsewhere = {place: placement.places.get(place, 0) for place in ("host", "disk", "meta")}
+        for place, amount in (elsewhere | {"device": sum(placement.places.values()) - sum(elsewhere.values())}).items():
+            self._set(m.PARAMETER_BYTES, amount, place)
+
+    def _call(self, call: PipelineCall) -> None:
+        self._add(m.PIPELINE_CALLS, 1, call.outcome)
+        self._add(m.DENOISING_STEPS, call.steps)
+        self._set(m.PIPELINE_DURATION, call.seconds)
+        self._traffic(call.traffic)
+        for name, use in call.components.items():
+            self._add(m.COMPONENT_SECONDS, use.seconds, name)
+            self._set(m.COMPONENT_PEAK, use.peak, name)
+
+    def _traffic(self, traffic: list[Traffic]) -> None:
+        for via, direction, _, moved, seconds in traffic:
+            self._add(m.TRANSFER_BYTES, moved, via, direction)
+            self._add(m.TRANSFER_SECONDS, seconds, via, direction)
 
     def _reading(self, reading: Reading) -> None:
         self._reach(m.DROPPED, reading.dropped)
+        self._set(m.STALLED, reading.stalled)
         if reading.host:
             self._set(m.HOST_RSS, reading.host.rss)
             self._set(m.HOST_USED, reading.host.used)

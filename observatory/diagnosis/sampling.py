@@ -1,5 +1,7 @@
 """Which steps become traces."""
 
+import secrets
+
 from observatory.core.events import Interval
 
 _SLOW = 3.0  # times the usual step
@@ -14,6 +16,10 @@ class TraceSampler:
         self._burst = max(per_second, 1.0)
         self._allowance = self._burst
         self._usual: float | None = None
+
+    def trace_id(self, step: Interval, has_finding: bool) -> int | None:
+        """Not from the global `random`: that would shift the user's draws, and repeat with their seed."""
+        return (secrets.randbits(128) or 1) if self.keeps(step, has_finding) else None
 
     def keeps(self, step: Interval, has_finding: bool) -> bool:
         duration = step.duration

@@ -1,90 +1,27 @@
-"""Folds the events of a run into its summary, in constant memory but for the findings."""
+"""The summary of a run, from the totals of its ranks."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from observatory.core.events import PHASES, Event, HostMemory, Interval, Plan, Reading, RunEnd, RunInfo
-from observatory.core.findings import SEVERITIES, Finding
-from observatory.core.text import counted
+from observatory.core.events import Placement
+from observatory.core.findings import Finding
+from observatory.diagnosis import bottlenecks
+from observatory.diagnosis.totals import RankTotals
+from observatory.diagnosis.verdict import likely_cause, verdict
 
 Summary = dict[str, Any]
 
 
-class RankTotals:
-    def __init__(self, info: RunInfo) -> None:
-        self.info = info
-        self.status = "running"
-        self.error: str | None = None
-        self.wall = 0.0
-        self.step_seconds = 0.0
-        self.flops_share = 0.0
-        self.skipped = 0
-        self.dropped = 0
-        self.intervals: Counter[str] = Counter()
-        self.seconds = dict.fromkeys(PHASES, 0.0)
-        self.counts: dict[str, int] = {}
-        self.epochs: float | None = None
-        self.plan: Plan | None = None
-        self.last_step: Interval | None = None
-        self.evaluation: dict[str, float] = {}
-        self.gc: dict[tuple[int, str], list[float]] = defaultdict(lambda: [0, 0.0, 0])
-        self.device: dict[str, int] = {}
-        self.host: HostMemory | None = None
-        self.peak_rss = 0
-        self.gpu: dict[str, float] = {}
-        self.throttled: set[str] = set()
-        self.findings: list[Finding] = []
+def summarize(ranks: Sequence[RankTotals], earlier: Sequence[RankTotals] = ()) -> Summary:
+    """Counts are summed over the ranks. Times, losses and memory are those of the lowest rank.
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, Interval):
-            self._interval(event)
-        elif isinstance(event, Finding):
-            self.findings.append(event)
-        elif isinstance(event, Plan):
-            self.plan = event
-        elif isinstance(event, Reading):
-            self.host = event.host or self.host
-            self.peak_rss = max(self.peak_rss, event.host.rss if event.host else 0)
-            self.gpu |= event.gpu
-            self.throttled |= {reason for reason, active in event.throttled.items() if active}
-            self.dropped = event.dropped
-        elif isinstance(event, RunEnd):
-            self.status, self.error, self.wall = event.status, event.error, event.at
-            self.epochs = self.epochs if event.epochs is None else event.epochs
-
-    def _interval(self, interval: Interval) -> None:
-        duration = interval.duration
-        self.intervals[interval.kind] += 1
-        self.wall = max(self.wall, interval.start + duration)
-        for phase, seconds in interval.seconds.items():
-            self.seconds[phase] += seconds
-        for generation, phase, cycles, seconds, collected in interval.gc:
-            totals = self.gc[generation, phase]
-            totals[:] = totals[0] + cycles, totals[1] + seconds, totals[2] + collected
-        if interval.memory:
-            self.device = {name: value for name, value in interval.memory._asdict().items() if value is not None}
-        if interval.kind in ("evaluate", "predict"):
-            self.evaluation |= interval.values
-        # In a training run only what was trained on counts.
-        if interval.kind == ("step" if self.info.kind == "train" else self.info.kind):
-            for name, count in (("samples", interval.samples), ("tokens", interval.tokens)):
-                if count is not None:
-                    self.counts[name] = self.counts.get(name, 0) + count
-        if interval.kind == "step":
-            self.last_step = interval
-            self.step_seconds += duration
-            self.flops_share += (interval.mfu or 0) * duration
-            self.skipped += interval.skipped
-            self.epochs = self.epochs if interval.epochs is None else interval.epochs
-
-
-def summarize(ranks: Sequence[RankTotals]) -> Summary:
-    """Counts are summed over the ranks. Times, losses and memory are those of the lowest rank."""
+    `earlier` are the runs that this one resumed, the oldest first.
+    """
     first, last = ranks[0], ranks[0].last_step
-    statuses = {rank.status for rank in ranks}
     samples, tokens = (_total(rank.counts.get(name) for rank in ranks) for name in ("samples", "tokens"))
+    findings, death = _merged_findings(ranks), likely_cause(ranks)
+    costly = [found for found in findings if found["code"] in bottlenecks.CODES and found["severity"] != "info"]
     summary: Summary = {
         "run": first.info.id,
         "name": first.info.name,
@@ -95,17 +32,22 @@ def summarize(ranks: Sequence[RankTotals]) -> Summary:
         "versions": first.info.versions,
         "world_size": first.info.world_size,
         "ranks": [rank.info.rank for rank in ranks],
-        "status": next((status for status in ("failed", "killed", "running") if status in statuses), "finished"),
+        "status": _status(ranks, death),
+        "death": death,
+        "stalled": any(rank.stalled and rank.status == "running" for rank in ranks),
         "error": next((rank.error for rank in ranks if rank.error), None),
-        "steps": max(rank.intervals["step"] for rank in ranks),
+        "steps": first.denoising_steps if first.info.kind == "pipeline" else max(r.intervals["step"] for r in ranks),
         "skipped_steps": first.skipped,
         "global_step": last and last.step,
         "planned_steps": first.plan and first.plan.last_step,
         "samples": samples,
         "tokens": tokens,
+        "padding": _total(rank.counts.get("padding") for rank in ranks),
         "epochs": first.epochs,
         "wall_seconds": first.wall,
         "seconds": first.seconds,
+        "time_lost": {f["code"]: f["evidence"]["seconds_lost"] for f in costly if "seconds_lost" in f["evidence"]},
+        "goodput": _goodput([*earlier, first]),
         "samples_per_second": _rate(samples, first.step_seconds),
         "tokens_per_second": _rate(tokens, first.step_seconds),
         "mfu": _rate(first.flops_share or None, first.step_seconds),
@@ -122,11 +64,24 @@ def summarize(ranks: Sequence[RankTotals]) -> Summary:
         ],
         "device_memory": first.device or None,
         "host_memory": first.host and first.host._asdict() | {"peak_rss": first.peak_rss},
-        "gpu": first.gpu | {"throttled": sorted(first.throttled)} if first.gpu else None,
+        "gpu": first.gpu | {"throttled": sorted(first.throttling.reasons)} if first.gpu else None,
+        "moves": [{name: value for name, value in vars(move).items() if name != "traced"} for move in first.moves],
+        "placement": first.placement and _placement(first.placement),
+        "transfers": [traffic._asdict() for traffic in first.traffic.values()],
+        "pipeline_calls": first.intervals["call"],
+        "denoising_steps": first.denoising_steps,
+        "components": {name: use._asdict() for name, use in first.components.items()},
+        "by_rank": [_rank(rank) for rank in ranks],
         "dropped_events": sum(rank.dropped for rank in ranks),
-        "findings": _merged_findings(ranks),
+        "findings": findings,
     }
-    return {"verdict": _verdict(summary)} | summary
+    return {"verdict": verdict(summary)} | summary
+
+
+def _status(ranks: Sequence[RankTotals], death: dict[str, Any] | None) -> str:
+    if death:
+        return next(rank.status for rank in ranks if rank.info.rank == death["rank"])
+    return "running" if any(rank.status == "running" for rank in ranks) else "finished"
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
@@ -138,29 +93,52 @@ def _rate(amount: float | None, seconds: float) -> float | None:
     return amount / seconds if amount is not None and seconds else None
 
 
+def _placement(placement: Placement) -> dict[str, Any]:
+    needed = sum(placement.places.values()) + placement.gradients + (placement.optimizer_state or 0)
+    return asdict(placement) | {"needed": needed, "fits": placement.capacity and needed <= placement.capacity}
+
+
+def _goodput(runs: Sequence[RankTotals]) -> dict[str, Any] | None:
+    wall, kept = sum(run.wall for run in runs), sum(run.kept_seconds for run in runs)
+    if not (wall and any(run.seconds["forward"] and run.last_step for run in runs)):
+        return None
+    return {
+        "share": kept / wall,
+        "kept_seconds": kept,
+        "wall_seconds": wall,
+        "restarts": len(runs) - 1,
+        "steps_redone": sum(run.redone for run in runs),
+        "downtime_seconds": max(runs[-1].info.started + runs[-1].wall - runs[0].info.started - wall, 0.0),
+    }
+
+
+def _rank(rank: RankTotals) -> dict[str, Any]:
+    steady = rank.steady
+    per_step = {phase: steady.own(phase) / steady.steps for phase in steady.seconds} if steady.steps else {}
+    return {
+        "rank": rank.info.rank,
+        "status": rank.status,
+        "steps": rank.intervals["step"],
+        "seconds_per_step": per_step and per_step | {"waiting": sum(steady.waited.values()) / steady.steps},
+    }
+
+
 def _merged_findings(ranks: Sequence[RankTotals]) -> list[dict[str, Any]]:
+    """What a rank said of its bottlenecks along the way gives way to what the whole record shows."""
     merged: dict[tuple[object, ...], dict[str, Any]] = {}
     for rank in ranks:
         for found in rank.findings:
-            entry = merged.setdefault((found.code, found.step, found.message), asdict(found) | {"ranks": []})
-            if rank.info.rank not in entry["ranks"][-1:]:
-                entry["ranks"].append(rank.info.rank)
-    return sorted(merged.values(), key=lambda entry: entry["step"] or 0)
+            if found.code not in bottlenecks.CODES or (found.code == "gpu-throttled" and rank is not ranks[0]):
+                entry = merged.setdefault((found.code, found.step, found.message), _entry(found, []))
+                if rank.info.rank not in entry["ranks"][-1:]:
+                    entry["ranks"].append(rank.info.rank)
+    everyone = [rank.info.rank for rank in ranks]
+    diagnosed = [
+        _entry(found, [found.evidence["rank"]] if found.code == "straggler" else everyone)
+        for found in bottlenecks.diagnose(ranks)
+    ]
+    return sorted(merged.values(), key=lambda entry: entry["step"] or 0) + diagnosed
 
 
-def _verdict(summary: Summary) -> str:
-    after = f"after step {summary['global_step']}" if summary["steps"] else "before its first step"
-    after = after if summary["kind"] == "train" else f"in {summary['kind']}()"
-    outcome = {
-        "finished": "Finished",
-        "running": "Running",
-        "failed": f"Failed {after} ({summary['error']})",
-        "killed": f"Killed {after}",
-    }[summary["status"]]
-    parts = []
-    for severity in reversed(SEVERITIES[1:]):
-        if codes := [found["code"] for found in summary["findings"] if found["severity"] == severity]:
-            parts.append(f"{counted(len(codes), severity)} ({', '.join(dict.fromkeys(codes))})")
-    if parts:
-        return f"{outcome}, with {' and '.join(parts)}."
-    return f"{outcome}, healthy." if summary["status"] in ("finished", "running") else f"{outcome}."
+def _entry(found: Finding, ranks: list[int]) -> dict[str, Any]:
+    return vars(found) | {"ranks": ranks}

@@ -30,8 +30,8 @@ def samples_of(batch: object, main_input: str) -> int | torch.Tensor | None:
     return rows
 
 
-def tokens_of(batch: object, pad_id: int | None) -> Iterator[int | torch.Tensor]:
-    """One count for each text input: sentence-transformers has several, named `anchor_input_ids` and so on."""
+def tokens_of(batch: object, pad_id: int | None) -> Iterator[tuple[int | torch.Tensor, int]]:
+    """Tokens and positions of each text input: sentence-transformers has several, such as `anchor_input_ids`."""
     if not isinstance(batch, Mapping):
         return
     for name, ids in batch.items():
@@ -41,9 +41,9 @@ def tokens_of(batch: object, pad_id: int | None) -> Iterator[int | torch.Tensor]
             continue
         mask = batch.get(name.removesuffix("input_ids") + "attention_mask")
         if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
-            yield torch.count_nonzero(mask)
+            yield torch.count_nonzero(mask), ids.numel()
         else:
-            yield ids.numel() if pad_id is None else torch.count_nonzero(ids != pad_id)
+            yield ids.numel() if pad_id is None else torch.count_nonzero(ids != pad_id), ids.numel()
 
 
 def elements_of(batch: object) -> int:

@@ -52,6 +52,9 @@ class NvmlProbe:
             values["energy_joules"] = (millijoules - self._first_energy) / 1000
         if (celsius := self._ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)) is not None:
             values["temperature_celsius"] = celsius
+        clock = self._ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)
+        if clock is not None and (most := self._ask(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)):
+            values["clock_ratio"] = clock / most
         bits = self._ask(nvml.nvmlDeviceGetCurrentClocksEventReasons)
         bits = self._ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons) if bits is None else bits  # older drivers
         return values, {} if bits is None else {reason: bool(bits & mask) for reason, mask in _THROTTLE_BITS.items()}

@@ -11,23 +11,30 @@ from time import perf_counter
 
 import torch
 
-from observatory.core.events import GcPause, GcTotal, Interval, Segment
+from observatory.core.events import WAITING_PHASES, GcPause, GcTotal, Interval, Segment
 from observatory.probes.collector import Cycle, GcProbe
 from observatory.probes.scalars import Scalars, has_events, recorded_event
+from observatory.probes.traffic import Tally
 
 _Mark = tuple[str, float, torch.Event | None]
 Finisher = Callable[[Interval, dict[str, float]], None]
 _MOST_MARKS = 50_000
+_WAIT = "wait"
 
 
 class Timeline:
-    def __init__(self, device: torch.device, origin: float) -> None:
+    def __init__(self, device: torch.device, origin: float, start: float | None = None, times_gc: bool = True) -> None:
+        """`origin` is the start of the run, on the clock of perf_counter."""
         self.phase = "other"
-        self.gc = GcProbe()
+        self.failed_in: str | None = None
+        self.progressed = origin
+        self.gc, self.tally = GcProbe(), Tally()
+        if not times_gc:
+            self.gc.close()
         self.origin = origin
         self.device = device if has_events(device) else None
         self.times_events = self.device is not None
-        self._marks: list[_Mark] = [(self.phase, origin, self._event())]
+        self._marks: list[_Mark] = [(self.phase, start or origin, self._event())]
 
     def enter(self, phase: str) -> str:
         """Returns the phase that was left."""
@@ -36,6 +43,15 @@ class Timeline:
             self._marks.append((phase, perf_counter(), self._event() if self.times_events else None))
         self.phase = phase
         return previous
+
+    def wait(self, begins: bool) -> None:
+        """Marks a stretch of the present phase as waiting for other ranks. Entering another phase ends it too."""
+        if self.phase in WAITING_PHASES and begins != (self._marks[-1][0] == _WAIT):
+            self._marks.append((_WAIT if begins else self.phase, perf_counter(), self._event()))
+
+    def note_failure(self) -> None:
+        """An exception is leaving the present phase."""
+        self.failed_in = self.failed_in or self.phase
 
     def has_recovered(self) -> bool:
         """Whether the interval under way has been in the phase `recovery`."""
@@ -59,11 +75,17 @@ class Timeline:
                 self.device, self.times_events = None, False
         cycles = self.gc.take()
         last = (self.phase, perf_counter(), self._event())
-        marks, self._marks = [*self._marks, last], [last]
+        marks, self._marks, self.progressed = self._marks, [last], last[1]
+        marks.append(last)
+        if interval.kind == "step":
+            self.failed_in = None
+        if self.tally.sums:
+            interval.traffic = self.tally.take()
         return Pending(self, interval, marks, cycles, scalars, finish)
 
     def close(self) -> None:
         self.gc.close()
+        self.tally.close()
 
     def _event(self) -> torch.Event | None:
         try:
@@ -99,15 +121,22 @@ class Pending:
         interval.start = start = times[0] - self._timeline.origin
         paused = self._book_pauses(times)
         for index, length in enumerate(lengths):
-            phase = self._marks[index][0]
-            interval.segments.append(Segment(phase, start, length))
+            phase = self._phase(index)
+            interval.segments.append(Segment(self._marks[index][0], start, length))
             start += length
-            if pause := min(paused.get(index, 0.0), length):
+            # What we collect in order to reclaim memory is a cost of recovering.
+            if pause := (phase != "recovery" and min(paused.get(index, 0.0), length)):
                 interval.seconds["gc"] = interval.seconds.get("gc", 0.0) + pause
             interval.seconds[phase] = interval.seconds.get(phase, 0.0) + length - pause
+            if self._marks[index][0] == _WAIT:
+                interval.waited[phase] = interval.waited.get(phase, 0.0) + length - pause
         if self._scalars and self._finish:
             self._finish(interval, self._scalars.sums(arrived))
         return interval
+
+    def _phase(self, index: int) -> str:
+        phase = self._marks[index][0]
+        return self._marks[index - 1][0] if phase == _WAIT else phase
 
     def _arrived(self) -> bool | None:
         event = self._marks[-1][2]
@@ -131,7 +160,7 @@ class Pending:
         totals: dict[tuple[int, str], GcTotal] = {}
         for start, end, generation, collected in self._cycles:
             index = min(max(bisect.bisect(times, start) - 1, 0), len(times) - 2)
-            phase, seconds = self._marks[index][0], end - start
+            phase, seconds = self._phase(index), end - start
             paused[index] = paused.get(index, 0.0) + seconds
             self._interval.pauses.append(GcPause(generation, phase, start - self._timeline.origin, seconds, collected))
             so_far = totals.get((generation, phase)) or GcTotal(generation, phase, 0, 0.0, 0)

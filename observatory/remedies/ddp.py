@@ -15,17 +15,14 @@ def find_wrapper(model: nn.Module) -> DistributedDataParallel | None:
     return model if isinstance(model, DistributedDataParallel) else None
 
 
-class LocalRedo:
-    def __init__(self, wrapper: DistributedDataParallel, count_collectives: Call, patches: Patches) -> None:
-        self._wrapper, self._count = wrapper, count_collectives
-        self._prepared = False
-        self._redoing = False
-        self._reducer_is_stuck = False
+class Redo:
+    """For ranks that exchange no gradients before their window is over."""
+
+    def __init__(self, count_collectives: Call) -> None:
+        self._count = count_collectives
         self._collectives = 0  # those of this window that a redo would repeat
-        patches.wrap(wrapper, "_pre_forward", self._pre_forward)
 
     def begin_window(self) -> None:
-        self._prepared = self._redoing = self._reducer_is_stuck = False
         self._collectives = 0
 
     @contextlib.contextmanager
@@ -37,9 +34,28 @@ class LocalRedo:
             self._collectives += self._count() - before
 
     def obstacle(self) -> str | None:
-        if self._wrapper.static_graph:
-            return "DDP has a static graph"
         return "this rank had already begun a collective of this step" if self._collectives else None
+
+    def rewind(self) -> None:
+        pass
+
+    def unsynced(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+
+class LocalRedo(Redo):
+    def __init__(self, wrapper: DistributedDataParallel, count_collectives: Call, patches: Patches) -> None:
+        super().__init__(count_collectives)
+        self._wrapper = wrapper
+        self._prepared = self._redoing = self._reducer_is_stuck = False
+        patches.wrap(wrapper, "_pre_forward", self._pre_forward)
+
+    def begin_window(self) -> None:
+        super().begin_window()
+        self._prepared = self._redoing = self._reducer_is_stuck = False
+
+    def obstacle(self) -> str | None:
+        return "DDP has a static graph" if self._wrapper.static_graph else super().obstacle()
 
     def rewind(self) -> None:
         self._redoing = True

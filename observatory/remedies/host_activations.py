@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from observatory.core.text import size
+from observatory.probes import traffic
 from observatory.remedies.rung import Failure, Gauges, Rung
 
 _SMALLEST = 1024
@@ -47,7 +48,9 @@ class HostActivations(Rung):
     @contextlib.contextmanager
     def micro_batch(self) -> Iterator[None]:
         # A weight stays on the device anyway, so a copy of it would only cost.
-        self._resident = {_address(weight) for weight in self._model.parameters() if _is_plain(weight)}
+        self._resident = {
+            _address(weight) for weight in self._model.parameters() if _is_plain(weight) and not weight.is_cpu
+        }
         self._budget, self.saved_bytes = 0.8 * self.gauges.host_room(), 0
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             yield
@@ -62,7 +65,7 @@ class HostActivations(Rung):
         start = perf_counter()
         span = tensor.detach().as_strided((length,), (1,)).cpu()
         self.saved_bytes += span.nbytes
-        self.seconds += perf_counter() - start
+        self._note("offload", span, start)
         return _OnHost(span, tensor.device, tensor.shape, tensor.stride())
 
     def _unpack(self, packed: torch.Tensor | _OnHost) -> torch.Tensor:
@@ -70,8 +73,13 @@ class HostActivations(Rung):
             return packed
         start = perf_counter()
         tensor = packed.span.to(packed.device).as_strided(packed.shape, packed.strides)
-        self.seconds += perf_counter() - start
+        self._note("onload", packed.span, start)
         return tensor
+
+    def _note(self, direction: str, span: torch.Tensor, start: float) -> None:
+        seconds = perf_counter() - start
+        self.seconds += seconds
+        traffic.note("activations", direction, span.nbytes, seconds)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

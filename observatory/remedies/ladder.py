@@ -19,11 +19,11 @@ class _Taken:
 class Ladder:
     """A failed step down doubles the wait before the next, and needs more room than it had. So it cannot flap."""
 
-    def __init__(self, rungs: Sequence[Rung]) -> None:
+    def __init__(self, rungs: Sequence[Rung], patience: int = _FIRST_PATIENCE) -> None:
         self.rungs = rungs
         self.obstacles: dict[str, str] = {}
         self._taken: list[_Taken] = []
-        self._patience = _FIRST_PATIENCE
+        self._patience = patience
         self._calm = 0
         self._room_that_sufficed: int | None = None
         self._on_trial = False

@@ -3,6 +3,7 @@
 The arithmetic stays on the device, so it rounds as before.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from time import perf_counter
@@ -13,8 +14,10 @@ from torch import nn, optim
 
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import size
+from observatory.probes import traffic
 from observatory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.remedies.rung import Failure, Gauges, Rung
+from observatory.remedies.streaming import put
 
 # Those that step each parameter on its own.
 _PAGEABLE = (
@@ -29,6 +32,7 @@ _PAGEABLE = (
     optim.RAdam,
 )
 _PAGES = 32
+_VIA = "optimizer"
 _RETURN_HOOK = "_observatory_return_hook"
 
 _Slot = tuple[dict[str, Any], str]
@@ -39,9 +43,9 @@ class PagedOptimizer(Rung):
     label = "optimizer state on the host"
     helps_in = ("data", "forward", "backward", "clipping", "optimizer")
 
-    def __init__(self, gauges: Gauges, optimizer: Any) -> None:
+    def __init__(self, gauges: Gauges, optimizer: Any, device: torch.device) -> None:
         super().__init__(gauges)
-        self._optimizer = optimizer
+        self._optimizer, self._device = optimizer, device
         self.engaged = False
         self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
         self.pages_done = 0
@@ -50,7 +54,7 @@ class PagedOptimizer(Rung):
 
     @property
     def is_possible(self) -> bool:
-        return type(self._optimizer) in _PAGEABLE
+        return is_pageable(self._optimizer)
 
     def obstacle(self, failure: Failure) -> str | None:
         if self.engaged:
@@ -92,27 +96,36 @@ class PagedOptimizer(Rung):
         for page in itertools.islice(_pages(optimizer), self.pages_done, None):
             start = perf_counter()
             homes = [(state, key, state[key]) for state, key in _slots(optimizer, page["params"])]
+            visitors = [w for w in page["params"] if w.is_cpu and self._device.type != "cpu"]
+            moved = sum(home.nbytes for _, _, home in homes) + sum(weight.nbytes for weight in visitors)
             try:
-                with temporarily(optimizer, param_groups=[page]):
+                with temporarily(optimizer, param_groups=[page]), _visiting(visitors, self._device):
                     _bring_back(optimizer)
+                    traffic.note(_VIA, "onload", moved + sum(w.nbytes for w in visitors), perf_counter() - start)
                     allocate_state(optimizer)
                     try_scratch(optimizer)
                     self.is_applying, paused = True, perf_counter()
                     call(*args, **kwargs)
-                    self.is_applying, start = False, start + perf_counter() - paused
+                    self.is_applying, resumed = False, perf_counter()
             finally:
                 for state, key, home in homes:
                     state[key] = home if state[key] is home else home.copy_(state[key])
                 for state, key in _slots(optimizer, page["params"]):
                     state[key] = state[key].cpu()
             self.pages_done += 1
-            self.seconds += perf_counter() - start
+            traffic.note(_VIA, "offload", moved, perf_counter() - resumed)
+            self.seconds += paused - start + perf_counter() - resumed
         self.pages_done, self.saved_bytes = 0, self.resting_bytes()
+
+
+def is_pageable(optimizer: Any) -> bool:
+    kind = type(optimizer)
+    return kind in _PAGEABLE or (kind.__module__, kind.__name__) == ("transformers.optimization", "Adafactor")
 
 
 def is_paged_out(optimizer: Any) -> bool:
     weights = [weight for weight in _weights(optimizer) if not weight.is_cpu]
-    return type(optimizer) in _PAGEABLE and any(state[key].is_cpu for state, key in _slots(optimizer, weights))
+    return is_pageable(optimizer) and any(state[key].is_cpu for state, key in _slots(optimizer, weights))
 
 
 def load_on_host(optimizer: Any, load: Call, saved: dict[str, Any]) -> None:
@@ -145,6 +158,25 @@ def _bring_back(optimizer: Any, *hook_arguments: object) -> None:
     for weight in _weights(optimizer):
         for state, key in _slots(optimizer, [weight]):
             state[key] = state[key].to(weight.device)
+        state = optimizer.state.get(weight, {})
+        if "step" in state and any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups):
+            state["step"] = state["step"].to(weight.device)  # loaded for a streamed weight, it is on the host
+
+
+@contextlib.contextmanager
+def _visiting(weights: list[nn.Parameter], device: torch.device) -> Iterator[None]:
+    """Streamed weights come to the device for their step, with their gradients, and their new values go home."""
+    homes = [(weight, weight.data, weight.grad) for weight in weights]
+    try:
+        for weight in weights:
+            put(weight, device)
+        yield
+    finally:
+        for weight, home, gradient in homes:
+            if not weight.is_cpu:
+                weight.grad = None
+                weight.data = home.copy_(weight.data)
+                weight.grad = gradient
 
 
 def _pages(optimizer: Any) -> Iterator[dict[str, Any]]:

@@ -10,12 +10,13 @@ from observatory.core.events import DeviceMemory
 
 @dataclass(frozen=True)
 class Failure:
-    phase: str  # data, forward, backward, clipping, optimizer or evaluate
+    phase: str  # data, forward, backward, clipping, optimizer or evaluate; in a pipeline move, call or vae
     on_host: bool
     requested: int | None
     memory: DeviceMemory | None  # while the failed attempt still held its tensors
     elements: int = 0  # of the batch
     gradients: int = 0  # bytes
+    rows: int = 0
 
     @property
     def is_fragmentation(self) -> bool:

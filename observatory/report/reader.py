@@ -1,55 +1,88 @@
-"""Finds the record of a run and folds it into a summary."""
+"""Finds the record of a run, and those of the runs that it resumed, and folds them into a summary."""
 
-import json
+import contextlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from observatory.core import record_format
 from observatory.core.errors import RecordError
-from observatory.core.events import RunInfo
-from observatory.core.process import is_alive
-from observatory.core.record_format import Writer
-from observatory.diagnosis.summary import RankTotals, Summary, summarize
+from observatory.core.record_format import FILE_PATTERN
+from observatory.diagnosis.summary import Summary, summarize
+from observatory.diagnosis.totals import RankTotals
+from observatory.report.rank_file import RankFile
 
-MAX_LINE_BYTES = 1 << 20
 _SEARCH_DEPTH = 4
-_DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, RecursionError)
+
+
+class Record:
+    """The run that a path is, or the newest one under it. Each summary reads only what is new since the last."""
+
+    def __init__(self, path: Path) -> None:
+        self._files: dict[Path, RankFile | None] = {}
+        self._earlier: list[RankTotals] | None = None
+        self.ranks: list[RankTotals] = []
+        with reading(path):
+            self.folder = find_run(path)
+
+    def files(self) -> list[RankFile]:
+        """Each rank's file afresh, to read its events one by one."""
+        with reading(self.folder):
+            opened = filter(None, map(RankFile.open, self.folder.glob(FILE_PATTERN)))
+            return sorted(opened, key=lambda file: file.info.rank)
+
+    def summary(self) -> Summary:
+        with reading(self.folder):
+            for file in self.folder.glob(FILE_PATTERN):
+                self._files[file] = self._files.get(file) or RankFile.open(file)
+            by_rank = {file.info.rank: file for file in self._files.values() if file}  # a stray copy counts once
+            if not by_rank:
+                raise RecordError(f"The files in {self.folder} do not begin as Observatory records do.")
+            self.ranks = [by_rank[rank].catch_up() for rank in sorted(by_rank)]
+            if self._earlier is None and self.ranks[0].plan:
+                self._earlier = _resumed_runs(self.folder, self.ranks[0])
+        damaged = sum(file.damaged if file else 1 for file in self._files.values())
+        return summarize(self.ranks, self._earlier or ()) | {"path": str(self.folder), "damaged_lines": damaged}
 
 
 def read_summary(path: Path) -> Summary:
-    """The run that `path` is, or the newest one under it."""
+    return Record(path).summary()
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        folder = find_run(path)
-        ranks, damaged = [], 0
-        for file in folder.glob(record_format.FILE_PATTERN):
-            totals, lines = _read_rank(file)
-            damaged += lines
-            ranks += [totals] if totals else []
+        yield
     except OSError as error:
         raise RecordError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    if not ranks:
-        raise RecordError(f"The files in {folder} do not begin as Observatory records do.")
-    return summarize(sorted(ranks, key=lambda rank: rank.info.rank)) | {"path": str(folder), "damaged_lines": damaged}
 
 
 def find_run(path: Path) -> Path:
     if not path.exists():
         raise RecordError(f"{path} does not exist.")
     if path.is_file():
-        if not path.match(record_format.FILE_PATTERN):
+        if not path.match(FILE_PATTERN):
             raise RecordError(f"{path} is no Observatory record. Name the folder of a run, or one above it.")
         return path.parent
-    folders = list(_run_folders(path, _SEARCH_DEPTH))
-    if not folders:
+    heads = {folder: _head(folder) for folder in _run_folders(path, _SEARCH_DEPTH)}
+    if not heads:
         raise RecordError(f"No Observatory record under {path}. Records go to _observatory in a run's output_dir.")
-    return max(folders, key=_started)
+
+    def started(folder: Path) -> float:
+        head = heads[folder]
+        return head.info.started if head else min(folder.glob(FILE_PATTERN)).stat().st_mtime
+
+    busy = {head.writer.pid for head in heads.values() if head and head.info.kind != "load"}
+    newest_first = sorted(heads, key=started, reverse=True)
+    return next(folder for folder in newest_first if not _is_afterthought(heads[folder], busy))
+
+
+def _is_afterthought(head: RankFile | None, busy: set[int]) -> bool:
+    """Such as a model.cpu() after training, which should not hide the training."""
+    return bool(head and head.info.kind == "load" and head.writer.pid in busy and not head.catch_up().findings)
 
 
 def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
-    if next(folder.glob(record_format.FILE_PATTERN), None):
+    if next(folder.glob(FILE_PATTERN), None):
         yield folder
     elif depth and os.access(folder, os.R_OK | os.X_OK):
         for child in folder.iterdir():
@@ -57,64 +90,25 @@ def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _run_folders(child, depth - 1)
 
 
-def _started(folder: Path) -> float:
-    file = min(folder.glob(record_format.FILE_PATTERN))
+def _head(folder: Path, kept_through: int | None = None) -> RankFile | None:
+    """None for a record that cannot be read, which must not stand in the way of its neighbours."""
     try:
-        return float(next(_lines(file))["run"]["started"])  # type: ignore[index]
-    except (*_DAMAGE, StopIteration):
-        return file.stat().st_mtime
-
-
-def _lines(file: Path) -> Iterator[dict[str, Any] | None]:
-    """Yields None for a damaged line. A torn last line is what a killed writer leaves, and is passed over."""
-    with open(file, "rb") as stream:
-        while raw := stream.readline(MAX_LINE_BYTES + 1):
-            if len(raw) > MAX_LINE_BYTES:
-                raise RecordError(f"{file} has a line of over {MAX_LINE_BYTES:,} bytes, so it is no record of ours.")
-            if raw.isspace():
-                continue
-            try:
-                line = json.loads(raw.decode("utf-8-sig"))
-            except _DAMAGE:
-                if not raw.endswith(b"\n"):
-                    return
-                line = None
-            yield line if isinstance(line, dict) else None
-
-
-def _header(file: Path, line: dict[str, Any] | None) -> tuple[RunInfo, Writer] | None:
-    if line is None or not isinstance(line.get("format"), int):
-        return None
-    if line["format"] > record_format.FORMAT:
-        raise RecordError(
-            f"{file} has format {line['format']}, and this release reads up to {record_format.FORMAT}. "
-            "Upgrade trainer-observatory."
-        )
-    try:
-        return record_format.decode_header(line)
-    except _DAMAGE:
+        return RankFile.open(min(folder.glob(FILE_PATTERN)), kept_through)
+    except (RecordError, OSError):
         return None
 
 
-def _read_rank(file: Path) -> tuple[RankTotals | None, int]:
-    lines = _lines(file)
-    header = _header(file, next(lines, None))
-    if header is None:
-        return None, 1
-    info, writer = header
-    # Asked before the lines are read: a writer that ends in between must not pass for killed.
-    alive = is_alive(writer)
-    if alive is None:
-        alive = time.time() - file.stat().st_mtime < 3 * writer.heartbeat + 30
-    totals, damaged = RankTotals(info), 0
-    for line in lines:
-        try:
-            if line is None:
-                damaged += 1
-            elif event := record_format.decode(line):
-                totals.add(event)
-        except _DAMAGE:
-            damaged += 1
-    if totals.status == "running" and not alive:
-        totals.status = "killed"
-    return totals, damaged
+def _resumed_runs(folder: Path, run: RankTotals) -> list[RankTotals]:
+    """The earlier runs of its name beside it, back to the one that began at step 1. The oldest comes first."""
+    assert run.plan
+    kept_through, chain = run.plan.first_step - 1, list[RankTotals]()
+    heads = {other: _head(other) for other in _run_folders(folder.parent, 1)} if kept_through else {}
+    alike = {
+        o: h.info.started for o, h in heads.items() if h and (h.info.name, h.info.kind) == (run.info.name, "train")
+    }
+    for other in sorted(alike, key=alike.__getitem__, reverse=True):
+        if kept_through and alike[other] < run.info.started and (head := _head(other, kept_through)):
+            with contextlib.suppress(RecordError):
+                chain.insert(0, totals := head.catch_up())
+                kept_through = min(kept_through, totals.plan.first_step - 1 if totals.plan else kept_through)
+    return chain

@@ -9,7 +9,10 @@ from observatory.core.events import Event
 from observatory.core.metrics import Point
 from observatory.core.text import describe
 
-OnFailure = Callable[[str], None]
+
+class OnFailure(Protocol):
+    def __call__(self, reason: str, dropped: int = 0, /) -> None:
+        """`dropped` counts the events or spans that are lost for good."""
 
 
 class Sink(Protocol):
@@ -53,7 +56,7 @@ class Detached:
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         if len(self._batches) == self._batches.maxlen:
-            self._on_failure("it has fallen behind, and the oldest data is dropped")
+            self._on_failure("it has fallen behind, and the oldest data is dropped", len(self._batches[0][0]))
         self._batches.append((events, points))
 
     def close(self) -> None:

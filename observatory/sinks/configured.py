@@ -23,7 +23,7 @@ def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> di
         wanted["the Prometheus text file"] = lambda failed: _load("prometheus").textfile(info, path, failed)
     if url := settings.pushgateway_url:
         wanted["the Pushgateway"] = lambda failed: _load("prometheus").pushgateway(info, url, failed)
-    if settings.tracer_provider or wants_otlp("TRACES"):
+    if is_detailed(info, settings) and (settings.tracer_provider or wants_otlp("TRACES")):
         wanted[SPANS] = lambda failed: _spans(info, settings, failed)
     if settings.meter_provider or wants_otlp("METRICS"):
         wanted[METRICS] = lambda failed: _load("otel_metrics").OtelMetricSink(
@@ -36,6 +36,10 @@ def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> di
     return wanted
 
 
+def is_detailed(info: RunInfo, settings: Settings) -> bool:
+    return info.rank % settings.rank_stride == 0
+
+
 def destination(exporter: str) -> str:
     """Spans and metrics go to one collector, and its failure is one finding."""
     return "OpenTelemetry" if exporter in (SPANS, METRICS) else exporter
@@ -44,7 +48,7 @@ def destination(exporter: str) -> str:
 def _spans(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
     owned = settings.tracer_provider is None
     provider = _load("otlp").tracer_provider(info, failed) if owned else settings.tracer_provider
-    sink: Sink = _load("otel_spans").OtelSpanSink(info, provider, owned, settings.traces_per_second)
+    sink: Sink = _load("otel_spans").OtelSpanSink(info, provider, owned)
     return sink if owned else Detached(sink, failed)
 
 

@@ -3,9 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opentelemetry import trace
+from opentelemetry.context import Context
+
 from observatory.core.events import Event, RunInfo
 from observatory.core.metrics import BUCKETS, Metric, Point
 from observatory.core.version import VERSION
+from observatory.sinks.otel_spans import root_span_id
+
+_NO_TRACE = Context()
+
+
+def _root_of(trace_id: int) -> Context:
+    """Recorded in this context, an observation gets the trace as its exemplar."""
+    root = trace.SpanContext(trace_id, root_span_id(trace_id), False, trace.TraceFlags(trace.TraceFlags.SAMPLED))
+    return trace.set_span_in_context(trace.NonRecordingSpan(root), _NO_TRACE)
 
 
 class OtelMetricSink:
@@ -13,13 +25,14 @@ class OtelMetricSink:
         self._provider, self._owned = provider, owned
         self._meter = provider.get_meter("observatory", VERSION)
         self._common = {"run": info.name, "rank": str(info.rank)}
-        self._recorders: dict[Metric, Callable[[float, dict[str, str]], None]] = {}
+        self._recorders: dict[Metric, Callable[[float, dict[str, str], Context], None]] = {}
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
-        for metric, labels, value in points:
+        for metric, labels, value, trace_id in points:
             if metric not in self._recorders:
                 self._recorders[metric] = self._recorder(metric)
-            self._recorders[metric](value, self._common | dict(zip(metric.labels, labels, strict=True)))
+            attributes = self._common | dict(zip(metric.labels, labels, strict=True))
+            self._recorders[metric](value, attributes, _NO_TRACE if trace_id is None else _root_of(trace_id))
 
     def close(self) -> None:
         if self._owned:

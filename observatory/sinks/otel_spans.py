@@ -1,4 +1,4 @@
-"""Each step, evaluation and checkpoint as a trace of its own."""
+"""Each step, evaluation, checkpoint, load, move and pipeline call as a trace of its own."""
 
 import heapq
 import itertools
@@ -10,37 +10,53 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from observatory.core.events import Event, Interval, RunEnd, RunInfo, Segment
+from observatory.core.events import (
+    DENOISING_STEP,
+    Event,
+    Interval,
+    Move,
+    PipelineCall,
+    RunEnd,
+    RunInfo,
+    Segment,
+    Traffic,
+)
 from observatory.core.findings import Finding
 from observatory.core.metrics import Point
 from observatory.core.version import VERSION
-from observatory.diagnosis.sampling import TraceSampler
 
 _ROOTS = {"step": "train.step", "evaluate": "evaluate", "predict": "predict", "save": "checkpoint"}
 _ATTRIBUTES = ("samples", "tokens", "epochs", "loss", "learning_rate", "grad_norm", "mfu")
 _MOST_SEGMENTS = 48
 _MOST_PAUSES = 16
+_MOST_CALL_SPANS = 600
+
+
+def root_span_id(trace_id: int) -> int:
+    return trace_id >> 64 or 1
 
 
 class _OwnIds(RandomIdGenerator):
     """The SDK's ids come from the global `random`: it would shift the user's draws, and repeat with their seed."""
 
+    chosen: int | None = None  # for the next root span
+
     def generate_span_id(self) -> int:
-        return secrets.randbits(64) or 1
+        return root_span_id(self.chosen) if self.chosen else secrets.randbits(64) or 1
 
     def generate_trace_id(self) -> int:
-        return secrets.randbits(128) or 1
+        return self.chosen or secrets.randbits(128) or 1
 
 
 class OtelSpanSink:
-    def __init__(self, info: RunInfo, provider: Any, owned: bool, per_second: float) -> None:
+    def __init__(self, info: RunInfo, provider: Any, owned: bool) -> None:
         self._provider, self._owned = provider, owned
         self._tracer = provider.get_tracer("observatory", VERSION)
-        if type(getattr(self._tracer, "id_generator", None)) is RandomIdGenerator:
-            self._tracer.id_generator = _OwnIds()
+        self._ids = _OwnIds()
+        if type(getattr(self._tracer, "id_generator", None)) in (RandomIdGenerator, _OwnIds):
+            self._tracer.id_generator = self._ids
         self._origin = round(info.started * 1e9)
         self._common = {"observatory.run": info.name, "observatory.run_id": info.id, "observatory.rank": info.rank}
-        self._sampler = TraceSampler(per_second)
         self._waiting: list[Finding] = []
         self._now = 0.0
 
@@ -49,10 +65,12 @@ class OtelSpanSink:
         for event in events:
             if isinstance(event, Interval):
                 self._now = event.start + event.duration
-                if event.kind in _ROOTS:
-                    findings = self._take(event.step)
-                    if event.kind != "step" or self._sampler.keeps(event, bool(findings)):
-                        self._trace(event, findings)
+                if event.kind in _ROOTS and (event.kind != "step" or event.trace_id):
+                    self._trace(event, self._take(event.step))
+            elif isinstance(event, Move) and not event.traced:
+                self._move(event)
+            elif isinstance(event, PipelineCall):
+                self._call(event)
             elif isinstance(event, RunEnd):
                 self._end(event)
 
@@ -69,8 +87,9 @@ class OtelSpanSink:
     def _trace(self, interval: Interval, findings: list[Finding]) -> None:
         values = {name: getattr(interval, name) for name in _ATTRIBUTES} | {"step": interval.step}
         values |= {f"values.{name}": value for name, value in interval.values.items()}
-        attributes = {f"observatory.{name}": value for name, value in values.items() if value is not None}
-        root = self._root(_ROOTS[interval.kind], interval.start, attributes, findings)
+        self._ids.chosen = interval.trace_id
+        root = self._root(_ROOTS[interval.kind], interval.start, _attributes(values, interval.traffic), findings)
+        self._ids.chosen = None
         parent = trace.set_span_in_context(root, Context())
         for phase, start, seconds in _phases(interval):
             self._tracer.start_span(phase, parent, start_time=self._time(start)).end(self._time(start + seconds))
@@ -83,6 +102,34 @@ class OtelSpanSink:
             span = self._tracer.start_span("gc", parent, attributes=details, start_time=self._time(pause.start))
             span.end(self._time(pause.start + pause.seconds))
         root.end(self._time(self._now))
+
+    def _move(self, move: Move) -> None:
+        start = move.began - self._origin / 1e9
+        values = {name: getattr(move, name) for name in ("what", "source", "target", "bytes", "outcome", "line")}
+        self._finish(self._root(move.kind, start, _attributes(values), []), move.outcome, start + move.seconds)
+
+    def _call(self, call: PipelineCall) -> None:
+        """What follows the last scheduler step, such as decoding, belongs to no denoising step."""
+        values = {"pipeline": call.pipeline, "steps": call.steps, "outcome": call.outcome, "step": call.step}
+        values |= {f"peak_bytes.{name}": use.peak for name, use in call.components.items()}
+        findings = self._take(1 << 62) if call.step is None else []
+        root = self._root("pipeline.call", call.start, _attributes(values, call.traffic), findings)
+        parents = [trace.set_span_in_context(root, Context())]
+        ends = [0.0]
+        for name, start, seconds in call.segments[:_MOST_CALL_SPANS]:
+            if start >= ends[-1] - 1e-9 and len(parents) > 1:
+                parents.pop()
+            span = self._tracer.start_span(name, parents[-1], start_time=self._time(start))
+            span.end(self._time(start + seconds))
+            if name == DENOISING_STEP:
+                parents.append(trace.set_span_in_context(span, Context()))
+                ends.append(start + seconds)
+        self._finish(root, call.outcome, call.start + call.seconds)
+
+    def _finish(self, root: Any, outcome: str, end: float) -> None:
+        if outcome != "ok":
+            root.set_status(trace.Status(trace.StatusCode.ERROR, outcome))
+        root.end(self._time(end))
 
     def _end(self, end: RunEnd) -> None:
         """A trace for the outcome, which also carries the findings of a step that never ended."""
@@ -103,6 +150,12 @@ class OtelSpanSink:
 
     def _time(self, seconds: float) -> int:
         return self._origin + round(seconds * 1e9)
+
+
+def _attributes(values: dict[str, Any], traffic: Sequence[Traffic] = ()) -> dict[str, Any]:
+    for way in traffic:
+        values |= {f"{way.via}.{way.direction}_bytes": way.bytes, f"{way.via}.{way.direction}_seconds": way.seconds}
+    return {f"observatory.{name}": value for name, value in values.items() if value is not None}
 
 
 def _phases(interval: Interval) -> list[Segment]:

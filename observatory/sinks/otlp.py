@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import threading
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,8 @@ from observatory.core.events import RunInfo
 from observatory.core.patching import Call
 from observatory.sinks.base import OnFailure
 from observatory.sinks.otlp_settings import Signal, protocol
+
+_QUEUE_LENGTH = 2048
 
 
 class _Complaints(logging.Filter, threading.local):
@@ -36,9 +39,33 @@ class _Complaints(logging.Filter, threading.local):
 _complaints = _Complaints()
 
 
+class _CountingProcessor(BatchSpanProcessor):
+    """The SDK drops spans from a full queue without a count, so we drop them just before it would."""
+
+    def __init__(self, exporter: Any, on_failure: OnFailure) -> None:
+        asked = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "").strip()
+        self._room, self._on_failure = int(asked) if asked.isdecimal() else _QUEUE_LENGTH, on_failure
+        self._given = self._taken = 0
+        export = exporter.export
+
+        def counting(spans: Any) -> Any:
+            self._taken += len(spans)
+            return export(spans)
+
+        exporter.export = counting
+        super().__init__(exporter, self._room)
+
+    def on_end(self, span: Any) -> None:
+        if self._given - self._taken >= self._room:
+            self._on_failure("its queue of spans is full", 1)
+        elif span.context.trace_flags.sampled:
+            self._given += 1
+            super().on_end(span)
+
+
 def tracer_provider(info: RunInfo, on_failure: OnFailure) -> TracerProvider:
     provider = TracerProvider(resource=_resource(info), shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporter("TRACES", on_failure)))
+    provider.add_span_processor(_CountingProcessor(_exporter("TRACES", on_failure), on_failure))
     return provider
 
 
@@ -87,7 +114,8 @@ def _reporting(export: Call, on_failure: OnFailure) -> Call:
         finally:
             _complaints.listening = False
         if result.name != "SUCCESS":
-            on_failure(_complaints.last)
+            # Metrics are cumulative, so the next export makes up for them.
+            on_failure(_complaints.last, len(args[0]) if isinstance(args[0], Sequence) else 0)
         return result
 
     return reporting

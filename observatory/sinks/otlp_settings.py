@@ -4,6 +4,7 @@ import os
 from typing import Literal
 
 Signal = Literal["TRACES", "METRICS"]
+SIGNALS: tuple[Signal, ...] = ("TRACES", "METRICS")
 
 
 def wants_otlp(signal: Signal) -> bool:
@@ -17,6 +18,14 @@ def wants_otlp(signal: Signal) -> bool:
 def protocol(signal: Signal) -> str:
     by_exporter = "grpc" if "otlp_proto_grpc" in _variable(f"OTEL_{signal}_EXPORTER") else "http/protobuf"
     return _otlp_variable(signal, "PROTOCOL") or by_exporter
+
+
+def endpoint(signal: Signal) -> str:
+    """Where the SDK's exporter will send."""
+    own, common = (os.environ.get(f"OTEL_EXPORTER_OTLP_{part}ENDPOINT", "").strip() for part in (f"{signal}_", ""))
+    if protocol(signal) == "grpc":
+        return own or common or "http://localhost:4317"
+    return own or f"{(common or 'http://localhost:4318').rstrip('/')}/v1/{signal.lower()}"
 
 
 def _otlp_variable(signal: Signal, name: str) -> str:

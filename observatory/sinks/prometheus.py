@@ -28,7 +28,7 @@ class _Series(Collector):
 
     def __init__(self) -> None:
         self._families = {metric: _family(metric) for metric in CATALOG}
-        self._runs: dict[tuple[str, str], dict[tuple[Metric, tuple[str, ...]], Callable[[float], None]]] = {}
+        self._runs: dict[tuple[str, str], dict[tuple[Metric, tuple[str, ...]], Callable[..., None]]] = {}
         self._lock = threading.Lock()
         self.registry = client.CollectorRegistry(auto_describe=False)
         self.registry.register(self)
@@ -45,12 +45,15 @@ class _Series(Collector):
         run = _labels(info)
         with self._lock:
             updaters = self._runs[run] = self._runs.pop(run, {})
-            for metric, labels, value in points:
+            for metric, labels, value, trace_id in points:
                 if (metric, labels) not in updaters:
                     child = self._families[metric].labels(*run, *map(_valid, labels))
                     method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[metric.type]
                     updaters[metric, labels] = getattr(child, method)
-                updaters[metric, labels](value)
+                if trace_id is None:
+                    updaters[metric, labels](value)
+                else:
+                    updaters[metric, labels](value, {"trace_id": f"{trace_id:032x}"})
 
     def collect(self) -> Iterator[client.Metric]:
         for family in self._families.values():

@@ -1,5 +1,6 @@
 """The local record: append-only JSON Lines, one file a rank."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from observatory.core.text import describe
 from observatory.sinks.base import OnFailure
 
 _MOST_UNWRITTEN = 8 << 20
+_MEMORY_EVERY = 10
 
 
 class RecordSink:
@@ -25,20 +27,39 @@ class RecordSink:
         self._unwritten = bytearray()
         self._written = 0
         self._memory: DeviceMemory | None = None
+        self._memory_step = 0
+        self._made_parent = not os.path.exists(folder.parent)
         self._flush()
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         for event in events:
             if isinstance(event, Interval):
-                if len(self._unwritten) > _MOST_UNWRITTEN:
-                    continue
-                if event.memory and event.memory == self._memory:
-                    event = replace(event, memory=None)
-                self._memory = event.memory or self._memory
-            elif len(self._unwritten) > 2 * _MOST_UNWRITTEN:
-                continue
-            self._unwritten += (record_format.encode(event) + "\n").encode()
+                event = self._without_stale_memory(event)
+            if len(self._unwritten) > _MOST_UNWRITTEN * (1 if isinstance(event, Interval) else 2):
+                self._on_failure("too much is waiting for the disk", 1)
+            else:
+                self._unwritten += (record_format.encode(event) + "\n").encode()
         self._flush()
+
+    def discard(self) -> None:
+        """For a record whose events have gone into another run's."""
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+            self._path.parent.rmdir()
+            if self._made_parent:
+                self._path.parent.parent.rmdir()
+
+    def _without_stale_memory(self, interval: Interval) -> Interval:
+        """The ups and downs of varying batches are written every few steps, and any other change at once."""
+        memory, last = interval.memory, self._memory
+        if memory is None:
+            return interval
+        if last and interval.kind == "step":
+            minor = memory._replace(allocated=last.allocated, capacity=last.capacity) == last
+            if memory == last or (minor and 0 < interval.step - self._memory_step < _MEMORY_EVERY):
+                return replace(interval, memory=None)
+        self._memory, self._memory_step = memory, interval.step
+        return interval
 
     def close(self) -> None:
         self._flush()

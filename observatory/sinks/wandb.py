@@ -29,7 +29,7 @@ class WandbSink:
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         self._alerts.extend(event for event in events if isinstance(event, Finding))
         with self._lock:
-            for metric, labels, value in points:
+            for metric, labels, value, _ in points:
                 key = "/".join(("observatory", metric.name.removeprefix("observatory_"), *labels))
                 if metric.type != "histogram":
                     self._values[key] = value + (self._values.get(key, 0) if metric.type == "counter" else 0)

@@ -15,6 +15,7 @@ from transformers import Trainer
 from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
 from observatory.core.frames import locals_of
+from observatory.core.patching import Patches
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,11 @@ def is_compiled(model: nn.Module) -> bool:
 def uses_scaler(trainer: Any) -> bool:
     scaler = trainer.accelerator.scaler
     return scaler is not None and bool(scaler.is_enabled())
+
+
+def load_to_host(patches: Patches) -> None:
+    """With several ranks Trainer reads the optimizer's file straight to its device."""
+    patches.wrap(torch, "load", lambda call, *args, **kwargs: call(*args, **kwargs | {"map_location": "cpu"}))
 
 
 def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:

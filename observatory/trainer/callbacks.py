@@ -21,6 +21,8 @@ from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.retained import EarlierRuns
 from observatory.trainer.memory.transfer import BatchTransfer
 from observatory.trainer.part import Part
+from observatory.trainer.placement.fallback import OffloadFallback
+from observatory.trainer.placement.streamed_steps import StreamedRanks, StreamedSteps
 from observatory.trainer.updates.evaluation import EvaluationLosses
 from observatory.trainer.updates.gradients import GradientGuard
 from observatory.trainer.updates.parameters import ParameterWatch
@@ -65,9 +67,19 @@ class UpdateGuardCallback(_Member):
 
 
 class MemoryGuardCallback(_Member):
-    """Reclaims memory under pressure, names leaks, and carries a run past an out-of-memory error."""
+    """Reclaims memory under pressure, names leaks, survives out-of-memory errors, and streams what does not fit."""
 
-    observatory_parts = (PressureWatch, OomRecovery, BatchTransfer, EvaluationRecovery, FatalOom, EarlierRuns)
+    observatory_parts = (
+        PressureWatch,
+        OomRecovery,
+        BatchTransfer,
+        EvaluationRecovery,
+        FatalOom,
+        EarlierRuns,
+        OffloadFallback,
+        StreamedSteps,
+        StreamedRanks,
+    )
 
 
 class GcCallback(_Member):

@@ -33,7 +33,7 @@ def before_run(parts: Iterable[type[Part]], settings: Settings) -> None:
 
 def adopt(state: object) -> None:
     if (trainer := adapter.find_trainer(state)) is not None:
-        _observe(trainer)
+        observe(trainer)
 
 
 def join_training(state: object) -> None:
@@ -42,9 +42,13 @@ def join_training(state: object) -> None:
     if trainer is None:
         logger.warning("Observatory: no Trainer is calling this callback, so it does nothing.")
     elif Session.of(trainer) is None:
-        _observe(trainer)
+        observe(trainer)
         if session := _open(trainer, "train", late=True):
-            session.begin()
+            try:
+                session.begin()
+            except BaseException as error:
+                session.close(error)
+                raise
 
 
 def join_evaluation(state: object) -> None:
@@ -52,7 +56,7 @@ def join_evaluation(state: object) -> None:
         return
     running = adapter.running_methods(trainer)
     if Session.of(trainer) is None and (kind := next((k for k in ("evaluate", "predict") if k in running), None)):
-        _observe(trainer)
+        observe(trainer)
         _open(trainer, kind, late=True)
 
 
@@ -64,7 +68,7 @@ def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
         return None
 
 
-def _observe(trainer: Any) -> None:
+def observe(trainer: Any) -> None:
     if "_observatory_base" in vars(type(trainer)):
         return
     try:
@@ -103,6 +107,8 @@ def _wrapped(base: type, kind: str) -> Call:
         if (session := _open(self, kind)) is None:
             return call(*args, **kwargs)
         try:
+            if kind == "train":
+                session.prepare()
             if kind != "train":
                 result = session.evaluate(kind, call, *args, **kwargs)
             elif _RESUME in kwargs:

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from observatory.core.events import DeviceMemory, Interval
 from observatory.probes.scalars import Scalars
-from observatory.runtime import Run
+from observatory.runtime.run import Run
 
 LOSS_PREFIX = "loss:"
 
@@ -27,6 +28,7 @@ class Meter:
         self._last_done = global_step
         self._updated: Interval | None = None
         self._after_step = False
+        run.last_interval, run.step = self.close, lambda: self.step or None
 
     def begin_at(self, global_step: int) -> None:
         self._last_done, self.step = global_step, global_step + 1
@@ -68,6 +70,9 @@ class Meter:
         self.join_interval(kind, phase)
         try:
             yield
+        except BaseException:
+            self._timeline.note_failure()
+            raise
         finally:
             self._close_aside(previous)
 
@@ -75,19 +80,15 @@ class Meter:
         self.aside, self.aside_scalars = Interval(kind, self._last_done), Scalars()
         self._timeline.enter(phase)
 
-    def read_memory(self) -> DeviceMemory | None:
-        allocator = self._run.allocator
-        return self._run.probe("The device memory probe", allocator.read) if allocator else None
-
     def close(self) -> None:
         self._close_aside("other")
         self.close_step()
-        self._cut_between(self.read_memory())
+        self._cut_between(self._run.read_memory())
         self.scalars, self.grad_norm = Scalars(), None
 
     def _close_aside(self, next_phase: str) -> None:
         if aside := self.aside:
-            self.aside, aside.memory = None, self.read_memory()
+            self.aside, aside.memory = None, self._run.read_memory()
             self._run.emit(self._timeline.cut(aside, self.aside_scalars, functools.partial(_fill, None)))
             self._timeline.enter(next_phase)
 
@@ -99,7 +100,9 @@ def _fill(seconds_per_token: float | None, interval: Interval, sums: dict[str, f
     interval.loss, interval.grad_norm = sums.get("loss"), sums.get("grad_norm")
     interval.learning_rate = sums.get("learning_rate")
     interval.skipped = bool(sums.get("skipped"))
-    for name in ("samples", "tokens"):
+    if sums.get("positions", 0) > sums.get("tokens", math.inf):
+        sums["padding"] = sums["positions"] - sums["tokens"]
+    for name in ("samples", "tokens", "padding"):
         if name in sums:
             setattr(interval, name, 0 if interval.skipped else round(sums[name]))
     for name, total in sums.items():

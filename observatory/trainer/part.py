@@ -52,6 +52,9 @@ class Part:
     def attach(self) -> None:
         """The call has begun. For a callback added late, the loop is already set up."""
 
+    def prepare(self) -> None:
+        """train() is about to be called, and has done nothing yet. A callback added late misses this."""
+
     def choose_checkpoint(self, asked: Any) -> Any:
         """Returns what train() gets as `resume_from_checkpoint`."""
         return asked

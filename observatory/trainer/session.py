@@ -19,7 +19,9 @@ from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.identity import start_run
 from observatory.trainer.meter import Meter
 from observatory.trainer.part import Part
+from observatory.trainer.placement.table import PlacementTable
 from observatory.trainer.telemetry import Telemetry
+from observatory.trainer.waiting import Waiting
 
 P = TypeVar("P", bound=Part)
 _sessions: dict[int, "Session"] = {}
@@ -39,7 +41,7 @@ def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
     """Each part once, with the settings of the first callback that asks for it."""
     wanted: dict[type[Part], Settings] = {}
     for member in _members(trainer):
-        for part in (Bookkeeper, Telemetry, *member.observatory_parts):
+        for part in (Bookkeeper, Telemetry, Waiting, PlacementTable, *member.observatory_parts):
             wanted.setdefault(part, member.settings)
     return wanted
 
@@ -104,6 +106,9 @@ class Session:
 
     def part(self, kind: type[P]) -> P | None:
         return next((part for part in self._parts if isinstance(part, kind)), None)
+
+    def prepare(self) -> None:
+        self._tell("prepare")
 
     def choose_checkpoint(self, asked: Any) -> Any:
         for part in list(self._parts):
@@ -185,7 +190,6 @@ class Session:
             self._parts.clear()
             self._listeners.clear()
             self.loop = self._buffers = None
-            self.meter.close()
             self.run.close(error, self.ledger.epochs if self.began else None)
 
     def _tell(self, event: str, *args: object) -> None:
@@ -245,7 +249,7 @@ class Session:
 
     def _on_step_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._at_boundary = False
-        self.meter.memory = self.meter.read_memory()
+        self.meter.memory = self.run.read_memory()
         self._tell("step_end")
         return call(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Hooks the calls that make up a step, to time them and to count what passes through."""
 
 import functools
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -73,6 +74,9 @@ class Telemetry(Part):
         previous = self._timeline.enter(phase)
         try:
             return call(*args, **kwargs)
+        except BaseException:
+            self._timeline.note_failure()
+            raise
         finally:
             self._timeline.enter(previous)
 
@@ -90,6 +94,9 @@ class Telemetry(Part):
         self._timeline.enter("forward")
         try:
             loss = call(model, inputs, *args, **kwargs)
+        except BaseException:
+            self._timeline.note_failure()
+            raise
         finally:
             self._timeline.enter("other")
             if handle:
@@ -108,8 +115,9 @@ class Telemetry(Part):
 
     def _count(self, inputs: object, scalars: Scalars) -> None:
         scalars.add("samples", batches.samples_of(inputs, self._main_input))
-        for count in batches.tokens_of(inputs, self._pad_id):
-            scalars.add("tokens", count)
+        for tokens, positions in batches.tokens_of(inputs, self._pad_id):
+            scalars.add("tokens", tokens)
+            scalars.add("positions", positions)
 
     def _add_losses(self, loss: object) -> None:
         scalars, losses, self._losses = self._meter.scalars, self._losses, {}
@@ -137,6 +145,7 @@ class Telemetry(Part):
             return call(*args, **kwargs)
 
     def _prediction_step(self, call: Call, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._timeline.progressed = perf_counter()
         self._probe("Counting samples and tokens", self._count, inputs, self._meter.aside_scalars)
         return call(model, inputs, *args, **kwargs)
 

@@ -149,6 +149,7 @@ def test_nvml_is_read_by_uuid_in_base_units(nvml_stub, tmp_path):
         "power_watts": 312.5,
         "energy_joules": 2.5,
         "temperature_celsius": 71,
+        "clock_ratio": 0.9,
         "throttled": ["power"],
     }
     assert 'observatory_gpu_throttled{rank="0",reason="power",run="r"} 1.0' in (tmp_path / "m.prom").read_text()

@@ -63,7 +63,7 @@ def test_reclaiming_backs_off_when_it_frees_nothing():
     held = hold(93 * MIB)
     trained(llama(1, 16), text(8, 8), max_steps=100)
     assert (full_collections(), len(held)) == (4, 20)
-    assert [found["code"] for found in report()["findings"]] == ["memory-pressure"]
+    assert [found["code"] for found in report()["findings"] if "memory" in found["code"]] == ["memory-pressure"]
 
 
 @pytest.mark.parametrize("per_step", [MIB // 4, MIB // 50])

@@ -31,7 +31,7 @@ from tests.support.toys import (
 
 DEVICE = "npu"
 PLAN = {"batch": 8, "accumulate": 2, "max_steps": 3, "optim": "adamw_torch_fused"}
-RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "split"}
+RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "offload-weights", "split"}
 
 
 def decoder():
@@ -302,7 +302,7 @@ def test_a_batch_that_does_not_fit_beside_its_window_waits_on_the_host():
 
 
 def test_a_hopeless_case_raises_the_error_users_catch_and_shows_what_holds_the_memory():
-    built = trainer(heavy(), text(8), **PLAN)
+    built = trainer(heavy(), text(8), ours={"disable": "offload-weights"}, **PLAN)
     size = sum(weight.nbytes for weight in built.model.parameters())
     simdev.reset(1.5 * size)
     with pytest.raises(torch.OutOfMemoryError) as raised:

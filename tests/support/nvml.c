@@ -1,5 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, so that the real bindings run without a driver.
-   NVML_STUB names a function that is unsupported, "lost" makes every field fail, and "driver" the start. */
+   NVML_STUB names a function that is unsupported, "lost" makes every field fail, and "driver" the start.
+   "hot" is a GPU under thermal throttling. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,8 +47,18 @@ int nvmlDeviceGetTemperature(void *device, unsigned sensor, unsigned *celsius) {
     return status("temperature");
 }
 
+int nvmlDeviceGetClockInfo(void *device, unsigned clock, unsigned *megahertz) {
+    *megahertz = asked("hot") ? 800 : 1800;
+    return status("clock");
+}
+
+int nvmlDeviceGetMaxClockInfo(void *device, unsigned clock, unsigned *megahertz) {
+    *megahertz = 2000;
+    return status("clock");
+}
+
 /* Only the older name, as on drivers before 535. The bits are "idle" and "software power cap". */
 int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, unsigned long long *reasons) {
-    *reasons = 0x1 | 0x4;
+    *reasons = asked("hot") ? 0x20 : 0x1 | 0x4;
     return status("throttle");
 }

@@ -61,7 +61,7 @@ def test_an_exception_is_recorded_and_reaches_the_user(late):
         built.train()
     summary = report()
     assert (summary["status"], summary["steps"], patched(built)) == ("failed", 5, [])
-    assert summary["verdict"].startswith("Failed after step 5 (KeyError at test_lifecycle.py:")
+    assert summary["verdict"].startswith("Failed after step 5, in the phase forward (KeyError at test_lifecycle.py:")
     assert "private" not in str(summary)
 
 
@@ -93,7 +93,8 @@ def test_a_live_run_is_running_and_then_killed():
     assert report()["status"] == "running"
     process.kill()
     process.join()
-    assert (report()["status"], report()["verdict"]) == ("killed", "Killed after step 7.")
+    assert (report()["status"], report()["death"]["cause"]) == ("killed", "unknown")
+    assert report()["verdict"].startswith("Killed after step 7 (by SIGKILL")
 
 
 @pytest.mark.parametrize("duplicate", [lambda built: pickle.loads(pickle.dumps(built)), copy.deepcopy])

@@ -169,7 +169,7 @@ def test_evaluations_and_checkpoints_are_counted_apart_from_the_steps():
     summary = report()
     assert [summary[key] for key in ("steps", "samples", "evaluations", "checkpoints")] == [4, 8, 2, 2]
     assert summary["evaluation"]["eval_b_loss"] == pytest.approx(logged(built, "eval_b_loss")[-1])
-    assert [(line["evaluate"], line["samples"]) for line in recorded("evaluate")] == [(2, 10), (4, 10)]
+    assert [(line["evaluate"], line["rows"]) for line in recorded("evaluate")] == [(2, 10), (4, 10)]
 
 
 @pytest.mark.parametrize("kind", ["evaluate", "predict"])

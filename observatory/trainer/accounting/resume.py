@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from observatory.accounting.ledger import Position
-from observatory.core.patching import Call
+from observatory.core.patching import Call, Patches
 from observatory.remedies.random_state import RandomState
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
@@ -17,6 +17,13 @@ from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.part import Part
 
 _SWITCH = "resume"
+
+
+def _load_on_cpu_ranks(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Some releases ask for the device "cpu:0", which torch.load refuses."""
+    with Patches() as patches:
+        adapter.load_to_host(patches)
+        return call(*args, **kwargs)
 
 
 class ExactResume(Part):
@@ -33,6 +40,8 @@ class ExactResume(Part):
         self.patches.wrap(self.trainer, "_inner_training_loop", self._inner_training_loop)
         self.patches.wrap(self.trainer, "_load_callback_state", self._state_loaded)
         self.patches.wrap(self.trainer, "_load_rng_state", self._load_rng_state, takes=1)
+        if self.trainer.args.device.type == "cpu" and self.settings.allows(_SWITCH):
+            self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", _load_on_cpu_ranks)
         if self.session.late and (loop := adapter.loop_of(self.trainer)) and loop.resume_from_checkpoint:
             self._work_out(loop)
             steps = self.session.part(StepAccounting)

@@ -16,7 +16,9 @@ from observatory.probes.batches import rows_of
 from observatory.remedies import splitting
 from observatory.remedies.random_state import RandomState
 from observatory.remedies.rung import Failure
-from observatory.trainer import adapter, ranks
+from observatory.runtime import ranks
+from observatory.trainer import adapter
+from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart
 from observatory.trainer.memory.split import NO_WEIGHING, find_weighing
 
@@ -87,7 +89,9 @@ class EvaluationRecovery(MemoryPart):
                     if not is_oom(error):
                         raise
                     failure = self.failure_of(error, "evaluate")
-                    if not self.session.guarded(self, self._prepare_retry, inputs, predict, first is None, collectives):
+                    if not self.session.guarded(
+                        self, self._prepare_retry, inputs, predict, failure, first is None, collectives
+                    ):
                         raise
                     first = first or failure
                 random.restore()
@@ -95,7 +99,7 @@ class EvaluationRecovery(MemoryPart):
             self._report(first)
         return result
 
-    def _prepare_retry(self, batch: Any, predict: Call, first: bool, collectives: int) -> bool:
+    def _prepare_retry(self, batch: Any, predict: Call, failure: Failure, first: bool, collectives: int) -> bool:
         counted_once = (
             hasattr(self.trainer, "_get_num_items_in_batch") and self.trainer.args.average_tokens_across_devices
         )
@@ -106,7 +110,8 @@ class EvaluationRecovery(MemoryPart):
             return False
         self._move_piles()
         self.reclaim()
-        if first:
+        recovery = self.session.part(OomRecovery)
+        if first or (recovery and recovery.streaming and recovery.streaming.make_room(failure)):
             return True
         self.obstacle = splitting.obstacle(batch) if self.settings.allows("split") else "the settings forbid splitting"
         if not self.obstacle and self._parts >= (rows_of(batch) or 1):

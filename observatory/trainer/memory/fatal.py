@@ -15,7 +15,8 @@ from observatory.core.text import describe, size
 from observatory.remedies.optimizer_state import tensors_of
 from observatory.remedies.random_state import RandomState
 from observatory.remedies.rung import Failure
-from observatory.trainer import adapter, ranks
+from observatory.runtime import ranks
+from observatory.trainer import adapter
 from observatory.trainer.memory.evaluation import EvaluationRecovery
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, noted_failure

@@ -59,7 +59,7 @@ class PressureWatch(MemoryPart):
             self._checkpoint_due, self.trainer.control.should_save = False, True
 
     def boundary(self) -> None:
-        if memory := self.session.meter.read_memory():
+        if memory := self.session.run.read_memory():
             self._ooms = memory.ooms
             if memory.capacity:
                 self._check(

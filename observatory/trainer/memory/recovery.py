@@ -18,12 +18,15 @@ from observatory.remedies.ladder import Ladder
 from observatory.remedies.paged_optimizer import PagedOptimizer, is_paged_out, load_on_host
 from observatory.remedies.reclaim import Reclaimed
 from observatory.remedies.rung import Failure, Rung
+from observatory.remedies.streamed_weights import STREAMED, StreamedWeights
+from observatory.remedies.streaming import Streamer
 from observatory.trainer import adapter
 from observatory.trainer.memory.scene import MemoryPart
 from observatory.trainer.memory.slowdown import Slowdown
 from observatory.trainer.memory.split import Split
 from observatory.trainer.memory.updates import Update
 from observatory.trainer.memory.window import Window
+from observatory.trainer.placement import plan
 
 # An error this soon after the last shows that reclaiming alone does not last.
 _RECURRENCE = 10
@@ -37,6 +40,7 @@ class OomRecovery(MemoryPart):
         self.obstacle: str | None = "training had not begun"
         self.update: Update | None = None
         self.window: Window | None = None
+        self.streaming: StreamedWeights | None = None
         self.ladder = Ladder([])
         self._repeats = Repeats()
         self._freed = Reclaimed(0, 0, 0)
@@ -56,14 +60,20 @@ class OomRecovery(MemoryPart):
             return
         optimizer = adapter.torch_optimizer(trainer)
         self.window = window = Window(self.session, self.loop_patches)
-        self._paging = PagedOptimizer(self.gauges, optimizer)
+        self._paging = PagedOptimizer(self.gauges, optimizer, trainer.args.device)
+        self.streaming = StreamedWeights(self.gauges, trainer.model, trainer.args.device, self._bars_streaming)
         self._split = Split(self.gauges, lambda: self.trainer, window.newest)
         self.update, self._slowdown = Update(optimizer, self._paging), Slowdown(self)
         self.ladder = self._build_ladder()
         self._last_failure_step: int | None = None
         self._disturbed, self._room, self._started = False, self.room(), perf_counter()
-        if is_paged_out(optimizer):
-            self._climbed(self._paging, Failure("optimizer", False, None, None))
+        streams = self.streaming.streamer is not None
+        # They are lifted only once there is room for all of it.
+        whole = Failure("optimizer", False, 4 * self.streaming.resting_bytes() if streams else None, None)
+        if is_paged_out(optimizer) or (streams and self._paging.is_possible):
+            self._climbed(self._paging, whole)
+        if streams:
+            self._climbed(self.streaming, whole)
         wrap = self.loop_patches.wrap
         self.loop_patches.on_undo(self._paging.leave)
         if trainer.accelerator.scaler is None:
@@ -81,16 +91,25 @@ class OomRecovery(MemoryPart):
             return "with sharded weights, as under FSDP, one rank cannot redo a step alone"
         if trainer.args.n_gpu > 1:
             return "a replay has not been shown to be safe under nn.DataParallel"
-        if trainer.args.world_size > 1 and ddp.find_wrapper(trainer.model_wrapped) is None:
+        if trainer.args.world_size > 1 and not (ddp.find_wrapper(trainer.model_wrapped) or Streamer.of(trainer.model)):
             return "the ranks are joined by something other than DDP"
         return None
 
+    def _bars_streaming(self) -> str | None:
+        if self.trainer.args.world_size > 1:
+            return "under DDP it can only be chosen before the run begins"
+        if not self._paging.engaged:
+            return "the optimizer's state is not on the host, so that its step would not be paged"
+        return plan.obstacle(self.trainer, self.trainer.model)
+
     def _build_ladder(self) -> Ladder:
         model = self.trainer.model
+        assert self.streaming
         rungs: list[Rung] = [
             Checkpointing(self.gauges, model, self.session.buffers),
             HostActivations(self.gauges, model),
             self._paging,
+            self.streaming,
             self._split,
         ]
         barred = {rung.switch: "the settings forbid it" for rung in rungs if not self.settings.allows(rung.switch)}
@@ -116,15 +135,19 @@ class OomRecovery(MemoryPart):
         self.window.clear()
         if not disturbed and self._started:
             self._slowdown.costs.clean_step(perf_counter() - self._started)
-        self._slowdown.after_step()
         memory = self.session.meter.memory
+        if self.streaming and self.streaming.streamer and memory and memory.capacity:
+            self.streaming.settle(memory.capacity)
+            memory = self.session.run.read_memory()
+        self._slowdown.after_step()
         if memory and memory.capacity is not None:
             self._room = memory.capacity - memory.allocated
         elif self.ladder.engaged:
             self._room = self.host_room()
         # Under DDP a wrong guess can end the job, so smaller batches alone are no reason to step down.
         elements = 1 << 62 if self.window.is_distributed else elements
-        if not disturbed and (lifted := self.ladder.after_clean_step(self._room, elements)):
+        is_bound = self.window.is_distributed and self.streaming in self.ladder.engaged[-1:]
+        if not (disturbed or is_bound) and (lifted := self.ladder.after_clean_step(self._room, elements)):
             self._slowdown.costs.changed()
             self.say(
                 "remedy-lifted", "There is room again.", f"Stepped down from {lifted.label}.", remedy=lifted.switch
@@ -136,6 +159,8 @@ class OomRecovery(MemoryPart):
 
     def prevent(self, failure: Failure) -> Rung | None:
         """Climbs a rung that needs no batch to decide on, outside a micro-batch."""
+        if self.streaming and self.streaming.make_room(failure):
+            return self.streaming
         rung = next(
             (r for r in self.ladder.rungs if r.exact and failure.phase in r.helps_in and not r.obstacle(failure)), None
         )
@@ -217,7 +242,7 @@ class OomRecovery(MemoryPart):
             if not is_oom(error) or adapter.is_sharded(self.trainer):
                 raise
             failure = self.failure_of(error, "optimizer")
-            if PagedOptimizer(self.gauges, optimizer).obstacle(failure):
+            if PagedOptimizer(self.gauges, optimizer, self.trainer.args.device).obstacle(failure):
                 raise
         with Patches() as patches:
             patches.wrap(optimizer, "load_state_dict", functools.partial(load_on_host, optimizer))
@@ -263,6 +288,9 @@ class OomRecovery(MemoryPart):
         freed, step, last = self.reclaim(), self.session.step or 0, self._last_failure_step
         self._last_failure_step = step
         recurs = last is not None and step - last <= _RECURRENCE and freed.garbage < (failure.requested or 1)
+        if self.streaming and (recurs or None in tried) and self.streaming.make_room(failure):
+            self.reclaim()
+            return True
         rung = None
         if recurs or None in tried:
             rung = self.ladder.climb(failure, self.room())
@@ -285,6 +313,8 @@ class OomRecovery(MemoryPart):
         if not exact:
             cause = "A split batch rounds otherwise and draws other dropout masks" if self._split in rungs else None
             effect = f"This is inexact: {(cause or 'a buffer that the model changes could not be restored').lower()}."
+        if self.streaming in tried:
+            self.say("offload-fallback", self.what_happened(first), f"{STREAMED} {effect}", streamed=True, exact=exact)
         self.say(
             "oom-recovered",
             self.what_happened(first),

@@ -26,7 +26,11 @@ class MemoryPart(Part):
         allocator = self.session.run.allocator
         memory = allocator.read(fresh=True) if allocator else None
         gradients = (getattr(w.grad, "_local_tensor", w.grad) for w in self.trainer.model.parameters())
-        held = sum(gradient.nbytes for gradient in gradients if gradient is not None and not gradient.is_sparse)
+        held = sum(
+            gradient.nbytes
+            for gradient in gradients
+            if gradient is not None and not gradient.is_sparse and gradient.is_cpu == (memory is None)
+        )
         failure = Failure(phase, is_host_oom(error) or memory is None, requested_bytes(error), memory, elements, held)
         traceback.clear_frames(error.__traceback__)
         vars(error)[_NOTE] = failure

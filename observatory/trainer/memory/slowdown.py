@@ -1,7 +1,7 @@
 """Reports what remedies cost, and stops a run that they have made too slow."""
 
 from observatory.core.text import duration, size
-from observatory.trainer import ranks
+from observatory.runtime import ranks
 from observatory.trainer.memory.costs import Cost, Costs
 from observatory.trainer.memory.scene import MemoryPart, smaller_batch
 

@@ -11,7 +11,7 @@ from observatory.core.findings import Repeats
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
 from observatory.remedies.rung import Failure
-from observatory.trainer import ranks
+from observatory.runtime import ranks
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart
 

@@ -13,7 +13,8 @@ from observatory.probes.batches import elements_of
 from observatory.remedies import ddp
 from observatory.remedies.random_state import RandomState
 from observatory.remedies.rung import Rung
-from observatory.trainer import adapter, ranks
+from observatory.runtime import ranks
+from observatory.trainer import adapter
 from observatory.trainer.memory.split import Split
 
 if TYPE_CHECKING:
@@ -40,7 +41,9 @@ class Window:
         self.phase = "forward"
         self.buffers_restored = True
         wrapper = ddp.find_wrapper(session.trainer.model_wrapped)
-        self._redo = wrapper and ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
+        self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
+        if wrapper:
+            self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
         patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
 

@@ -120,7 +120,9 @@ class GradientGuard(Part):
         if not gradients:
             return None
         norms = torch._foreach_norm(gradients, 2, dtype=None if gradients[0].dtype == torch.float64 else torch.float32)
-        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack([part.to(norms[0].device) for part in norms]))
+        norm: torch.Tensor = torch.linalg.vector_norm(
+            torch.stack([part.to(self.trainer.args.device) for part in norms])
+        )
         if meter.grad_norm is None and not self._scaled:
             meter.grad_norm = norm
         return norm

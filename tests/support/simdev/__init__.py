@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 from torch.utils import cpp_extension
 
+from tests.support.simdev.collectives import ThroughTheHost
+
 HERE = Path(__file__).parent
 NAME = "npu"  # the one name that every supported transformers and accelerate accepts
 
@@ -27,6 +29,7 @@ def install():
     cpp_extension.load("simdev", [source], extra_cflags=["-O1"], build_directory=str(build), is_python_module=False)
     torch._register_device_module(NAME, importlib.import_module(".backend", __name__))
     torch.utils.generate_methods_for_privateuse1_backend()
+    torch.distributed.Backend.register_backend("hccl", ThroughTheHost, devices=[NAME])
     sys.path.append(str(HERE / "vendor"))  # a stand-in torch_npu package, which is what they look for
     return torch.device(NAME, 0)
 

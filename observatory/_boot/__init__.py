@@ -1,0 +1,1 @@
+"""What `observatory run` puts on PYTHONPATH."""

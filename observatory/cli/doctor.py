@@ -1,0 +1,140 @@
+"""`observatory doctor`: versions, devices, limits, exporters, and the known faults of the installed releases."""
+
+import os
+import platform
+import socket
+import tempfile
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from packaging.specifiers import SpecifierSet
+
+from observatory.core.settings import Settings
+from observatory.core.text import describe, printable, size
+from observatory.core.version import VERSION
+from observatory.probes.host import HostProbe
+from observatory.sinks import otlp_settings
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "diffusers", "peft", "wandb", "opentelemetry-sdk")
+_WAIT = 3.0
+
+
+class Fault(NamedTuple):
+    library: str
+    releases: str
+    code: str
+    text: str
+
+
+FAULTS = (
+    Fault("transformers", "<4.52", "steps-miscounted", "An epoch's steps are rounded down, so a run stops early."),
+    Fault("transformers", "<4.52", "last-window-dropped", "The last batches of an epoch can be left out."),
+    Fault("transformers", "==4.56.*", "resume-misplaced", "A resume can drop the last update, or shuffle otherwise."),
+    Fault("transformers", "", "resume-misplaced", "A resume with another batch size loses or repeats rows."),
+    Fault("transformers", "", "gradient-inflated", "A forward(**kwargs) with a mean loss inflates the gradient."),
+    Fault("transformers", "", "nonfinite-loss", "A NaN loss is hidden from the logs, and its update is applied."),
+    Fault("transformers", ">=4.50", "warmup-failed", "A load dies if the allocator warmup's one block is refused."),
+    Fault("transformers", "<5", "offload-fallback", "Trainer() raises on a model that device_map has offloaded."),
+    Fault("transformers", ">=5", "offload-fallback", "Layers that device_map has offloaded silently do not train."),
+    Fault("diffusers", "", "meta-execution-device", "A component on meta can become the pipeline's device."),
+    Fault("diffusers", "", "offload-files-foreign", "Another model's files in an offload folder are run silently."),
+)
+
+
+def examine() -> bool:
+    """Prints as it goes. Returns whether every configured exporter answered."""
+    settings, versions = Settings.load({}), dict(_versions())
+    _section("Versions", [f"python {platform.python_version()}", *(f"{n} {v}" for n, v in versions.items())])
+    _section("Devices", list(_devices()))
+    host = HostProbe(settings.host_memory_limit).read()
+    _section("Memory", [f"host: {size(host.used)} of {size(host.limit)} in use; the limit is from {host.source}"])
+    answers = {name: _attempt(check) for name, check in _checks(settings)}
+    _section("Exporters", [f"{name}: {problem or 'ok'}" for name, problem in answers.items()])
+    known = [
+        f for f in FAULTS if f.library in versions and SpecifierSet(f.releases).contains(versions[f.library], True)
+    ]
+    _section("Known faults of these releases, which Observatory corrects", [f"{f.code}: {f.text}" for f in known])
+    return not any(answers.values())
+
+
+def _section(title: str, lines: list[str]) -> None:
+    print(title, *(f"  {printable(line)}" for line in lines or ["none"]), sep="\n", flush=True)
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "observatory", VERSION
+    for name in _LIBRARIES:
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+
+
+def _devices() -> Iterator[str]:
+    yield f"cpu: {os.cpu_count()} cores"
+    try:
+        import torch
+
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        for index in range(torch.accelerator.device_count() if accelerator else 0):
+            properties = getattr(torch.get_device_module(accelerator), "get_device_properties", None)
+            found = properties and properties(index)
+            yield f"{accelerator}:{index}" + (f": {found.name}, {size(found.total_memory)}" if found else "")
+    except Exception as error:
+        yield f"torch cannot list its devices: {describe(error)}"
+
+
+def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], object]]]:
+    if folder := settings.dir:
+        yield f"record in {folder}", lambda: _writable(folder)
+    if port := settings.prometheus_port:
+        family = socket.AF_INET6 if ":" in settings.prometheus_host else socket.AF_INET
+        address = (settings.prometheus_host, port)
+        yield f"Prometheus endpoint on port {port}", lambda: socket.create_server(address, family=family).close()
+    if file := settings.prometheus_textfile:
+        yield f"Prometheus text file {file}", lambda: _writable(file if file.is_dir() else file.parent)
+    if gateway := settings.pushgateway_url:
+        yield f"Pushgateway at {_without_login(gateway)}", lambda: _answers(f"{_without_login(gateway)}/-/ready")
+    for signal in otlp_settings.SIGNALS:
+        if otlp_settings.wants_otlp(signal):
+            url, is_grpc = _without_login(otlp_settings.endpoint(signal)), otlp_settings.protocol(signal) == "grpc"
+            yield f"OTLP {signal.lower()} at {url}", lambda u=url, g=is_grpc: _connects(u) if g else _answers(u, b"")  # type: ignore[misc]
+    if settings.wandb:
+        yield "wandb installed", lambda: metadata.version("wandb")
+
+
+def _attempt(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except (OSError, ValueError, metadata.PackageNotFoundError) as error:
+        return f"FAILS, {describe(error)}"
+    return None
+
+
+def _without_login(url: str) -> str:
+    parts = urlsplit(url if "://" in url else f"http://{url}")
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+
+
+def _writable(folder: Path) -> None:
+    tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+
+
+def _connects(url: str) -> None:
+    parts = urlsplit(url)
+    socket.create_connection((parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)), _WAIT).close()
+
+
+def _answers(url: str, body: bytes | None = None) -> None:
+    """An empty body is an export of nothing. We send no credentials, so being asked for them is an answer."""
+    try:
+        request = urllib.request.Request(url, body, {"Content-Type": "application/x-protobuf"})
+        urllib.request.urlopen(request, timeout=_WAIT).close()
+    except urllib.error.HTTPError as error:
+        if error.code not in (401, 403):
+            raise

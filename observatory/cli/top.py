@@ -1,0 +1,61 @@
+"""Follows a live run in the terminal."""
+
+import time
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from observatory.core.text import duration, printable
+from observatory.diagnosis.summary import Summary
+from observatory.diagnosis.totals import RankTotals
+from observatory.report.facts import facts
+from observatory.report.reader import Record
+from observatory.report.terminal import render_finding
+
+_RECENT = 10
+_FINDINGS = 3
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def follow(folder: Path, interval: float, once: bool) -> None:
+    """Until the run ends. Into a pipe it prints one frame after another."""
+    record, console = Record(folder), Console()
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while True:
+            summary = record.summary()
+            frame = _frame(summary, record.ranks[0], console.encoding)
+            if once or summary["status"] != "running":
+                break
+            if console.is_terminal:
+                live.update(frame, refresh=True)
+            else:
+                console.print(frame, "")
+            time.sleep(interval)
+        live.update("")
+    console.print(frame)
+
+
+def _frame(summary: Summary, rank: RankTotals, encoding: str) -> RenderableType:
+    def text(line: str, style: str = "") -> Text:
+        return Text(line.encode(encoding, "backslashreplace").decode(encoding), style)
+
+    is_healthy = summary["verdict"].endswith("healthy.")
+    parts: list[RenderableType] = [text(printable(summary["verdict"]), "bold green" if is_healthy else "bold yellow")]
+    step, last, stretches = summary["global_step"], summary["planned_steps"], rank.history.stretches
+    if step and last:
+        recent = stretches[1:][-_RECENT:] or stretches
+        pace = sum(sum(s.seconds.values()) for s in recent) / sum(s.steps for s in recent)
+        left = f", {duration(max(last - step, 0) * pace)} left" if summary["status"] == "running" else ""
+        parts += [
+            ProgressBar(last, step, width=60),
+            text(f"\nstep {step:,} of {last:,}, {duration(pace)} a step{left}"),
+        ]
+    if len(stretches) > 2 and encoding.startswith("utf"):
+        paces = [sum(s.seconds.values()) / s.steps for s in stretches[1:][-60:]]
+        parts.append(text("pace    " + "".join(_BARS[int(7 * pace / (max(paces) or 1))] for pace in paces)))
+    parts += [text(f"{label:<8}{printable(value)}") for label, value in facts(summary)]
+    parts += [text("\n" + render_finding(found, len(summary["ranks"]))) for found in summary["findings"][-_FINDINGS:]]
+    return Group(*parts)

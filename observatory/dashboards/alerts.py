@@ -1,0 +1,98 @@
+"""Prometheus alert rules. They need only the core metrics, so they hold at any `rank_stride`."""
+
+from typing import Any, NamedTuple
+
+from observatory.core import metrics as m
+from observatory.dashboards.queries import rose
+
+
+class Alert(NamedTuple):
+    name: str
+    query: str
+    lasting: str
+    severity: str
+    summary: str
+    what_to_do: str
+
+
+def _found(codes: str) -> str:
+    return f'{m.FINDINGS.name}{{code=~"{codes}"}}'
+
+
+def _runs_out(used: m.Metric, limit: m.Metric) -> str:
+    in_an_hour = f"predict_linear({used.name}[30m], 3600) > {limit.name} and {used.name} > 0.7 * {limit.name}"
+    return f"({used.name} > 0.95 * {limit.name} or ({in_an_hour})) and {m.RUNNING.name} == 1"
+
+
+_WAITING = f"rate({m.WAIT_SECONDS.name}[5m])"
+
+ALERTS = (
+    Alert(
+        "ObservatoryStalled",
+        f"max by (run) ({m.STALLED.name}) == 1",
+        "2m",
+        "critical",
+        "Run {{ $labels.run }} has stopped making steps.",
+        "`observatory report` on the run's folder shows each thread's stack. Among ranks, look for the one that is not "
+        "in a collective. If it does not move again, end the job and resume from its last checkpoint.",
+    ),
+    Alert(
+        "ObservatoryNonFiniteLoss",
+        f"max by (run) {rose(_found('nonfinite-loss|nonfinite-weights|training-diverged'), '10m')}",
+        "0m",
+        "warning",
+        "Run {{ $labels.run }} had a NaN or infinite loss.",
+        "The report says at which step, and whether the update was skipped. A single one is harmless. If they recur, "
+        "look for bad rows at that step, or resume with a lower learning_rate.",
+    ),
+    Alert(
+        "ObservatoryMemoryRunningOut",
+        f"max by (run, rank) (({_runs_out(m.HOST_USED, m.HOST_LIMIT)}) or ({_runs_out(m.ALLOCATED, m.CAPACITY)}))",
+        "5m",
+        "critical",
+        "Rank {{ $labels.rank }} of run {{ $labels.run }} is nearly out of memory, or will be within an hour.",
+        "Look for `memory-leak` in the report. The host's limit kills without an error, so make sure of a recent "
+        "checkpoint, then lower dataloader_num_workers or raise the job's limit.",
+    ),
+    Alert(
+        "ObservatoryRepeatedOom",
+        f"max by (run) (increase({_found('oom-recovered')}[30m]) >= 3 or {rose(_found('oom-fatal'), '10m')})",
+        "0m",
+        "warning",
+        "Run {{ $labels.run }} keeps running out of memory.",
+        "Each replay costs a step. The finding names a batch size and an accumulation that fit: resume with those. "
+        "Check also whether another process shares the device.",
+    ),
+    Alert(
+        "ObservatoryStraggler",
+        f"{_WAITING} < on (run) group_left () 0.25 * (quantile by (run) (0.9, {_WAITING}) > 0.2)",
+        "10m",
+        "warning",
+        "The ranks of run {{ $labels.run }} wait for rank {{ $labels.rank }}.",
+        "The report names the phase in which that rank is slow. For `data`, check its storage and CPUs. For `forward` "
+        "or `backward`, check its GPU for throttling, or take its node out of the job.",
+    ),
+    Alert(
+        "ObservatoryStepsOffPlan",
+        f"max by (run) {rose(_found('steps-off-plan|dataset-length-wrong|batch-size-restart'), '10m')}",
+        "0m",
+        "warning",
+        "Run {{ $labels.run }} does not take the steps that its arguments promise.",
+        "The report gives the planned and the real count. Correct the dataset's __len__, or set max_steps, before you "
+        "use the model: its learning-rate schedule did not fit the run.",
+    ),
+)
+
+
+def rules() -> dict[str, Any]:
+    listed = [
+        {
+            "alert": alert.name,
+            "expr": alert.query,
+            "for": alert.lasting,
+            "labels": {"severity": alert.severity},
+            "annotations": {"summary": alert.summary, "description": alert.what_to_do},
+        }
+        for alert in ALERTS
+    ]
+    return {"groups": [{"name": "observatory", "rules": listed}]}

@@ -1,0 +1,1 @@
+"""watch(), and all that knows the internals of diffusers."""

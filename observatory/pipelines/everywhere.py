@@ -1,0 +1,33 @@
+"""What install() does to diffusers: each pipeline is watched from the moment that it has components."""
+
+import weakref
+from typing import Any
+
+from observatory.core.patching import Call, Patches
+from observatory.placement import loading
+from observatory.runtime import ambient
+
+_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def hook(module: Any, patches: Patches) -> None:
+    loading.hook_loads(module.DiffusionPipeline, patches)
+    patches.wrap_class(module.DiffusionPipeline, "register_modules", _register_modules)
+    patches.on_undo(_unwatch_all)
+
+
+def _register_modules(call: Call, pipe: Any, /, **modules: Any) -> Any:
+    from observatory.pipelines.watching import watch  # not before now: it imports the module that is being hooked
+
+    result = call(pipe, **modules)
+    if pipe not in _seen and callable(pipe):
+        _seen.add(pipe)
+        ambient.observing("Watching each pipeline", watch, pipe)
+    return result
+
+
+def _unwatch_all() -> None:
+    while _seen:
+        from observatory.pipelines.watching import unwatch
+
+        unwatch(_seen.pop())

@@ -1,0 +1,156 @@
+"""Climbs a pipeline's ladder after an out-of-memory error or under pressure, and steps down when there is room."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from observatory.core.findings import Finding, Repeats, finding
+from observatory.core.oom import is_host_oom, is_oom, requested_bytes
+from observatory.core.settings import Settings
+from observatory.core.text import size
+from observatory.pipelines import components
+from observatory.pipelines.rungs import Offload, VaeSlicing, VaeTiling
+from observatory.placement import census
+from observatory.probes.allocator import AllocatorProbe
+from observatory.probes.host import HostProbe
+from observatory.remedies.ladder import Ladder
+from observatory.remedies.reclaim import Reclaimed, reclaim
+from observatory.remedies.rung import Failure, Gauges, Rung
+
+_PATIENCE = 2  # calls
+_ADVICE = "Fewer or smaller images a call, torch_dtype=torch.bfloat16, or a larger device."
+
+
+class Fallback:
+    def __init__(self, pipe: Callable[[], Any], settings: Settings, say: Callable[[Finding], None]) -> None:
+        self._pipe, self._settings, self._say = pipe, settings, say
+        self._host = HostProbe(settings.host_memory_limit)
+        self.allocator: AllocatorProbe | None = None
+        gauges = Gauges(self._used, self._host_room)
+        self.offload = Offload(gauges, pipe)
+        rungs = [VaeSlicing(gauges, pipe), self.offload]
+        self._rungs: list[Rung] = [rung for rung in rungs if settings.allows(rung.switch)]
+        if settings.vae_tiling and settings.mode == "fix" and not settings.exact:
+            self._rungs.append(VaeTiling(gauges, pipe))  # last, since it alone changes pixels
+        self.ladder = Ladder(self._rungs, _PATIENCE)
+        self._repeats = Repeats()
+        self._need: int | None = None  # of the last call, beside what was in use before it
+
+    def aim_at(self, device: torch.device) -> None:
+        if device.type != "meta" and (self.offload.mode is None or device.type != "cpu"):
+            if device != self.offload.device:
+                self.allocator = AllocatorProbe.of(device)
+            self.offload.device = device
+
+    def reset(self) -> None:
+        """Takes off every rung of ours. What was offloaded is left on the host."""
+        for rung in self.ladder.engaged:
+            if rung is not self.offload:
+                rung.lift()
+        self.offload.forget()
+        self.ladder, self._need = Ladder(self._rungs, _PATIENCE), None
+
+    def failure_of(self, error: BaseException, phase: str, rows: int = 0, elements: int = 0) -> Failure:
+        memory = self.allocator.read(fresh=True) if self.allocator else None
+        traceback.clear_frames(error.__traceback__)
+        return Failure(phase, is_host_oom(error) or memory is None, requested_bytes(error), memory, elements, rows=rows)
+
+    def reclaim(self) -> Reclaimed:
+        return reclaim(self.allocator, self._host) if self._settings.allows("reclaim") else Reclaimed(0, 0, 0)
+
+    def climb(self, failure: Failure) -> Rung | None:
+        self._need = None
+        if failure.phase != "move":
+            self.offload.note_places()
+        while True:
+            try:
+                return self.ladder.climb(failure, self._room())
+            except Exception as error:
+                if not is_oom(error):  # a mode that does not even fit at rest gives way to the next
+                    raise
+
+    def before_call(self) -> None:
+        """The last call's need, on top of what is in use now."""
+        memory = self.allocator.read(fresh=True) if self.allocator and self._need else None
+        if not (memory and memory.capacity and self._need):
+            return
+        if memory.allocated + self._need < self._settings.pressure_threshold * memory.capacity:
+            return
+        freed = self.reclaim()
+        if freed.garbage and self._repeats.speaks():
+            message = f"{size(memory.allocated)} of {size(memory.capacity)} was in use before a call."
+            self._say(
+                finding("memory-reclaimed", None, message, f"{freed}.", freed_bytes=freed.garbage, **freed.evidence())
+            )
+        need, room = self._need, self._room()
+        if need > room and self.climb(Failure("call", False, need - room, memory)):
+            self.report(f"A call needs {size(need)}, and {self.offload.device} has {size(room)} free.", climbed=True)
+
+    def after_call(self, need: int | None, elements: int, was_clean: bool) -> None:
+        self._need = need
+        before = self.offload.describe()
+        try:
+            lifted = was_clean and self.ladder.after_clean_step(self._room(), elements)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            return
+        if lifted:
+            self._need, name = None, before if lifted is self.offload else lifted.label
+            self._say(finding("remedy-lifted", None, "There is room again.", f"Stepped down from {name}.", remedy=name))
+
+    def what_happened(self, failure: Failure, component: str | None) -> str:
+        doing = "Moving the pipeline" if failure.phase == "move" else component or "The pipeline"
+        text = f"{doing} ran out of memory on {'the host' if failure.on_host else self.offload.device}"
+        if failure.memory and failure.memory.capacity and not failure.on_host:
+            text += f", with {size(failure.memory.allocated)} of {size(failure.memory.capacity)} in use"
+        return text + "."
+
+    def report(self, message: str, climbed: bool) -> None:
+        if not (climbed or self._repeats.speaks()):
+            return
+        rungs = self.ladder.engaged
+        names = [rung.describe() for rung in rungs]
+        exact, effect = all(rung.exact for rung in rungs), "The output is that of a larger device."
+        if not exact:
+            effect = "This is inexact: tiles change the pixels."
+        elif VaeSlicing.label in names:
+            effect = "Each image is decoded alone, so the output is the same but for rounding."
+        means = " and ".join(names) or "the memory that was reclaimed"
+        code = "offload-fallback" if climbed else "oom-recovered"
+        self._say(
+            finding(
+                code,
+                None,
+                message,
+                f"Went on with {means}. {effect}",
+                advice=_ADVICE,
+                remedies=names or ["reclaim"],
+                exact=exact,
+            )
+        )
+
+    def give_up(self, message: str) -> None:
+        sizes = {name: census.bytes_of(m.parameters()) for name, m in components.working(self._pipe()).items()}
+        weights = ", ".join(f"{name} {size(amount)}" for name, amount in sizes.items())
+        reasons = "; ".join(f"{switch}: {reason}" for switch, reason in self.ladder.obstacles.items())
+        action = f"No remedy is left ({reasons})." if reasons else "No remedy is left."
+        action = action if self._settings.allows("replay") else self._settings.why_not("replay")
+        advice = _ADVICE + " vae_tiling=True allows tiles, which change pixels." * (not self._settings.vae_tiling)
+        self._say(
+            finding("oom-fatal", None, f"{message} Weights: {weights}.", action, advice=advice, weights_bytes=sizes)
+        )
+
+    def _used(self) -> int:
+        memory = self.allocator and self.allocator.read()
+        return memory.allocated if memory else 0
+
+    def _room(self) -> int:
+        memory = self.allocator and self.allocator.read(fresh=True)
+        return memory.capacity - memory.allocated if memory and memory.capacity is not None else self._host_room()
+
+    def _host_room(self) -> int:
+        host = self._host.read()
+        return host.limit - host.used

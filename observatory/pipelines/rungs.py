@@ -1,0 +1,197 @@
+"""The ladder of a pipeline, above reclaiming: decoding in parts, then three kinds of offload, one at a time."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.hooks import remove_hook_from_module
+from diffusers.hooks.group_offloading import apply_group_offloading
+from torch import nn
+
+from observatory.core.oom import is_oom
+from observatory.core.text import size
+from observatory.pipelines import components, group_offload
+from observatory.placement import census, moves
+from observatory.placement.offload_traffic import away_from_host
+from observatory.remedies.rung import Failure, Gauges, Rung
+
+MODES = ("model offload", "group offload", "sequential offload")
+_Slot = tuple[dict[str, Any], str, torch.Tensor]
+
+
+class VaeSlicing(Rung):
+    switch = "vae-slicing"
+    label = "VAE slicing"
+    helps_in = ("vae",)
+    _feature = "slicing"
+
+    def __init__(self, gauges: Gauges, pipe: Callable[[], Any]) -> None:
+        super().__init__(gauges)
+        self._pipe = pipe
+        self._vae: Any = None
+
+    def obstacle(self, failure: Failure) -> str | None:
+        vae = getattr(self._pipe(), "vae", None)
+        if not hasattr(vae, f"use_{self._feature}"):
+            return "this VAE cannot"
+        if getattr(vae, f"use_{self._feature}"):
+            return "it is on already"
+        return "it decodes one image" if self._feature == "slicing" and failure.rows == 1 else None
+
+    def engage(self) -> None:
+        self._vae = self._pipe().vae
+        getattr(self._vae, f"enable_{self._feature}")()
+
+    def lift(self) -> None:
+        vae, self._vae = self._vae, None
+        getattr(vae, f"disable_{self._feature}")()
+
+
+class VaeTiling(VaeSlicing):
+    switch = "vae-tiling"
+    label = "VAE tiling"
+    exact = False
+    _feature = "tiling"
+
+
+class Offload(Rung):
+    """It is climbed up to three times. The modes conflict, so each takes the last one off."""
+
+    switch = "offload-weights"
+    label = "offload"
+    helps_in = ("vae", "call", "move")
+
+    def __init__(self, gauges: Gauges, pipe: Callable[[], Any]) -> None:
+        super().__init__(gauges)
+        self._pipe = pipe
+        self.device = torch.device("cpu")
+        self.mode: str | None = None
+        self._were_on_device: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._next: str | None = None
+        self._below: list[str | None] = []
+        self._modules: dict[str, nn.Module] = {}
+        self._originals: list[_Slot] = []
+
+    def describe(self) -> str:
+        return self.mode or self.label
+
+    def obstacle(self, failure: Failure) -> str | None:
+        pipe = self._pipe()
+        if failure.on_host or failure.memory is None:
+            return "it is the host that is short"
+        if self.mode is None and (chosen := users_mode(pipe)):
+            return f"you chose {chosen}, and that is left as it is"
+        modules = components.working(pipe).values()
+        needed, room = sum(map(away_from_host, modules)), self.gauges.host_room()
+        if room < 1.1 * needed:
+            return f"the host has {size(room)} free, and it needs {size(needed)}"
+        self._next = self._next_mode(failure.memory.capacity)
+        return None if self._next else "it is down to single layers"
+
+    def engage(self) -> None:
+        below = self.mode if self._below else None
+        self._switch_to(self._next)
+        self._below.append(below)
+
+    def lift(self) -> None:
+        mode = self.mode
+        try:
+            self._switch_to(self._below[-1])
+        except Exception as error:
+            if is_oom(error):
+                self._switch_to(mode)
+            raise
+        self._below.pop()
+
+    def resting_bytes(self) -> int:
+        is_lowest = self._below[-1:] == [None]
+        return sum(census.bytes_of(module.parameters()) for module in self._modules.values()) if is_lowest else 0
+
+    def is_stale(self) -> bool:
+        """Whether it is suspended, or components have come or gone since the hooks were put on."""
+        return self.mode is not None and self._modules != components.working(self._pipe())
+
+    def take_off(self) -> None:
+        """Leaves every component on the host, with the Parameter objects it had, which an optimizer may hold."""
+        pipe, modules, self._modules = self._pipe(), self._modules, {}
+        with moves.unreported():
+            for module in modules.values():
+                group_offload.remove(module)
+                _remove_accelerate_hooks(module)
+            for home, name, tensor in self._originals:
+                home[name] = tensor
+            for module in modules.values():
+                if not components.is_parked(module):
+                    module.to("cpu")
+        self._originals = []
+        if modules and pipe is not None:
+            vars(pipe)["_all_hooks"] = []
+
+    def put_on(self) -> None:
+        pipe = self._pipe()
+        working = components.working(pipe)
+        with moves.unreported(), components.without(pipe, components.parked(pipe)):
+            for module in working.values():
+                module.to("cpu" if self.mode else self.device)
+            self._modules = working if self.mode else {}
+            if self.mode == MODES[0]:
+                pipe.enable_model_cpu_offload(device=self.device)
+            elif self.mode == MODES[1]:
+                for module in working.values():
+                    apply_group_offloading(module, self.device, offload_type="block_level", num_blocks_per_group=1)
+            elif self.mode == MODES[2]:
+                self._originals = [slot for module in working.values() for slot in _slots(module)]
+                pipe.enable_sequential_cpu_offload(device=self.device)
+
+    def note_places(self) -> None:
+        if self.mode is None:
+            working = components.working(self._pipe()).values()
+            self._were_on_device = weakref.WeakSet(module for module in working if away_from_host(module))
+
+    def suspend(self) -> None:
+        """Until the next call. Training goes on with some of these weights, so they return to where they were."""
+        if self._modules:
+            self.take_off()
+            with moves.unreported():
+                for module in self._were_on_device:
+                    module.to(self.device)
+
+    def forget(self) -> None:
+        self.take_off()
+        self.mode, self._below = None, []
+
+    def _switch_to(self, mode: str | None) -> None:
+        self.take_off()
+        self.mode = mode
+        self.put_on()
+
+    def _next_mode(self, capacity: int | None) -> str | None:
+        pipe = self._pipe()
+        largest = max(census.bytes_of(module.parameters()) for module in components.working(pipe).values())
+        whole_fits = getattr(pipe, "model_cpu_offload_seq", None) and (capacity is None or largest < capacity)
+        above = MODES[MODES.index(self.mode) + 1 :] if self.mode else MODES
+        return next((mode for mode in above if mode != MODES[0] or whole_fits), None)
+
+
+def users_mode(pipe: Any) -> str | None:
+    if getattr(pipe, "hf_device_map", None):
+        return "a device_map"
+    for module in components.modules_of(pipe).values():
+        if group_offload.hooks_in(module):
+            return MODES[1]
+        if "_hf_hook" in vars(module):
+            return MODES[2] if census.is_offloaded(module) else MODES[0]
+    return None
+
+
+def _slots(model: nn.Module) -> list[_Slot]:
+    homes: list[dict[str, Any]] = [home for module in model.modules() for home in (module._parameters, module._buffers)]
+    return [(home, name, tensor) for home in homes for name, tensor in home.items() if tensor is not None]
+
+
+def _remove_accelerate_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        if "_hf_hook" in vars(module):
+            remove_hook_from_module(module)
+            components.tidy_forward(module)

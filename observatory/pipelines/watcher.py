@@ -1,0 +1,272 @@
+"""One watched pipeline: its run, its calls, its moves and its device."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from observatory.core.errors import PlacementError
+from observatory.core.events import Interval
+from observatory.core.findings import Finding, finding
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call, Patches
+from observatory.core.settings import Settings
+from observatory.pipelines import components, group_offload
+from observatory.pipelines.call_trace import CallTrace, Peaks
+from observatory.pipelines.fallback import Fallback
+from observatory.pipelines.rewind import Rewind
+from observatory.remedies.rung import Failure
+from observatory.runtime import ambient
+from observatory.runtime.identity import Seat, open_run
+from observatory.runtime.run import Run
+
+logger = logging.getLogger("observatory")
+
+_PART = "Watching a pipeline"
+
+
+class Watcher:
+    def __init__(self, pipe: Any, settings: Settings) -> None:
+        self._pipe, self.settings = weakref.ref(pipe), settings
+        self.patches = Patches()
+        self.is_busy = False  # the pipeline's own methods call each other, and so do our rungs
+        self._fallback = Fallback(self._pipe, settings, self._say)
+        self._peaks = Peaks(None)
+        self._run: Run | None = None
+        self._said: set[object] = set()
+        self._seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+    def close(self) -> None:
+        """What we had offloaded goes back to the device if it fits now, and else stays on the host."""
+        offload, pipe = self._fallback.offload, self._pipe()
+        if pipe is not None and self._fallback.ladder.engaged:
+            self._fallback.reset()
+            try:
+                offload.put_on()
+            except Exception as error:
+                if not is_oom(error):
+                    raise
+                for module in components.working(pipe).values():
+                    module.to("cpu")
+                logger.warning("Observatory: the pipeline does not fit %s, and is left on the host.", offload.device)
+        self.patches.undo()
+        if self._run:
+            self._run.close()
+
+    def _open(self, device: torch.device) -> Run:
+        """Within a training run, that run. Our own begins only when there is something to record."""
+        outer = ambient.current()
+        if outer and (outer.info.kind != "pipeline" or outer is self._run):
+            return outer
+        if self._run is None or not self._run.is_open:
+            opener = partial(open_run, "pipeline", type(self._pipe()).__name__, self.settings, device, Seat.alone())
+            self._run = ambient.begin(opener).until_exit()
+            return self._run
+        return ambient.begin(lambda: self._run)  # type: ignore[arg-type, return-value]
+
+    def _say(self, found: Finding) -> None:
+        with ambient.working_in(self._open(self._fallback.offload.device)):
+            ambient.tell(found)
+            if not self.is_busy:
+                ambient.flush()
+
+    def _first_time(self, subject: object) -> bool:
+        return subject not in self._said and not self._said.add(subject)  # type: ignore[func-returns-value]
+
+    @contextlib.contextmanager
+    def _working(self, device: torch.device) -> Iterator[Run]:
+        self._fallback.aim_at(device)
+        run, self.is_busy = self._open(device), True
+        try:
+            with ambient.working_in(run):
+                yield run
+        finally:
+            if self._fallback.offload.mode and (run is not self._run or _is_being_trained(self._pipe())):
+                run.probe(_PART, self._fallback.offload.suspend)
+            self.is_busy = False
+            if run is self._run:
+                memory = self._fallback.allocator.read() if self._fallback.allocator else None
+                run.emit(run.timeline.cut(Interval("between", 0, memory=memory)))
+                run.flush()
+
+    # The device.
+
+    def device(self, read: Call, pipe: Any) -> torch.device:
+        """diffusers takes it from the first component, whether or not that will compute."""
+        stock: torch.device = read(pipe)
+        if not self.is_busy and self._fallback.offload.is_stale():
+            return self._fallback.offload.device
+        if not (parked := components.parked(pipe)) or not components.working(pipe):
+            return stock
+        with components.without(pipe, parked):
+            right: torch.device = read(pipe)
+        fixes = self.settings.allows("execution-device")
+        if right != stock and self._first_time(("device", *parked)):
+            self._fallback.aim_at(right)
+            message = f"{components.who_parked(pipe, parked[0])}, so the pipeline takes {stock} for its device."
+            action = f"It is {right}, where the others are." if fixes else self.settings.why_not("execution-device")
+            self._say(finding("meta-execution-device", None, message, action, components=parked, device=str(right)))
+        return right if fixes else stock
+
+    def _needs_parked(self, name: str) -> None:
+        message = (
+            f"This call needs {name}, but {components.who_parked(self._pipe(), name)}, which discarded its weights."
+        )
+        fixes = self.settings.allows("execution-device")
+        action = "The call was stopped." if fixes else self.settings.why_not("execution-device")
+        found = finding("component-on-meta", None, message, action, component=name)
+        if self._first_time(("needed", name)):
+            self._say(found)
+        if fixes:
+            raise PlacementError(f"{message} {found.advice}")
+
+    # Moves, and the user's own choice of offload.
+
+    def move(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        target = kwargs.get("device") or next((a for a in args if isinstance(a, str | int | torch.device)), None)
+        dtype = kwargs.get("dtype") or next((a for a in args if isinstance(a, torch.dtype)), None)
+        fallback, device = self._fallback, None if target is None else _with_index(torch.device(target))
+        if device is None or (fallback.offload.mode and device == fallback.offload.device):
+            return self.on_host(call, pipe, dtype=dtype) if dtype else pipe if device else call(pipe, *args, **kwargs)
+        with self._working(device), components.without(pipe, self._left_out(pipe)):
+            fallback.reset()
+            fallback.aim_at(device)
+            fallback.offload.note_places()
+            failure: Failure | None = None
+            for last_try in (False, True):
+                try:
+                    return call(pipe, *args, **kwargs)
+                except Exception as error:
+                    if not is_oom(error):
+                        raise
+                    failure = fallback.failure_of(error, "move")
+                    if self.settings.allows("replay") and not last_try and fallback.reclaim().garbage:
+                        continue
+                    if self.settings.allows("replay") and not fallback.offload.obstacle(failure):
+                        call(pipe, "cpu", dtype=dtype, silence_dtype_warnings=True)
+                        if fallback.climb(failure):
+                            break
+                    fallback.give_up(fallback.what_happened(failure, None))
+                    raise
+            assert failure
+            fallback.report(fallback.what_happened(failure, None), climbed=True)
+        return pipe
+
+    def _left_out(self, pipe: Any) -> list[str]:
+        return components.parked(pipe) if self.settings.allows("execution-device") else []
+
+    def on_host(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For saving and casting, which must see the weights without our offload."""
+        offload = self._fallback.offload
+        if offload.mode is None:
+            return call(pipe, *args, **kwargs)
+        self.is_busy = True
+        try:
+            offload.take_off()
+            return call(pipe, *args, **kwargs)
+        finally:
+            offload.put_on()
+            self.is_busy = False
+
+    def users_offload(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            if not was_busy:
+                self._fallback.reset()
+            with components.without(pipe, self._left_out(pipe)):
+                return call(pipe, *args, **kwargs)
+        finally:
+            self.is_busy = was_busy
+
+    # Calls.
+
+    def call(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        ambient.observing(_PART, self._follow_components, pipe)
+        device = ambient.observing(_PART, lambda: _with_index(getattr(pipe, "_execution_device", None) or pipe.device))
+        if device is None:
+            return call(pipe, *args, **kwargs)
+        with self._working(device) as run:
+            trace = run.probe(_PART, self._begin, pipe, run, device)
+            if trace is None:
+                return call(pipe, *args, **kwargs)
+            previous, error = run.timeline.enter("forward" if run is self._run else "evaluate"), None
+            try:
+                return self._until_it_fits(partial(call, pipe, *args, **kwargs), trace, run, device, (args, kwargs))
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                run.probe(_PART, trace.finish, error, run.step())
+                del error
+                run.timeline.enter(previous)
+
+    def _follow_components(self, pipe: Any) -> None:
+        for module in components.modules_of(pipe).values():
+            if module not in self._seen:
+                self._seen.add(module)
+                group_offload.adopt(module)
+
+    def _begin(self, pipe: Any, run: Run, device: torch.device) -> CallTrace:
+        fallback = self._fallback
+        if fallback.offload.is_stale():
+            fallback.offload.take_off()
+            fallback.offload.put_on()
+        fallback.before_call()
+        self._peaks.allocator = fallback.allocator
+        return CallTrace(pipe, run, device, self._peaks, self._needs_parked)
+
+    def _until_it_fits(self, attempt: Call, trace: CallTrace, run: Run, device: torch.device, arguments: Any) -> Any:
+        pipe, fallback = self._pipe(), self._fallback
+        rewind = run.probe(_PART, Rewind, pipe, device, *arguments) if self.settings.allows("replay") else None
+        story, climbed, last = None, False, None
+        while True:
+            at_rest = fallback.offload.gauges.used()
+            try:
+                output = attempt()
+                break
+            except Exception as error:
+                # A model that uses a weight outside its own layer trips over the finer modes of offload.
+                misfit = climbed and isinstance(error, RuntimeError) and "device" in str(error).lower()
+                if not (is_oom(error) or misfit):
+                    raise
+                phase = "vae" if (trace.component or "").startswith("vae") else "call"
+                failure = fallback.failure_of(error, phase, trace.rows, trace.elements)
+                last = failure if is_oom(error) or last is None else last
+                is_first, story = story is None, story or fallback.what_happened(failure, trace.component)
+                trace.begin_again()
+                if not (rewind and run.probe(_PART, self._prepare_retry, rewind, last, is_first)):
+                    fallback.give_up(story)
+                    raise
+                climbed |= not is_first
+                self._peaks.transient.clear()
+            trace.resume()
+        if story:
+            fallback.report(story, climbed)
+        peak = trace.peak
+        run.probe(_PART, fallback.after_call, peak and peak - at_rest, trace.elements, story is None)
+        return output
+
+    def _prepare_retry(self, rewind: Rewind, failure: Failure, is_first: bool) -> bool:
+        pipe = self._pipe()
+        for module in components.modules_of(pipe).values():
+            group_offload.send_home(module)
+        if not is_first and not self._fallback.climb(failure):
+            return False
+        rewind.restore(pipe)
+        self._fallback.reclaim()
+        return True
+
+
+def _is_being_trained(pipe: Any) -> bool:
+    weights = map(components.first_weight, components.modules_of(pipe).values())
+    return any(weight is not None and weight.grad is not None for weight in weights)
+
+
+def _with_index(device: torch.device) -> torch.device:
+    if device.index is None and device.type not in ("cpu", "meta"):
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device

@@ -1,0 +1,1 @@
+"""Loading, allocator warmup, device moves, and undoing a dispatch."""

@@ -1,0 +1,75 @@
+"""Measures the optimizer steps of a loop that is not Trainer's, through torch's own optimizer hooks."""
+
+import sys
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from observatory.core.events import Interval
+from observatory.core.patching import Patches
+from observatory.runtime import ambient
+from observatory.runtime.identity import Seat, open_run, script_name
+from observatory.runtime.run import Run, open_runs
+
+_PART = "Measuring optimizer steps"
+
+
+class PlainLoop:
+    """A step lasts from the end of one optimizer.step() to the end of the next. The run lasts until the exit."""
+
+    def __init__(self) -> None:
+        self._run: Run | None = None
+        self._steps = 0
+        self._stepping: int | None = None  # the frame of the outermost step, since optimizers wrap each other
+
+    def before(self, optimizer: Any, *arguments: object) -> None:
+        if not torch.compiler.is_compiling():
+            ambient.observing(_PART, self._begin_step, optimizer, sys._getframe(1))
+
+    def after(self, optimizer: Any, *arguments: object) -> None:
+        if not torch.compiler.is_compiling() and self._stepping == id(sys._getframe(1)):
+            self._stepping = None
+            ambient.observing(_PART, self._end_step, optimizer)
+
+    def close(self) -> None:
+        if self._run:
+            self._run.close()
+
+    def _begin_step(self, optimizer: Any, frame: FrameType) -> None:
+        if any(not run.lasts_until_exit for run in open_runs()) or self._is_inside_a_step(frame):
+            return
+        if self._run is None or not self._run.is_open:
+            self._open(optimizer.param_groups[0]["params"][0].device)
+        assert self._run
+        self._stepping = id(frame)
+        self._run.timeline.enter("optimizer")
+
+    def _is_inside_a_step(self, frame: FrameType) -> bool:
+        outer = frame.f_back if self._stepping else None
+        while outer and not (id(outer) == self._stepping and outer.f_code is frame.f_code):
+            outer = outer.f_back
+        return outer is not None
+
+    def _open(self, device: torch.device) -> None:
+        opener = partial(open_run, "train", script_name(), ambient.settings(), device, Seat.from_launcher())
+        run = self._run = ambient.begin(opener).until_exit()
+        self._steps, run.step = 0, lambda: self._steps + 1
+
+    def _end_step(self, optimizer: Any) -> None:
+        run, rate = self._run, optimizer.param_groups[0].get("lr")
+        assert run
+        self._steps += 1
+        memory = run.read_memory()
+        run.timeline.enter("other")
+        rate = float(rate) if isinstance(rate, int | float) else None  # a tensor would have to be waited for
+        run.emit(run.timeline.cut(Interval("step", self._steps, learning_rate=rate, memory=memory)))
+
+
+def hook(torch_module: object, patches: Patches) -> None:
+    loop = PlainLoop()
+    patches.on_undo(loop.close)
+    patches.on_undo(register_optimizer_step_pre_hook(loop.before).remove)
+    patches.on_undo(register_optimizer_step_post_hook(loop.after).remove)

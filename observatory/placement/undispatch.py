@@ -1,0 +1,97 @@
+"""Undoes accelerate's offload, which is for inference: its parameters are placeholders on meta, and never train."""
+
+import math
+from typing import Any
+
+import torch
+from accelerate.hooks import ModelHook, remove_hook_from_module
+from torch import nn
+
+from observatory.core.errors import PlacementError
+from observatory.core.text import listed
+from observatory.placement import census, moves
+
+
+def undispatch(model: nn.Module) -> list[str]:
+    """Brings the offloaded weights to the host, as the same Parameter objects, which an optimizer may hold already.
+
+    Returns the names of the adapters that had to be initialised again. If it raises, nothing has been changed.
+    """
+    values, buffers = _stored(model)
+    for module in model.modules():
+        for name, value in moves.first_values.get(module, {}).items():
+            values.setdefault(module.get_parameter(name), value)
+    lost = {name: w for name, w in model.named_parameters() if w.is_meta and w not in values}
+    tied = _tied_names(model)
+    if unknown := [name for name in lost if name not in tied and not _is_plain_lora(model, name)]:
+        raise PlacementError(f"The values of {listed(unknown)} were lost when they were moved to meta.")
+    for weight, value in values.items():
+        _fill(weight, value)
+    for (module, name), value in buffers.items():
+        module._buffers[name] = value.cpu()
+    for name, weight in lost.items():
+        _fill(weight, torch.zeros(weight.shape))
+        if ".lora_A." in name:
+            nn.init.kaiming_uniform_(weight, a=math.sqrt(5))  # peft's default
+    for module in model.modules():
+        if "_hf_hook" in vars(module):
+            vars(module)["_hf_hook"] = ModelHook()  # its own detaching would put the placeholders back
+            remove_hook_from_module(module)
+        for name in ("hf_device_map", "to", "cuda", "npu", "xpu"):  # older releases leave their refusal to move
+            vars(module).pop(name, None)
+        if hasattr(type(module), "tie_weights") and hasattr(module, "config"):
+            module.tie_weights()  # type: ignore[operator]
+    return [name for name in lost if name not in tied]
+
+
+def _stored(model: nn.Module) -> tuple[dict[nn.Parameter, torch.Tensor], dict[tuple[nn.Module, str], torch.Tensor]]:
+    values, buffers = {}, {}
+    for module in model.modules():
+        for hook in census.offload_hooks(module):
+            for name, weight in module.named_parameters(recurse=hook.place_submodules):
+                if weight.is_meta and weight not in values and (value := _load(hook, name)) is not None:
+                    values[weight] = value
+            for name, buffer in module.named_buffers(recurse=hook.place_submodules):
+                if buffer.is_meta and (value := _load(hook, name)) is not None:
+                    path, _, leaf = name.rpartition(".")
+                    buffers[module.get_submodule(path), leaf] = value
+    return values, buffers
+
+
+def _load(hook: Any, name: str) -> torch.Tensor | None:
+    loader = hook.weights_map
+    while hasattr(loader, "prefix"):
+        loader, name = loader.dataset, loader.prefix + name
+    device = getattr(loader, "device", None)
+    try:
+        if device is not None:
+            loader.device = None  # or it would pass through the device, which may be full
+        value: torch.Tensor = loader[name]
+    except KeyError:
+        return None
+    finally:
+        if device is not None:
+            loader.device = device
+    on_disk = name not in getattr(loader, "state_dict", loader)
+    return None if value.is_meta else value.clone() if on_disk else value  # a mapped file must not be trained in place
+
+
+def _fill(weight: nn.Parameter, value: torch.Tensor) -> None:
+    real = nn.Parameter(value.detach().to("cpu", weight.dtype), weight.requires_grad)
+    vars(real).update(vars(weight))
+    torch.utils.swap_tensors(weight, real)
+
+
+def _tied_names(model: nn.Module) -> set[str]:
+    """Those that tie_weights() will fill."""
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        if getattr(getattr(module, "config", None), "tie_word_embeddings", False)
+        for name in getattr(type(module), "_tied_weights_keys", None) or ()
+    }
+
+
+def _is_plain_lora(model: nn.Module, name: str) -> bool:
+    config = getattr(model, "peft_config", {}).get(name.split(".")[-2]) if "." in name else None
+    return (".lora_A." in name or ".lora_B." in name) and getattr(config, "init_lora_weights", None) is True

@@ -1,0 +1,179 @@
+"""Computes with a model whose weights are on the host.
+
+While the model computes, each host weight is of a class that hands any operation a device copy in its place. That holds
+wherever the weight is used, not only in its own module. At all other times it is an ordinary Parameter on the host, so
+saving and loading need to know nothing.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call, Patches
+from observatory.probes.allocator import AllocatorProbe
+from observatory.remedies.uploads import Uploads
+from observatory.remedies.weight_copies import FollowCasts, SavedWeights, Uploaded
+
+_ASKS = {"dim", "size", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous", "type"}
+_KEEPS = {
+    "__set__",
+    "__hash__",
+    "__len__",
+    "__repr__",
+    "__deepcopy__",
+    "requires_grad_",
+    "register_hook",
+    "untyped_storage",
+    "data_ptr",
+}
+_COMPUTED_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_streamers: weakref.WeakKeyDictionary[nn.Module, "Streamer"] = weakref.WeakKeyDictionary()
+_owners: dict[int, "Streamer"] = {}  # of the weights that are standing in
+
+
+class _StandingIn(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None
+        owner = _owners.get(id(args[0])) if args else None
+        with torch._C.DisableTorchFunctionSubclass():
+            if owner and attribute in ("device", "is_cpu", "is_cuda"):
+                return getattr(owner.on_device, attribute)
+            is_question = name in _ASKS and len(args) + len(kwargs) <= 1 + (name in ("size", "stride"))
+            if is_question or name in _KEEPS or (attribute is not None and attribute not in _COMPUTED_ATTRIBUTES):
+                return func(*args, **kwargs)
+            if owner and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))):
+                on_host: Any = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+                return func(*on_host[0], **on_host[1])
+            args, kwargs = pytree.tree_map_only(cls, lambda weight: _owners[id(weight)].copy_of(weight), (args, kwargs))
+        with FollowCasts() if torch.is_grad_enabled() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+            return func(*args, **kwargs)
+
+
+class Streamer:
+    """It holds the weights but not the model, and lasts until the model is moved elsewhere or released."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.on_device = torch.empty(0, device=device)
+        self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
+        self.most_allocated = 0  # at any transfer, and after any module
+        self.met_autocast = False
+        self._allocator = AllocatorProbe.of(self.device)
+        self._model, self._depth, self._patches = weakref.ref(model), 0, Patches()
+        self._streamed: list[nn.Parameter] = []
+        self.evict(model.parameters())
+        for module in model.modules():
+            module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
+            # Not `forward`: libraries read its signature, and replace it.
+            for name in ("_call_impl", "generate") if hasattr(type(module), "generate") else ("_call_impl",):
+                self._patches.hook(module, name, self._compute)
+        self._patches.hook(model, "_apply", self._apply)
+        _streamers[model] = self
+
+    @staticmethod
+    def of(model: nn.Module) -> "Streamer | None":
+        return (
+            next((_streamers[module] for module in model.modules() if module in _streamers), None)
+            if _streamers
+            else None
+        )
+
+    @property
+    def weights(self) -> list[nn.Parameter]:
+        model = self._model()
+        return list(model.parameters()) if model else []
+
+    def evict(self, weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            put(weight, torch.device("cpu"))
+
+    def admit(self, weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            put(weight, self.device)
+
+    def pin(self) -> None:
+        """Only a copy from pinned memory overlaps with computing."""
+        with contextlib.suppress(RuntimeError):
+            for weight in self.weights:
+                if weight.is_cpu and not weight.is_pinned():
+                    weight.data = weight.data.pin_memory()
+
+    def release(self) -> None:
+        """The weights stay where they are."""
+        self._patches.undo()
+        if model := self._model():
+            _streamers.pop(model, None)
+
+    def copy_of(self, weight: nn.Parameter) -> torch.Tensor:
+        copy: torch.Tensor = Uploaded.apply(weight, self._upload, self._download)  # type: ignore[no-untyped-call]
+        return copy
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        if not self._depth:
+            self._streamed = [weight for weight in self.weights if weight.is_cpu and type(weight) is nn.Parameter]
+            for weight in self._streamed:
+                weight.__class__, _owners[id(weight)] = _StandingIn, self
+            self.uploads.begin_pass()
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                for weight in self._streamed:
+                    weight.__class__ = nn.Parameter
+                    del _owners[id(weight)]
+                self._streamed = []
+                self.uploads.end_pass()
+
+    def _upload(self, weight: nn.Parameter) -> torch.Tensor:
+        self.met_autocast |= torch.is_autocast_enabled(self.device.type)
+        copy = self.uploads.upload(weight)
+        self._measure()
+        return copy
+
+    def _download(self, gradient: torch.Tensor) -> torch.Tensor:
+        self._measure()
+        return self.uploads.download(gradient)
+
+    def _measure(self) -> None:
+        if memory := self._allocator and self._allocator.read():
+            self.most_allocated = max(self.most_allocated, memory.allocated)
+
+    def _compute(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._depth:  # outside, model.device may well say "cpu"
+            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), (args, kwargs))
+        # In each module, so that these hooks lie inside activation checkpointing's in both of its passes.
+        saved = SavedWeights(self._upload)
+        with self.computing(), saved if saved.is_needed and torch.is_grad_enabled() else contextlib.nullcontext():
+            output = call(*args, **kwargs)
+        self._measure()
+        return output
+
+    def _apply(self, call: Call, convert: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Under to(), cpu() and their like. A move to our device only changes the dtype, and any other ends us."""
+        try:
+            stays = convert(self.on_device).device == self.device
+        except Exception as error:
+            stays = is_oom(error)
+        if stays:
+            return call(lambda tensor: tensor.to(convert(tensor.new_empty(0)).dtype), *args, **kwargs)
+        self.release()
+        return call(convert, *args, **kwargs)
+
+
+def put(weight: nn.Parameter, device: torch.device) -> None:
+    if weight.device != device:
+        data, gradient = weight.data.to(device), None if weight.grad is None else weight.grad.to(device)
+        weight.grad = None
+        weight.data = data
+        weight.grad = gradient

@@ -1,0 +1,94 @@
+"""Device copies of host weights that autograd does not keep: it remembers how to make them again."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Upload = Callable[[nn.Parameter], torch.Tensor]
+_RECIPE = "_observatory_recipe"  # on the storage, so that it lasts exactly as long as the bytes do
+
+
+class _View(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+class _Recipe(NamedTuple):
+    weight: nn.Parameter
+    version: int  # another means that the copy has been written to
+    cast: tuple[_View, torch.dtype] | None = None
+
+
+class _Remembered(NamedTuple):
+    recipe: _Recipe
+    view: _View
+
+
+class Uploaded(torch.autograd.Function):
+    """The gradient flows back to the host, and accumulates there as it would have on the device."""
+
+    @staticmethod
+    def forward(context: Any, weight: nn.Parameter, upload: Upload, download: Callable[..., Any]) -> torch.Tensor:
+        context.download = download
+        copy = upload(weight)
+        setattr(copy.untyped_storage(), _RECIPE, _Recipe(weight, copy._version))
+        return copy
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        return context.download(gradients[0]), None, None
+
+
+class FollowCasts(TorchDispatchMode):
+    """Autocast makes its 16-bit copy below the Python level, and that copy is the one autograd would keep."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten._to_copy.default and result.device == args[0].device:
+            recipe = _recipe_of(args[0])
+            if recipe and not recipe.cast and result.stride() == args[0].stride():
+                setattr(result.untyped_storage(), _RECIPE, _Recipe(recipe.weight, 0, (_view_of(args[0]), result.dtype)))
+        return result
+
+
+class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
+    """Only the innermost pair of hooks runs, so all that is no weight is handed to the pair outside."""
+
+    def __init__(self, upload: Upload) -> None:
+        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        self._upload = upload
+        self.is_needed = not (outer and isinstance(getattr(outer[0], "__self__", None), SavedWeights))
+        self._outer_pack, self._outer_unpack = outer or (torch.Tensor.detach, lambda tensor: tensor)
+        super().__init__(self._pack, self._unpack)
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        recipe = _recipe_of(tensor)
+        if (
+            recipe
+            and tensor._version == recipe.version
+            and tensor.dtype == (recipe.cast[1] if recipe.cast else recipe.weight.dtype)
+        ):
+            return _Remembered(recipe, _view_of(tensor))
+        return self._outer_pack(tensor)
+
+    def _unpack(self, packed: Any) -> Any:
+        if not isinstance(packed, _Remembered):
+            return self._outer_unpack(packed)
+        copy = self._upload(packed.recipe.weight)
+        if cast := packed.recipe.cast:
+            copy = copy.as_strided(*cast[0]).to(cast[1])
+        return copy.as_strided(*packed.view)
+
+
+def _recipe_of(tensor: torch.Tensor) -> _Recipe | None:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return getattr(tensor.untyped_storage(), _RECIPE, None)
+
+
+def _view_of(tensor: torch.Tensor) -> _View:
+    return _View(tensor.shape, tensor.stride(), int(tensor.storage_offset()))

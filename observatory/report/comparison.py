@@ -1,0 +1,93 @@
+"""What changed from one run to another."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from observatory.core.text import duration, printable, size
+from observatory.diagnosis.summary import Summary
+
+
+class Change(NamedTuple):
+    name: str
+    before: float
+    after: float
+    show: Callable[[float], str]
+    is_gated: bool = False  # higher is worse, and counts against a threshold
+
+    @property
+    def growth(self) -> float | None:
+        return self.after / self.before - 1 if self.before else None
+
+
+def changes(before: Summary, after: Summary) -> list[Change]:
+    """Only what both runs measured."""
+    old, new = dict(_figures(before)), dict(_figures(after))
+    # Where the batch has changed, a longer step is no regression.
+    speed = next((name for name in _SPEEDS if old.get(name) and new.get(name)), None)
+    return [
+        Change(
+            name,
+            value,
+            other,
+            _FORMS.get(name, duration if "time" in name else _number),
+            name in (speed, "device peak"),
+        )
+        for name, value in old.items()
+        if value is not None and (other := new.get(name)) is not None and (value or other)
+    ]
+
+
+def regressions(before: Summary, after: Summary, threshold: float) -> list[str]:
+    worse = [c for c in changes(before, after) if c.is_gated and (c.growth or 0) > threshold]
+    reasons = [f"{change.name} grew by {change.growth:.0%}" for change in worse]
+    errors = _codes(after, "error") - _codes(before, "error")
+    return (
+        reasons
+        + [f"new error {code}" for code in sorted(errors)]
+        + [f"the second run {after['status']}"] * bool(after["death"])
+    )
+
+
+def render(before: Summary, after: Summary) -> str:
+    lines = [f"{label}: {run['name']} ({run['run']}): {run['verdict']}" for label, run in (("A", before), ("B", after))]
+    lines += ["", f"{'':<28}{'A':>14}{'B':>14}{'change':>10}"]
+    for change in changes(before, after):
+        growth = "" if not change.growth else f"{change.growth:+.1%}"
+        lines.append(f"{change.name:<28}{change.show(change.before):>14}{change.show(change.after):>14}{growth:>10}")
+    setups = [{key: run[key] for key in ("device", "world_size", "mode")} | run["versions"] for run in (before, after)]
+    notes = [
+        f"{key}: {value} -> {setups[1].get(key)}" for key, value in setups[0].items() if value != setups[1].get(key)
+    ]
+    for label, first, second in (("only in A", before, after), ("only in B", after, before)):
+        if codes := _codes(first) - _codes(second):
+            notes.append(f"findings {label}: {', '.join(sorted(codes))}")
+    return "\n".join(map(printable, lines + [""] * bool(notes) + notes))
+
+
+def _number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+_SPEEDS = ("time per 1,000 tokens", "time per sample", "time per step")
+_FORMS: dict[str, Callable[[float], str]] = {"device peak": size, "host peak RSS": size, "goodput": "{:.0%}".format}
+
+
+def _figures(run: Summary) -> Iterator[tuple[str, float | None]]:
+    yield from ((key, run[key]) for key in ("steps", "samples", "tokens", "epochs", "loss"))
+    yield from ((name, value) for name, value in run["evaluation"].items() if not name.endswith(("runtime", "second")))
+    yield "wall time", run["wall_seconds"]
+    phases = run["by_rank"][0]["seconds_per_step"]  # without the first step
+    step = (
+        sum(phases.values()) or (run["denoising_steps"] and run["seconds"]["forward"] / run["denoising_steps"]) or None
+    )
+    yield "time per step", step
+    yield from ((f"  time in {phase}", seconds) for phase, seconds in phases.items())
+    for name, key, per in ((_SPEEDS[1], "samples", 1), (_SPEEDS[0], "tokens", 1000)):
+        yield name, per * step * run["steps"] / run[key] if step and run[key] else None
+    yield "goodput", run["goodput"] and run["goodput"]["share"]
+    yield "device peak", (run["device_memory"] or {}).get("peak")
+    yield "host peak RSS", run["host_memory"] and run["host_memory"]["peak_rss"]
+
+
+def _codes(run: Summary, *severities: str) -> set[str]:
+    return {found["code"] for found in run["findings"] if found["severity"] in (severities or ("warning", "error"))}

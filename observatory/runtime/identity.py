@@ -1,0 +1,66 @@
+"""The id, rank and folder of a run."""
+
+import os
+import secrets
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from observatory.core.events import RunInfo
+from observatory.core.settings import Settings
+from observatory.core.version import VERSION
+from observatory.runtime import ranks
+from observatory.runtime.run import Run
+
+FOLDER = "_observatory"
+_calls: Counter[str] = Counter()
+
+
+class Seat(NamedTuple):
+    rank: int
+    local_rank: int
+    world_size: int
+
+    @classmethod
+    def alone(cls) -> "Seat":
+        """Each process has its own pipelines, but must not take another's port."""
+        return cls(0, cls.from_launcher().local_rank, 1)
+
+    @classmethod
+    def from_launcher(cls) -> "Seat":
+        try:
+            return cls(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")))
+        except (KeyError, ValueError):
+            return cls(0, 0, 1)
+
+
+def open_run(
+    kind: str,
+    name: str,
+    settings: Settings,
+    device: torch.device,
+    seat: Seat,
+    output_dir: Path = Path(),
+    uses_wandb: bool = False,
+) -> Run:
+    """`name` and `output_dir` give way to the settings."""
+    started = time.time()
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(started))}-{kind}-{secrets.token_hex(3)}"
+    if seat.world_size > 1 and kind != "load":  # ranks need not load equally often
+        _calls[kind] += 1
+        run_id = ranks.agree(f"run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{kind}/{_calls[kind]}", run_id)
+    libraries = (sys.modules.get(name) for name in ("torch", "transformers", "accelerate", "diffusers"))
+    versions = {"observatory": VERSION} | {
+        m.__name__: str(m.__version__) for m in libraries if m and hasattr(m, "__version__")
+    }
+    info = RunInfo(run_id, str(settings.run_name or name), kind, started, *seat, str(device), settings.mode, versions)
+    return Run(info, settings, (settings.dir or output_dir.absolute() / FOLDER) / run_id, device, uses_wandb)
+
+
+def script_name() -> str:
+    stem = Path(sys.argv[0]).stem if getattr(sys, "argv", None) else ""
+    return stem if stem[:1].isalnum() else "python"

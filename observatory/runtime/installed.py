@@ -1,0 +1,45 @@
+"""Whether install() is in force, and patches that wait for their library. Nothing here imports torch."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from observatory.core.patching import Patches
+from observatory.core.settings import Settings
+
+keywords: dict[str, object] | None = None  # those of install(), while it is in force
+_waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+
+def settings() -> Settings:
+    return Settings.load(keywords or {})
+
+
+def when_imported(patches: Patches, library: str, ours: str) -> None:
+    """Calls our `module:function` with the library's module and `patches`, now or once it has been imported.
+
+    A script may set variables, or register a device, before it imports its libraries. So we must not import them first.
+    """
+
+    def apply(module: ModuleType) -> None:
+        name, _, function = ours.partition(":")
+        try:
+            getattr(import_module(f"observatory.{name}"), function)(module, patches)
+        except Exception as error:
+            import_module("observatory.runtime.ambient").report_failure(f"Hooking {library}", error)
+
+    is_first = library not in _waiting
+    queue = _waiting.setdefault(library, [])
+    queue.append(apply)
+    patches.on_undo(lambda: queue.remove(apply))
+    if is_first:
+        wrapt.register_post_import_hook(functools.partial(_imported, library), library)
+
+
+def _imported(library: str, module: Any) -> None:
+    for apply in list(_waiting.pop(library)):
+        apply(module)

@@ -1,0 +1,149 @@
+"""One run, as the threads that do its work see it. They only append to queues."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from observatory.core.events import DeviceMemory, Event, Interval, RunEnd, RunInfo
+from observatory.core.findings import Finding
+from observatory.core.frames import origin
+from observatory.core.settings import Settings
+from observatory.diagnosis.summary import summarize
+from observatory.probes.allocator import AllocatorProbe
+from observatory.probes.host import HostProbe
+from observatory.probes.timeline import Timeline
+from observatory.report.terminal import render
+from observatory.runtime import sigterm
+from observatory.runtime.inbox import Inbox, Unresolved
+from observatory.runtime.worker import Worker
+
+T = TypeVar("T")
+_CLOSE_WAIT = 2.7
+_open: list["Run"] = []
+
+
+class Run:
+    def __init__(
+        self, info: RunInfo, settings: Settings, folder: Path, device: torch.device, uses_wandb: bool = False
+    ) -> None:
+        self.info, self.settings, self.folder, self.device = info, settings, folder, device
+        self.timeline = Timeline(device, time.perf_counter() - (time.time() - info.started))
+        if info.kind != "pipeline":  # whose calls keep their own count
+            self.timeline.tally.open()
+        self.last_interval: Callable[[], object] | None = None  # emits what its owner still holds, at a sudden end
+        self.step: Callable[[], int | None] = lambda: None
+        self.lasts_until_exit = False
+        self._inbox = inbox = Inbox()
+        self._pid = os.getpid()
+        self.allocator = inbox.probe("The device memory probe", AllocatorProbe.of, device)
+        self.host = inbox.probe("The host memory probe", HostProbe, settings.host_memory_limit)
+        self.worker = Worker(info, settings, folder, device, self.timeline, self.host, inbox, uses_wandb)
+        _open.append(self)
+        inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)
+
+    @property
+    def is_open(self) -> bool:
+        return self._inbox.end is None and os.getpid() == self._pid
+
+    def until_exit(self) -> "Run":
+        """For a run that no call spans, so that the end of the process is its normal end."""
+        self.lasts_until_exit = True
+        self.last_interval = lambda: self.emit(self.timeline.cut(Interval("between", 0)))
+        return self
+
+    def emit(self, item: Unresolved | Event) -> None:
+        self._inbox.put(item)
+
+    def report(self, found: Finding) -> None:
+        self._inbox.findings.append(found)
+
+    def adopt(self, events: Iterable[Event]) -> None:
+        """Takes over what happened before it began. Those findings have been logged already."""
+        self._inbox.adopted.extend(events)
+
+    def probe(self, name: str, read: Callable[..., T], *args: object) -> T | None:
+        return self._inbox.probe(name, read, *args)
+
+    def read_memory(self) -> DeviceMemory | None:
+        return self._inbox.probe("The device memory probe", self.allocator.read) if self.allocator else None
+
+    def turn_off(self, name: str, error: Exception) -> None:
+        self._inbox.turn_off(name, error)
+
+    def flush(self) -> None:
+        """Returns once all so far is in the record, or after a second."""
+        if self.is_open:
+            self.worker.flush()
+
+    def close(self, error: BaseException | None = None, epochs: float | None = None) -> None:
+        """Returns with the record whole, and within three seconds whatever an exporter or the disk does."""
+        if error is None:
+            ended = self.end("finished", None, epochs)
+        else:
+            cause = f"{type(error).__name__} at {origin(error)}"
+            ended = self.end("failed", "SIGTERM" if sigterm.heard_since(self.info.started) else cause, epochs)
+        if ended:
+            self._await(time.monotonic() + _CLOSE_WAIT)
+
+    def end(self, status: str, cause: str | None = None, epochs: float | None = None) -> bool:
+        """Does not wait. Returns whether the run was still open."""
+        if not self.is_open:
+            return False
+        timeline = self.timeline
+        phase = None if cause is None else timeline.failed_in or timeline.phase
+        if self.last_interval:
+            self.probe("The last interval", self.last_interval)
+        self.last_interval, self.step = None, lambda: None
+        timeline.close()
+        self.worker.finish(RunEnd(time.perf_counter() - timeline.origin, status, cause, epochs, phase))
+        with contextlib.suppress(ValueError):
+            _open.remove(self)
+        if not _open:
+            self.probe("Hearing SIGTERM", sigterm.stop_listening)
+        return True
+
+    def _await(self, deadline: float) -> None:
+        if threading.current_thread() is not self.worker.thread:  # gc can finalize a Trainer on any thread
+            self.worker.thread.join(max(deadline - time.monotonic(), 0))
+            self.probe("The summary", self._print_summary)
+
+    def _print_summary(self) -> None:
+        totals = self.worker.totals
+        worth_it = self.info.kind == "train" or any(found.severity != "info" for found in totals.findings)
+        if self.settings.summary and self.info.rank == 0 and worth_it:
+            path = {"path": str(self.folder)} if self.folder.exists() else {}
+            with contextlib.suppress(OSError, ValueError):  # a closed pipe, or an ASCII terminal
+                print(render(summarize([totals]) | path, brief=True), file=sys.stderr, flush=True)
+
+
+def open_runs() -> list[Run]:
+    return [run for run in _open if run.is_open]
+
+
+def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
+    deadline = time.monotonic() + _CLOSE_WAIT
+    for run in [run for run in open_runs() if run.end(*outcome(run))]:
+        run._await(deadline)
+
+
+def _before_sigterm(is_fatal: bool) -> None:
+    if is_fatal:
+        _end_all(lambda run: ("killed", "SIGTERM"))
+    for run in open_runs():
+        run.flush()
+
+
+@atexit.register
+def _at_exit() -> None:
+    # An interactive interpreter keeps its last error too, and lives on.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    cause = f"{type(error).__name__} at {origin(error)}" if error else None
+    _end_all(lambda run: ("finished", None) if run.lasts_until_exit and not cause else ("failed", cause or "an exit"))

@@ -1,0 +1,61 @@
+"""Notices that a run hangs, while it does, and takes down where each thread is. It never ends the process."""
+
+import sys
+import threading
+from time import perf_counter
+
+from observatory.core.findings import Finding, Repeats, finding
+from observatory.core.frames import stack
+from observatory.core.text import duration
+from observatory.diagnosis.stall import Patience
+from observatory.diagnosis.totals import RankTotals
+from observatory.probes.timeline import Timeline
+
+_MOST_THREADS = 32
+_AWAKE = 5.0
+
+
+class Watchdog:
+    def __init__(self, timeline: Timeline, totals: RankTotals, least: float) -> None:
+        self._timeline, self._totals = timeline, totals
+        self.patience = Patience(least)
+        self.stalled = False
+        self._repeats = Repeats()
+        self._owner = threading.get_ident()
+        self._checked = self._awake_since = perf_counter()
+
+    def check(self) -> Finding | None:
+        """Only a run with a plan is watched: a pipeline, or a plain loop, may rightly rest for ever."""
+        now, totals, phase = perf_counter(), self._totals, self._timeline.phase
+        if now - self._checked > _AWAKE:  # the whole process was suspended
+            self._awake_since = now
+        self._checked = now
+        if totals.plan is None:
+            return None
+        step = totals.last_step.step if totals.last_step else totals.plan.first_step - 1
+        idle = now - max(self._timeline.progressed, self._awake_since)
+        allowed = self.patience.seconds(phase, is_over=step >= totals.plan.last_step)
+        was_stalled, self.stalled = self.stalled, idle > allowed
+        if was_stalled or not self.stalled or not self._repeats.speaks():
+            return None
+        stacks = self._stacks()
+        usual = "" if self.patience.usual is None else f", where a step takes {duration(self.patience.usual)}"
+        where = next(iter(stacks.values()), None) or ["an unknown line"]
+        return finding(
+            "stall",
+            step + (phase not in ("evaluate", "save")),
+            f"Nothing has moved for {duration(idle)}{usual}. The run is in the phase {phase}, at {where[0]}.",
+            "The stack of each thread was recorded. The process is left running.",
+            phase=phase,
+            idle_seconds=idle,
+            stacks=stacks,
+        )
+
+    def _stacks(self) -> dict[str, list[str]]:
+        """The training thread's first."""
+        frames = sys._current_frames()
+        threads = [thread for thread in threading.enumerate() if not thread.name.startswith("observatory")]
+        threads.sort(key=lambda thread: thread.ident != self._owner)
+        return {
+            f"{t.name} ({t.native_id})": stack(frames[t.ident]) for t in threads[:_MOST_THREADS] if t.ident in frames
+        }

@@ -1,0 +1,211 @@
+"""The background thread: resolves events, reads the host and NVML, diagnoses, and delivers."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from observatory.core.events import Event, HostMemory, Interval, Reading, RunEnd, RunInfo
+from observatory.core.findings import CATALOG, Finding
+from observatory.core.settings import Settings
+from observatory.diagnosis.bottlenecks import diagnose
+from observatory.diagnosis.nonfinite import NonFiniteLosses
+from observatory.diagnosis.totals import RankTotals
+from observatory.probes import nvml
+from observatory.probes.host import HostProbe
+from observatory.probes.timeline import Timeline
+from observatory.report.terminal import render_finding
+from observatory.runtime.delivery import EXPORT_WAIT, Delivery
+from observatory.runtime.inbox import Inbox
+from observatory.runtime.watchdog import Watchdog
+
+logger = logging.getLogger("observatory")
+
+_TICK = 0.2
+_DEVICE_WAIT = 0.5
+_FLUSH_WAIT = 1.0
+_DIAGNOSE_EVERY = 60.0
+_NOTABLE_GROWTH = 0.02  # of the host's limit
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+
+
+class Worker:
+    def __init__(
+        self,
+        info: RunInfo,
+        settings: Settings,
+        folder: Path,
+        device: torch.device,
+        timeline: Timeline,
+        host: HostProbe | None,
+        inbox: Inbox,
+        uses_wandb: bool,
+    ) -> None:
+        self._info, self._settings, self._device, self._timeline = info, settings, device, timeline
+        self._host, self._inbox, self._probe = host, inbox, inbox.probe
+        self.totals = RankTotals(info)
+        self.watchdog = Watchdog(timeline, self.totals, settings.stall_after)
+        self.delivery = Delivery(info, settings, folder, inbox, uses_wandb)
+        self.discards_record = False
+        self.recorded = threading.Event()  # the end is in the record, though exporters may still be at it
+        self._losses = NonFiniteLosses()
+        self._nvml: nvml.NvmlProbe | None = None
+        self._nvml_asked = False
+        self._last_reading: Reading | None = None
+        self._private_then = 0
+        self._diagnosed: set[str] = set()
+        self._diagnosis_due = _DIAGNOSE_EVERY
+        self._wake = threading.Event()
+        self._flushes: list[threading.Event] = []
+        self.thread = threading.Thread(target=self._work, name="observatory", daemon=True)
+        self.thread.start()
+
+    def flush(self) -> None:
+        self._flushes.append(done := threading.Event())
+        self._wake.set()
+        done.wait(_FLUSH_WAIT)
+
+    def finish(self, end: RunEnd) -> None:
+        self._inbox.end = end
+        self._wake.set()
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._timeline.origin
+
+    def _work(self) -> None:
+        self._probe("Choosing the device", self._adopt_device)
+        while self._inbox.end is None:
+            self._wake.clear()
+            flushes, self._flushes = self._flushes, []
+            with contextlib.suppress(MemoryError):  # the host's limit can strike any thread
+                self._tick(thorough=bool(flushes))
+            for done in flushes:
+                done.set()
+            if self._inbox.end is None and not self._flushes:
+                self._wake.wait(_TICK)
+        self._finish(self._inbox.end)
+
+    def _adopt_device(self) -> None:
+        # A new thread starts on device 0, and timing an event from there would create a context on it.
+        if self._timeline.device and self._device.index:
+            torch.accelerator.set_device_index(self._device.index)
+
+    def _tick(self, thorough: bool) -> None:
+        self._deliver_adopted()
+        events = self._drain_all() if thorough else self._drain()
+        self._fold(events)
+        later: list[Event] = []
+        if stall := self._probe("Watching for a stall", self.watchdog.check):
+            later.append(stall)
+        if self._now() >= self._diagnosis_due:
+            self._diagnosis_due += _DIAGNOSE_EVERY
+            later += self._new_bottlenecks()
+        if self._is_reading_due(is_idle=not events):
+            later.append(self._reading())
+        self._fold(later)
+        self._deliver([*events, *later])
+
+    def _finish(self, end: RunEnd) -> None:
+        deadline = time.monotonic() + EXPORT_WAIT
+        self._deliver_adopted()
+        events = [*self._drain_all(), *self._drain(wait_for_device=False), self._reading()]
+        self._fold([*events, end])
+        self._deliver(events)
+        self.delivery.write([*self._new_bottlenecks(), end])  # not logged, since the summary follows
+        if self.discards_record:
+            self.delivery.discard_record()
+        self.recorded.set()
+        if self._nvml:
+            self._nvml.close()
+        self.delivery.close_exporters(deadline)
+        events = self._drain()
+        if self._inbox.dropped != self.totals.dropped:
+            events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
+        self._fold(events)
+        self._deliver(events)
+
+    def _drain_all(self) -> list[Event]:
+        events, deadline = self._drain(), time.monotonic() + _DEVICE_WAIT
+        while self._inbox.queue and time.monotonic() < deadline:
+            time.sleep(0.002)
+            events += self._drain()
+        return events
+
+    def _drain(self, wait_for_device: bool = True) -> list[Event]:
+        queue, findings = self._inbox.queue, self._inbox.findings
+        events: list[Event] = []
+        for _ in range(len(queue)):
+            item: Any = queue[0]
+            unresolved = hasattr(item, "resolve")
+            if unresolved and wait_for_device and not item.ready():
+                break
+            queue.popleft()
+            if (event := self._probe("The timeline", item.resolve) if unresolved else item) is None:
+                self._inbox.dropped += 1
+                continue
+            events.append(event)
+            if isinstance(event, Interval) and (found := self._losses.check(event)):
+                events.append(found)
+        # Findings are taken last, so that a step never gets ahead of its own.
+        return events + [findings.popleft() for _ in range(len(findings))]
+
+    def _new_bottlenecks(self) -> list[Finding]:
+        found = self._probe("Diagnosis", diagnose, [self.totals]) or []
+        new = [each for each in found if each.code not in self._diagnosed]
+        self._diagnosed.update(each.code for each in new)
+        return new
+
+    def _is_reading_due(self, is_idle: bool) -> bool:
+        """Also when the phase or the memory has moved, so that a killed run's record tells where it was."""
+        last = self._last_reading
+        if last is None or self._now() - last.at >= self._settings.sample_interval:
+            return True
+        if last.stalled != self.watchdog.stalled or (is_idle and last.phase != self._timeline.phase):
+            return True
+        return bool(last.host and self._private_bytes() - self._private_then > _NOTABLE_GROWTH * last.host.limit)
+
+    def _private_bytes(self) -> int:
+        return (self._host and self._probe("The host memory probe", self._host.private_bytes)) or 0
+
+    def _reading(self) -> Reading:
+        host: HostMemory | None = self._probe("The host memory probe", self._host.read) if self._host else None
+        gpu, throttled = self._probe("The NVML probe", self._read_gpu) or ({}, {})
+        phase, stalled = self._timeline.phase, self.watchdog.stalled
+        self._private_then = self._private_bytes()
+        self._last_reading = Reading(self._now(), host, gpu, throttled, self._inbox.dropped, phase, stalled)
+        return self._last_reading
+
+    def _read_gpu(self) -> tuple[dict[str, float], dict[str, bool]]:
+        if not self._nvml_asked and (uuid := nvml.uuid_of(self._device)):
+            self._nvml_asked, self._nvml = True, nvml.NvmlProbe.open(uuid)
+        return self._nvml.read() if self._nvml else ({}, {})
+
+    def _deliver_adopted(self) -> None:
+        adopted = self._inbox.adopted
+        if events := [adopted.popleft() for _ in range(len(adopted))]:
+            self._fold(events)
+            self.delivery.write(events)
+
+    def _fold(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._probe("Summing up", self.totals.add, event)
+            if isinstance(event, Interval):
+                self.watchdog.patience.note(event, event.duration)
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        if events:
+            self.delivery.write(events)
+        for event in events:
+            if isinstance(event, Finding):
+                self._probe("Logging", self._log, event)
+
+    def _log(self, found: Finding) -> None:
+        if self._info.rank == 0 or not CATALOG[found.code].on_every_rank:
+            ranks = 1 if CATALOG[found.code].on_every_rank else self._info.world_size
+            text = render_finding(vars(found) | {"ranks": [self._info.rank]}, ranks)
+            logger.log(_LEVELS[found.severity], "Observatory: %s", text)

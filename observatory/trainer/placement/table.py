@@ -1,0 +1,14 @@
+"""Records where the parameters are when training begins, and whether all that training takes will fit."""
+
+from observatory.placement import census
+from observatory.trainer.part import Part
+from observatory.trainer.placement import plan
+
+
+class PlacementTable(Part):
+    title = "The placement table"
+
+    def begin(self) -> None:
+        trainer = self.trainer
+        room = None if trainer.is_model_parallel else plan.room_for(trainer.model, trainer.args.device)
+        self.session.run.emit(census.table(trainer.model, plan.states_per_weight(trainer), room))

@@ -1,0 +1,111 @@
+"""install(), the launcher and the doctor."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import observatory as product
+from tests.support.cli import ROOT, command, observatory
+from tests.support.servers import Collector, free_port
+from tests.support.toys import Toy, llama, report, rows, trained
+
+pytestmark = pytest.mark.usefixtures("uninstalled")
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_importing_and_installing_import_no_torch():
+    assert python("import observatory, sys; observatory.install(); print('torch' in sys.modules)") == "False"
+
+
+def test_uninstall_leaves_every_attribute_as_it_was():
+    from tests.support.pipelines import generate, image_pipeline
+
+    def snapshot():
+        names = ("torch.nn.modules.module", "accelerate", "transformers.trainer", "transformers.modeling", "diffusers")
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith(names)]
+        owners = modules + [v for module in modules for v in list(vars(module).values()) if isinstance(v, type)]
+        return {
+            (owner, name): value
+            for owner in owners
+            for name, value in list(vars(owner).items())
+            if callable(value) or isinstance(value, property | classmethod)
+        }
+
+    def work():
+        pipe = image_pipeline()
+        generate(pipe)
+        return pipe, trained(Toy(), rows(4), ours=False)
+
+    work()
+    before = snapshot()
+    product.install()
+    product.install()
+    kept = work()
+    assert any(snapshot()[key] is not value for key, value in before.items() if key[1] == "from_pretrained") and kept
+    product.uninstall()
+    after = snapshot()
+    assert [key for key, value in before.items() if after[key] is not value] == []
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_each_trainer_gets_the_callback_unless_it_has_one_of_ours():
+    product.install(run_name="installed")
+    trained(Toy(), rows(8), ours=False)
+    assert (report()["name"], report()["steps"]) == ("installed", 4)
+    built = trained(Toy(), rows(8), ours={"mode": "watch"})
+    assert (report()["mode"], sum(hasattr(c, "settings") for c in built.callback_handler.callbacks)) == ("watch", 1)
+
+
+def test_a_wrong_setting_installs_nothing():
+    with pytest.raises(product.SettingsError, match="Did you mean 'mode'"):
+        product.install(mod="watch")
+    trained(Toy(), rows(4), ours=False)
+    assert not os.path.exists(os.environ["OBSERVATORY_DIR"])
+
+
+def test_the_launcher_keeps_arguments_exit_code_and_the_users_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    (tmp_path / "my script.py").write_text(
+        "import sys\nprint(__name__, sys.argv[1:], 'torch' in sys.modules)\nsys.exit(7)"
+    )
+    os.environ["PYTHONPATH"] = str(tmp_path)
+    done = observatory("run", tmp_path / "my script.py", "--help", "--", "-x", "a b", code=7)
+    assert done.stdout.splitlines()[-2:] == ["theirs", "__main__ ['--help', '--', '-x', 'a b'] False"]
+
+
+def test_the_launcher_keeps_signals(tmp_path):
+    (tmp_path / "wait.py").write_text("import time\nprint('up', flush=True)\ntime.sleep(60)")
+    with subprocess.Popen(command("run", tmp_path / "wait.py"), stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(("word", "cause"), [("missing.py", "does not exist"), ("no-such-program", "neither")])
+def test_the_launcher_names_what_it_cannot_run(word, cause):
+    assert cause in observatory("run", word, code=2).stderr
+
+
+def test_the_launcher_in_front_of_accelerate_launch(tmp_path):
+    llama().save_pretrained(tmp_path / "model")
+    script = [ROOT / "tests/support/script.py", tmp_path / "model", tmp_path / "out", "cpu"]
+    observatory("run", "accelerate", "launch", "--cpu", "--num_processes=1", *script)
+    assert (report()["steps"], report()["moves"][0]["line"].split(":")[0]) == (3, "script.py")
+
+
+def test_the_doctor_tells_which_exporters_answer():
+    with Collector() as collector:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
+        printed = observatory("doctor").stdout
+        assert f"OTLP traces at {collector.url}/v1/traces: ok" in printed
+        os.environ["OBSERVATORY_PUSHGATEWAY_URL"] = f"http://me:secret@127.0.0.1:{free_port()}"
+        printed = observatory("doctor", code=1).stdout
+    assert ("FAILS" in printed, "secret" in printed) == (True, False)
+    assert all(word in printed for word in ("transformers", "cpu:", "the limit is from", "gradient-inflated"))
+    assert "steps-miscounted" not in printed
