@@ -6,14 +6,16 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # An older transformers is laid over the newest through PYTHONPATH, with the libraries that must match it.
-RELEASES := 4.48.3 4.56.1
+RELEASES := 4.48.3 4.51.3 4.56.1
 WITH_4.48.3 := 'tokenizers==0.21.*'
 WITH_4.51.3 := 'tokenizers==0.21.*'
-WITH_4.56.1 := 'tokenizers==0.22.*'
-TESTS_4.48.3 := tests/trainer tests/device
-TESTS_4.56.1 := tests/trainer tests/device
+WITH_4.56.1 := 'tokenizers==0.22.*' diffusers==0.35.2
+DEVICE := $(addprefix tests/device/test_,$(addsuffix .py,measuring pressure recovery streaming))
+TESTS_4.48.3 := tests/trainer $(DEVICE)
+TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
+TESTS_4.56.1 := tests/trainer tests/pipelines tests/device
 
-.PHONY: demo test test-releases lint docs
+.PHONY: demo test test-releases lint docs bench
 .SECONDARY:
 
 demo: .venv/installed
@@ -25,8 +27,9 @@ test: .venv/installed-dev
 
 test-releases: $(addprefix test-,$(RELEASES))
 
+test-%: ON_CPU = $(filter-out tests/device%,$(TESTS_$*))
 test-%: .venv/releases/%
-	PYTHONPATH=$(CURDIR)/$< $(PYTEST) $(filter-out tests/device%,$(TESTS_$*))
+	$(if $(ON_CPU),PYTHONPATH=$(CURDIR)/$< $(PYTEST) $(ON_CPU))
 	PYTHONPATH=$(CURDIR)/$< $(PYTEST) --simulated-device $(filter tests/device%,$(TESTS_$*))
 
 lint: .venv/installed-dev
@@ -37,6 +40,11 @@ lint: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python -m docs.generate
+	$(BIN)/observatory dashboards dashboards --force
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.hot_path
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -46,6 +54,10 @@ docs: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(PIP) -e '.[dev]'
+	touch $@
+
+.venv/installed-bench: .venv/installed-dev
+	$(PIP) -e '.[bench]'
 	touch $@
 
 .venv/releases/%: | .venv/installed-dev

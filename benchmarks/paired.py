@@ -1,0 +1,46 @@
+"""Shuffled, paired rounds, with each contender in a process of its own."""
+
+import atexit
+import multiprocessing
+import random
+import statistics
+
+
+def _serve(connection, prepare, arguments):
+    measure = prepare(*arguments)
+    connection.send("ready")
+    while connection.recv():
+        connection.send(measure())
+    atexit._run_exitfuncs()
+
+
+def rounds(prepare, contenders, count):
+    """`prepare(*arguments)` returns the function that measures one round. Round 0 only warms up."""
+    context, draw, pipes = multiprocessing.get_context("spawn"), random.Random(0), {}
+    for name, arguments in contenders.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=_serve, args=(theirs, prepare, arguments)).start()
+        theirs.close()
+    results = {name: [] for name in contenders}
+    try:
+        for pipe in pipes.values():
+            pipe.recv()
+        for _ in range(count + 1):
+            for name in draw.sample(list(contenders), len(contenders)):
+                pipes[name].send(True)
+                results[name].append(pipes[name].recv())
+    finally:
+        for pipe in pipes.values():
+            pipe.send(False)
+    return {name: measured[1:] for name, measured in results.items()}
+
+
+def interval(values):
+    """The median, with its 95% bootstrap interval."""
+    draw = random.Random(0)
+    medians = sorted(statistics.median(draw.choices(values, k=len(values))) for _ in range(2000))
+    return statistics.median(values), medians[50], medians[-51]
+
+
+def shown(values, form):
+    return "{} ({} to {})".format(*(format(value, form) for value in interval(values)))
