@@ -45,6 +45,7 @@ docs: .venv/installed-dev
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.hot_path
+	$(BIN)/python -m benchmarks.real_jobs
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

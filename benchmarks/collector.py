@@ -18,7 +18,6 @@ def _serve(port):
 
 @contextlib.contextmanager
 def collector_process():
-
     port = free_port()
     process = multiprocessing.get_context("fork").Process(target=_serve, args=(port,), daemon=True)
     process.start()

@@ -19,7 +19,7 @@ def bare():
 
 
 def observatory():
-    settings = {"summary": False, "prometheus_port": free_port()}
+    settings = {"summary": False, "stall_after": 600, "prometheus_port": free_port()}
     return lambda: {"ours": settings}
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import multiprocessing
+import os
 import random
 import statistics
 
@@ -12,14 +13,16 @@ def _serve(connection, prepare, arguments):
     while connection.recv():
         connection.send(measure())
     atexit._run_exitfuncs()
+    os._exit(0)
 
 
 def rounds(prepare, contenders, count):
     """`prepare(*arguments)` returns the function that measures one round. Round 0 only warms up."""
-    context, draw, pipes = multiprocessing.get_context("spawn"), random.Random(0), {}
+    context, draw, pipes, processes = multiprocessing.get_context("spawn"), random.Random(0), {}, []
     for name, arguments in contenders.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs, prepare, arguments)).start()
+        processes.append(context.Process(target=_serve, args=(theirs, prepare, arguments)))
+        processes[-1].start()
         theirs.close()
     results = {name: [] for name in contenders}
     try:
@@ -32,7 +35,21 @@ def rounds(prepare, contenders, count):
     finally:
         for pipe in pipes.values():
             pipe.send(False)
+        for process in processes:
+            process.join()
     return {name: measured[1:] for name, measured in results.items()}
+
+
+def against_bare(measure, monitored):
+    """Both halves of a pair run in one process, since two processes differ in speed by some percent for good."""
+    draw = random.Random(0)
+
+    def pair():
+        halves = {"bare": lambda: {"ours": False}, "monitored": monitored}
+        measured = {name: measure(halves[name]()) for name in draw.sample(list(halves), 2)}
+        return measured["bare"], measured["monitored"]
+
+    return pair
 
 
 def interval(values):

@@ -7,7 +7,6 @@ from observatory.core.findings import Finding
 
 PHASES = ("data", "forward", "backward", "optimizer", "gc", "log", "evaluate", "save", "recovery", "other")
 WAITING_PHASES = ("data", "forward", "backward")  # in which a rank can wait for the others
-DENOISING_STEP = "denoising.step"  # a segment that precedes, and spans, those of its components
 
 
 @dataclass(frozen=True)

@@ -17,32 +17,55 @@ class UnexpectedTarget(Exception):
     """What was to be patched is missing or has another signature."""
 
 
-class Hook:
-    """Stands in an object's `__dict__` in front of a method, and calls `around(method, *args, **kwargs)`."""
+class _WeakMethod:
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name = weakref.ref(owner), name
 
-    __slots__ = ("around", "name", "owner", "shadowed")
+    def bound(self) -> Call:
+        owner = self._owner()
+        return getattr(type(owner), self._name).__get__(owner)  # type: ignore[no-any-return]
 
-    def __init__(self, owner: object, name: str, around: Call) -> None:
-        self.owner, self.name = weakref.ref(owner), name
-        self.around: Call | None = around
-        self.shadowed: Any = vars(owner).get(name, _MISSING)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.bound()(*args, **kwargs)
+
+
+class Hook(functools.partial[Any]):
+    """Stands in an object's `__dict__` in front of a method, and calls `around(method, *args, **kwargs)`.
+
+    It is a partial so that a call adds no Python frame but that of `around`.
+    """
+
+    __slots__ = ("below", "is_removed", "name", "owner", "shadowed")
+    below: Call
+    is_removed: bool
+    name: str
+    owner: weakref.ref[Any]
+    shadowed: Any
+
+    def __new__(cls, owner: object, name: str, around: Call, weakly: bool) -> "Hook":
+        below = shadowed = vars(owner).get(name, _MISSING)
+        if shadowed is _MISSING:
+            below = _WeakMethod(owner, name) if weakly else getattr(owner, name)
+        hook = super().__new__(cls, around, below)
+        hook.below, hook.shadowed, hook.is_removed = below, shadowed, False
+        hook.owner, hook.name = weakref.ref(owner), name
+        return hook
+
+    def __get__(self, instance: object, kind: object = None) -> "Hook":
+        return self  # as a bound method does; a partial would bind again from Python 3.14
 
     @property
     def __wrapped__(self) -> Call:
-        if self.shadowed is not _MISSING:
-            return self.shadowed  # type: ignore[no-any-return]
-        owner = self.owner()
-        return getattr(type(owner), self.name).__get__(owner)  # type: ignore[no-any-return]
+        return self.below.bound() if isinstance(self.below, _WeakMethod) else self.below
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
 
     @property
     def __func__(self) -> Call:
         """A scheduler rebinds `optimizer.step` by this name, and would otherwise reach past the hook."""
         return lambda owner, /, *args, **kwargs: self(*args, **kwargs)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.around is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -58,12 +81,13 @@ class Hook:
 
     def remove(self) -> None:
         """If someone has wrapped this hook in turn, it stays under their wrapper and only passes calls on."""
-        self.around = None
+        self.is_removed = True
+        self.__setstate__((self.below, (), None, None))  # type: ignore[attr-defined,unused-ignore]
         owner = self.owner()
         if owner is None or vars(owner).get(self.name) is not self:
             return
         below = self.shadowed
-        while isinstance(below, Hook) and below.around is None:
+        while isinstance(below, Hook) and below.is_removed:
             below = below.shadowed
         if below is _MISSING:
             del vars(owner)[self.name]
@@ -74,7 +98,9 @@ class Hook:
 class Patches:
     """A set of changes that are undone together, the last one first."""
 
-    def __init__(self) -> None:
+    def __init__(self, weakly: bool = True) -> None:
+        """Hooks that hold their owner strongly are quicker. They are for patches that a `finally` undoes."""
+        self._weakly = weakly
         self._undo: list[Callable[[], object]] = []
 
     def wrap(self, owner: object, name: str, around: Call, *, takes: int = 0) -> None:
@@ -84,7 +110,7 @@ class Patches:
 
     def hook(self, owner: object, name: str, around: Call) -> None:
         """As `wrap`, for a target that has been checked before: reading a signature is slow."""
-        hook = vars(owner)[name] = Hook(owner, name, around)
+        hook = vars(owner)[name] = Hook(owner, name, around, self._weakly)
         self._undo.append(hook.remove)
 
     def wrap_class(self, kind: type, name: str, around: Call, *, takes: int = 0) -> None:

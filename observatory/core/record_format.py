@@ -92,11 +92,11 @@ def decode(line: dict[str, Any]) -> Event | None:
     if "reading" in line:
         body = line["reading"]
         return Reading(
-            float(body["at"]),
+            _amount(body["at"]),
             _host(*body["host"]) if "host" in body else None,
-            _floats(body.get("gpu", {})),
+            {name: _amount(value) for name, value in body.get("gpu", {}).items()},
             dict(body.get("throttled", {})),
-            int(body.get("dropped", 0)),
+            _count(body.get("dropped", 0)),
             _optional(str, body.get("phase")),
             bool(body.get("stalled")),
         )
@@ -105,28 +105,28 @@ def decode(line: dict[str, Any]) -> Event | None:
         if body["severity"] not in SEVERITIES:
             raise ValueError("unknown severity")
         code, message, action, advice = (str(body[key]) for key in ("code", "message", "action", "advice"))
-        step = int(body["step"]) if "step" in body else None
+        step = _count(body["step"]) if "step" in body else None
         return Finding(code, body["severity"], step, message, dict(body.get("evidence", {})), action, advice)
     if "plan" in line:
-        return Plan(int(line["plan"]["first_step"]), int(line["plan"]["last_step"]))
+        return Plan(_count(line["plan"]["first_step"]), _count(line["plan"]["last_step"]))
     if "end" in line:
         body = line["end"]
         if body["status"] not in ("finished", "failed", "killed"):
             raise ValueError("unknown status")
         error, phase = _optional(str, body.get("error")), _optional(str, body.get("phase"))
-        return RunEnd(float(body["at"]), body["status"], error, _optional(float, body.get("epochs")), phase)
+        return RunEnd(_amount(body["at"]), body["status"], error, _optional(_amount, body.get("epochs")), phase)
     if "move" in line:
         body = line["move"]
         kind, what, source, target, outcome, at = (
             str(body[key]) for key in ("kind", "what", "source", "target", "outcome", "line")
         )
-        moved, began, seconds = _optional(int, body.get("bytes")), float(body["began"]), float(body["seconds"])
+        moved, began, seconds = _optional(_count, body.get("bytes")), _amount(body["began"]), _amount(body["seconds"])
         return Move(kind, what, source, target, moved, began, seconds, outcome, at)
     if "placement" in line:
         body = line["placement"]
-        places = {place: int(amount) for place, amount in body.get("places", {}).items()}
-        state, capacity = (_optional(int, body.get(key)) for key in ("optimizer_state", "capacity"))
-        return Placement(str(body["what"]), places, int(body["gradients"]), state, capacity)
+        places = {place: _count(amount) for place, amount in body.get("places", {}).items()}
+        state, capacity = (_optional(_count, body.get(key)) for key in ("optimizer_state", "capacity"))
+        return Placement(str(body["what"]), places, _count(body["gradients"]), state, capacity)
     return _call(line["call"]) if "call" in line else None
 
 
@@ -158,18 +158,35 @@ def _call(body: dict[str, Any]) -> PipelineCall:
     uses = body.get("components", {}).items()
     return PipelineCall(
         str(body["pipeline"]),
-        float(body["start"]),
-        float(body["seconds"]),
-        int(body["steps"]),
+        _amount(body["start"]),
+        _amount(body["seconds"]),
+        _count(body["steps"]),
         str(body["outcome"]),
-        {name: ComponentUse(int(calls), float(seconds), _optional(int, peak)) for name, (calls, seconds, peak) in uses},
+        {
+            name: ComponentUse(_count(calls), _amount(seconds), _optional(_count, peak))
+            for name, (calls, seconds, peak) in uses
+        },
         _traffic(body["traffic"], 1),
-        _optional(int, body.get("step")),
+        _optional(_count, body.get("step")),
     )
 
 
 def _traffic(entries: list[list[Any]], per_second: float) -> list[Traffic]:
-    return [Traffic(str(via), str(way), int(n), int(moved), time / per_second) for via, way, n, moved, time in entries]
+    return [
+        Traffic(str(via), str(way), _count(n), _count(moved), _amount(time) / per_second)
+        for via, way, n, moved, time in entries
+    ]
+
+
+def _amount(value: Any) -> float:
+    """A time, a size or a count. Beyond this range a line is damaged, and sums of it could overflow."""
+    if not -1 < (number := float(value)) < 1e19:
+        raise ValueError("out of range")
+    return number if number > 1e-12 else 0.0
+
+
+def _count(value: Any) -> int:
+    return int(value) if _amount(value) else 0
 
 
 def _optional(cast: Callable[[Any], T], value: Any) -> T | None:
@@ -209,36 +226,37 @@ def _interval_line(interval: Interval) -> dict[str, Any]:
 
 
 def _interval(kind: str, line: dict[str, Any]) -> Interval:
-    seconds = {phase: us / 1e6 for phase, us in zip(PHASES, line["us"], strict=True) if us}
-    interval = Interval(kind, int(line[kind]), float(line["at"]), seconds, skipped="skipped" in line)
+    seconds = {phase: _amount(us) / 1e6 for phase, us in zip(PHASES, line["us"], strict=True) if us}
+    interval = Interval(kind, _count(line[kind]), _amount(line["at"]), seconds, skipped="skipped" in line)
     if "wait" in line:
-        interval.waited = {phase: us / 1e6 for phase, us in zip(WAITING_PHASES, line["wait"], strict=True)}
+        interval.waited = {phase: _amount(us) / 1e6 for phase, us in zip(WAITING_PHASES, line["wait"], strict=True)}
     if "traffic" in line:
         interval.traffic = _traffic(line["traffic"], 1e6)
     for key, name in _COUNTS.items():
         if key in line:
-            setattr(interval, name, int(line[key]))
+            setattr(interval, name, _count(line[key]))
     for key, name in _NUMBERS.items():
         if key in line:
             setattr(interval, name, float(line[key]))
     if "values" in line:
-        interval.values = _floats(line["values"])
+        interval.values = {name: float(value) for name, value in line["values"].items()}
     if "memory" in line:
         allocated, *others = line["memory"]
-        interval.memory = DeviceMemory(int(allocated), *(None if count is None else int(count) for count in others))
+        interval.memory = DeviceMemory(
+            _count(allocated), *(None if count is None else _count(count) for count in others)
+        )
     if "gc" in line:
-        interval.gc = [GcTotal(int(g), str(phase), int(n), us / 1e6, int(c)) for g, phase, n, us, c in line["gc"]]
+        interval.gc = [
+            GcTotal(_count(g), str(phase), _count(n), _amount(us) / 1e6, _count(c)) for g, phase, n, us, c in line["gc"]
+        ]
     return interval
 
 
 def _host(rss: int, used: int, limit: int, source: str) -> HostMemory:
-    return HostMemory(int(rss), int(used), int(limit), str(source))
-
-
-def _floats(values: dict[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in values.items()}
+    return HostMemory(_count(rss), _count(used), _count(limit), str(source))
 
 
 def _known(kind: type[Any], body: dict[str, Any]) -> dict[str, Any]:
     known = {field.name: field.type for field in fields(kind) if field.name in body}
-    return {name: cast(body[name]) for name, cast in known.items() if callable(cast)}
+    casts: dict[object, Any] = {int: _count, float: _amount}
+    return {name: casts.get(kind, kind)(body[name]) for name, kind in known.items()}

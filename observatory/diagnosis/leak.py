@@ -31,7 +31,11 @@ class LeakDetector:
         self._floor = 0
         self._floors: dict[int, list[int]] = {}
 
-    def add(self, used: int) -> Leak | None:
+    def add(self, used: int, steps: int = 1) -> Leak | None:
+        """`steps` have passed since the last reading."""
+        return next(filter(None, [self._add(used) for _ in range(steps)]), None)
+
+    def _add(self, used: int) -> Leak | None:
         self._count += 1
         length, leak = _FIRST_BLOCK, None
         if self._count <= 0:

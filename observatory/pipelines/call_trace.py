@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from observatory.core.events import DENOISING_STEP, ComponentUse, Interval, PipelineCall, Segment
+from observatory.core.events import ComponentUse, Interval, PipelineCall, Segment
 from observatory.core.findings import finding
 from observatory.core.oom import outcome_of
 from observatory.core.patching import Call, Patches
+from observatory.core.spans import DENOISING_STEP
 from observatory.pipelines import components
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.scalars import Scalars

@@ -12,8 +12,11 @@ _MOST_LOSSES = 32
 def rows_of(batch: object, main_input: str = "input_ids") -> int | None:
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.dim() else None
-    if isinstance(batch, Mapping):
-        batch = [batch.get(name) for name in (*_BY_ROW, main_input)] + list(batch.values())
+    if isinstance(batch, (dict, Mapping)):
+        for name in (*_BY_ROW, main_input):
+            if name in batch and (rows := rows_of(batch[name])) is not None:
+                return rows
+        batch = list(batch.values())
     if isinstance(batch, list | tuple):
         return next((rows for item in batch if item is not None and (rows := rows_of(item)) is not None), None)
     return None
@@ -32,7 +35,7 @@ def samples_of(batch: object, main_input: str) -> int | torch.Tensor | None:
 
 def tokens_of(batch: object, pad_id: int | None) -> Iterator[tuple[int | torch.Tensor, int]]:
     """Tokens and positions of each text input: sentence-transformers has several, such as `anchor_input_ids`."""
-    if not isinstance(batch, Mapping):
+    if not isinstance(batch, (dict, Mapping)):
         return
     for name, ids in batch.items():
         if not isinstance(name, str) or not name.endswith("input_ids") or not isinstance(ids, torch.Tensor):
@@ -56,7 +59,7 @@ def other_losses(output: object, replicas: int = 1) -> dict[str, Any]:
     if isinstance(output, tuple) and hasattr(output, "_asdict"):
         output = output._asdict()
     losses: dict[str, Any] = {}
-    for key, value in output.items() if isinstance(output, Mapping) else ():
+    for key, value in output.items() if isinstance(output, (dict, Mapping)) else ():
         name = str(key)
         named = "loss" in name.lower()
         if name == "loss" or len(losses) >= _MOST_LOSSES:

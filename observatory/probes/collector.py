@@ -20,7 +20,7 @@ class Cycle(NamedTuple):
 class GcProbe:
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._cycles: deque[tuple[float, float, int, int]] = deque(maxlen=_MOST_CYCLES)
+        self.cycles: deque[tuple[float, float, int, int]] = deque(maxlen=_MOST_CYCLES)
         self._start: float | None = None
         gc.callbacks.append(self)
 
@@ -31,10 +31,10 @@ class GcProbe:
         elif self._start is not None:
             end = perf_counter()
             self.seconds += end - self._start
-            self._cycles.append((self._start, end, info["generation"], info["collected"]))
+            self.cycles.append((self._start, end, info["generation"], info["collected"]))
 
     def take(self) -> list[Cycle]:
-        return [Cycle(*self._cycles.popleft()) for _ in range(len(self._cycles))] if self._cycles else []
+        return [Cycle(*self.cycles.popleft()) for _ in range(len(self.cycles))]
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):

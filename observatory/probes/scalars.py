@@ -36,25 +36,25 @@ class Scalars:
     def __init__(self) -> None:
         self._sums: dict[str, float] = {}
         self._names: list[str] = []
-        self._tensors: list[torch.Tensor] = []
+        self.tensors: list[torch.Tensor] = []
         self._copy: torch.Tensor | None = None
 
     def add(self, name: str, value: object) -> None:
-        if isinstance(value, torch.Tensor):
-            tensor = local(value)
+        if isinstance(value, (int, float)):
+            self._sums[name] = self._sums.get(name, 0) + value
+        elif isinstance(value, torch.Tensor):
+            tensor = value if type(value) is torch.Tensor else local(value)
             if tensor is None or tensor.numel() != 1:
                 return
-            if not tensor.is_cpu:
+            if tensor.is_cpu:
+                self._sums[name] = self._sums.get(name, 0) + tensor.item()
+            else:
                 self._names.append(name)
-                self._tensors.append(tensor.detach())
-                return
-            value = tensor.item()
-        if isinstance(value, int | float):
-            self._sums[name] = self._sums.get(name, 0) + value
+                self.tensors.append(tensor.detach())
 
     def send(self, device: torch.device | None) -> None:
         """With no device that has events, what lives on a device stays unmeasured."""
-        tensors, self._tensors = self._tensors, []
+        tensors, self.tensors = self.tensors, []
         if tensors and device:
             try:
                 gathered = [tensor.to(device, torch.float32, non_blocking=True).reshape(()) for tensor in tensors]

@@ -34,48 +34,41 @@ class Timeline:
         self.origin = origin
         self.device = device if has_events(device) else None
         self.times_events = self.device is not None
-        self._marks: list[_Mark] = [(self.phase, start or origin, self._event())]
+        self.marks: list[_Mark] = [(self.phase, start or origin, self._event())]
 
     def enter(self, phase: str) -> str:
         """Returns the phase that was left."""
         previous = self.phase
-        if phase != previous and len(self._marks) < _MOST_MARKS:
-            self._marks.append((phase, perf_counter(), self._event() if self.times_events else None))
+        if phase != previous and len(self.marks) < _MOST_MARKS:
+            self.marks.append((phase, perf_counter(), self._event() if self.times_events else None))
         self.phase = phase
         return previous
 
     def wait(self, begins: bool) -> None:
         """Marks a stretch of the present phase as waiting for other ranks. Entering another phase ends it too."""
-        if self.phase in WAITING_PHASES and begins != (self._marks[-1][0] == _WAIT):
-            self._marks.append((_WAIT if begins else self.phase, perf_counter(), self._event()))
+        if self.phase in WAITING_PHASES and begins != (self.marks[-1][0] == _WAIT):
+            self.marks.append((_WAIT if begins else self.phase, perf_counter(), self._event()))
 
     def note_failure(self) -> None:
         """An exception is leaving the present phase."""
         self.failed_in = self.failed_in or self.phase
 
-    def has_recovered(self) -> bool:
-        """Whether the interval under way has been in the phase `recovery`."""
-        return any(phase == "recovery" for phase, _, _ in self._marks)
-
-    def bookmark(self) -> int:
-        return len(self._marks) - 1
-
     def rebook(self, bookmark: int, phase: str) -> None:
-        """Books all since the bookmark to `phase`, and enters it: for work that turned out to be wasted."""
-        bookmark = min(bookmark, len(self._marks) - 1)
-        self._marks[bookmark:] = [(phase, *self._marks[bookmark][1:])]
+        """Books all since this index of `marks` to `phase`, and enters it: for work that turned out to be wasted."""
+        bookmark = min(bookmark, len(self.marks) - 1)
+        self.marks[bookmark:] = [(phase, *self.marks[bookmark][1:])]
         self.phase = phase
 
     def cut(self, interval: Interval, scalars: Scalars | None = None, finish: Finisher | None = None) -> "Pending":
         """Ends an interval now, and begins the next."""
-        if scalars:
+        if scalars and scalars.tensors:
             try:
                 scalars.send(self.device)
             except RuntimeError:  # after a device-side assert every call fails
                 self.device, self.times_events = None, False
-        cycles = self.gc.take()
-        last = (self.phase, perf_counter(), self._event())
-        marks, self._marks, self.progressed = self._marks, [last], last[1]
+        cycles = self.gc.take() if self.gc.cycles else []
+        last = (self.phase, perf_counter(), self._event() if self.device else None)
+        marks, self.marks, self.progressed = self.marks, [last], last[1]
         marks.append(last)
         if interval.kind == "step":
             self.failed_in = None

@@ -19,6 +19,7 @@ class BufferBackup:
 
     def __init__(self, model: nn.Module) -> None:
         slots = [(m, name) for m in model.modules() for name, buffer in m._buffers.items() if _is_plain(buffer)]
+        self.has_any = bool(slots)
         self._tracked: list[_Slot] = []
         self._watched = {slot: _fingerprint(slot) for slot in slots}
         room = _BUDGET
@@ -52,7 +53,7 @@ class BufferBackup:
         tracked = set(self._tracked)
         missed = [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
         self._tracked += missed
-        return self._copies is not None and not missed
+        return not self.has_any or (self._copies is not None and not missed)
 
     def restore_where(self, condition: torch.Tensor) -> None:
         """As `restore`, on a condition that lives on the device and is not waited for."""

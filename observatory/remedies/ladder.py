@@ -22,15 +22,15 @@ class Ladder:
     def __init__(self, rungs: Sequence[Rung], patience: int = _FIRST_PATIENCE) -> None:
         self.rungs = rungs
         self.obstacles: dict[str, str] = {}
+        self.engaged: list[Rung] = []
         self._taken: list[_Taken] = []
         self._patience = patience
         self._calm = 0
         self._room_that_sufficed: int | None = None
         self._on_trial = False
 
-    @property
-    def engaged(self) -> list[Rung]:
-        return list(dict.fromkeys(taken.rung for taken in self._taken))
+    def _hold(self, taken: list[_Taken]) -> None:
+        self._taken, self.engaged = taken, list(dict.fromkeys(each.rung for each in taken))
 
     def climb(self, failure: Failure, room: int) -> Rung | None:
         """`room` is what was free between steps."""
@@ -52,13 +52,13 @@ class Ladder:
         if self._room_that_sufficed is not None and not self._taken:
             needed = min(needed, self._room_that_sufficed)
         rung.engage()
-        self._taken.append(_Taken(rung, needed, failure.elements))
+        self._hold([*self._taken, _Taken(rung, needed, failure.elements)])
         self._calm = 0
 
     def drop(self, rung: Rung) -> None:
         """For a rung that turned out not to work with this model."""
         rung.lift()
-        self._taken = [taken for taken in self._taken if taken.rung is not rung]
+        self._hold([taken for taken in self._taken if taken.rung is not rung])
         self.rungs = [other for other in self.rungs if other is not rung]
 
     def after_clean_step(self, room: int, elements: int) -> Rung | None:
@@ -73,6 +73,6 @@ class Ladder:
             return None
         self._calm = 0
         top.rung.lift()
-        self._taken.pop()
+        self._hold(self._taken[:-1])
         self._on_trial = True
         return top.rung

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -22,10 +21,9 @@ from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Timeline
 from observatory.report.terminal import render
 from observatory.runtime import sigterm
-from observatory.runtime.inbox import Inbox, Unresolved
+from observatory.runtime.inbox import Inbox
 from observatory.runtime.worker import Worker
 
-T = TypeVar("T")
 _CLOSE_WAIT = 2.7
 _open: list["Run"] = []
 
@@ -42,6 +40,7 @@ class Run:
         self.step: Callable[[], int | None] = lambda: None
         self.lasts_until_exit = False
         self._inbox = inbox = Inbox()
+        self.emit, self.probe, self.turn_off = inbox.put, inbox.probe, inbox.turn_off
         self._pid = os.getpid()
         self.allocator = inbox.probe("The device memory probe", AllocatorProbe.of, device)
         self.host = inbox.probe("The host memory probe", HostProbe, settings.host_memory_limit)
@@ -59,9 +58,6 @@ class Run:
         self.last_interval = lambda: self.emit(self.timeline.cut(Interval("between", 0)))
         return self
 
-    def emit(self, item: Unresolved | Event) -> None:
-        self._inbox.put(item)
-
     def report(self, found: Finding) -> None:
         self._inbox.findings.append(found)
 
@@ -69,14 +65,8 @@ class Run:
         """Takes over what happened before it began. Those findings have been logged already."""
         self._inbox.adopted.extend(events)
 
-    def probe(self, name: str, read: Callable[..., T], *args: object) -> T | None:
-        return self._inbox.probe(name, read, *args)
-
     def read_memory(self) -> DeviceMemory | None:
         return self._inbox.probe("The device memory probe", self.allocator.read) if self.allocator else None
-
-    def turn_off(self, name: str, error: Exception) -> None:
-        self._inbox.turn_off(name, error)
 
     def flush(self) -> None:
         """Returns once all so far is in the record, or after a second."""

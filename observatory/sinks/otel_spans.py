@@ -10,8 +10,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
+from observatory.core import spans
 from observatory.core.events import (
-    DENOISING_STEP,
     Event,
     Interval,
     Move,
@@ -25,7 +25,6 @@ from observatory.core.findings import Finding
 from observatory.core.metrics import Point
 from observatory.core.version import VERSION
 
-_ROOTS = {"step": "train.step", "evaluate": "evaluate", "predict": "predict", "save": "checkpoint"}
 _ATTRIBUTES = ("samples", "tokens", "epochs", "loss", "learning_rate", "grad_norm", "mfu")
 _MOST_SEGMENTS = 48
 _MOST_PAUSES = 16
@@ -65,7 +64,7 @@ class OtelSpanSink:
         for event in events:
             if isinstance(event, Interval):
                 self._now = event.start + event.duration
-                if event.kind in _ROOTS and (event.kind != "step" or event.trace_id):
+                if event.kind in spans.ROOTS and (event.kind != "step" or event.trace_id):
                     self._trace(event, self._take(event.step))
             elif isinstance(event, Move) and not event.traced:
                 self._move(event)
@@ -88,7 +87,7 @@ class OtelSpanSink:
         values = {name: getattr(interval, name) for name in _ATTRIBUTES} | {"step": interval.step}
         values |= {f"values.{name}": value for name, value in interval.values.items()}
         self._ids.chosen = interval.trace_id
-        root = self._root(_ROOTS[interval.kind], interval.start, _attributes(values, interval.traffic), findings)
+        root = self._root(spans.ROOTS[interval.kind], interval.start, _attributes(values, interval.traffic), findings)
         self._ids.chosen = None
         parent = trace.set_span_in_context(root, Context())
         for phase, start, seconds in _phases(interval):
@@ -99,7 +98,7 @@ class OtelSpanSink:
                 "observatory.collected": pause.collected,
                 "observatory.phase": pause.phase,
             }
-            span = self._tracer.start_span("gc", parent, attributes=details, start_time=self._time(pause.start))
+            span = self._tracer.start_span(spans.GC, parent, attributes=details, start_time=self._time(pause.start))
             span.end(self._time(pause.start + pause.seconds))
         root.end(self._time(self._now))
 
@@ -113,7 +112,7 @@ class OtelSpanSink:
         values = {"pipeline": call.pipeline, "steps": call.steps, "outcome": call.outcome, "step": call.step}
         values |= {f"peak_bytes.{name}": use.peak for name, use in call.components.items()}
         findings = self._take(1 << 62) if call.step is None else []
-        root = self._root("pipeline.call", call.start, _attributes(values, call.traffic), findings)
+        root = self._root(spans.CALL, call.start, _attributes(values, call.traffic), findings)
         parents = [trace.set_span_in_context(root, Context())]
         ends = [0.0]
         for name, start, seconds in call.segments[:_MOST_CALL_SPANS]:
@@ -121,7 +120,7 @@ class OtelSpanSink:
                 parents.pop()
             span = self._tracer.start_span(name, parents[-1], start_time=self._time(start))
             span.end(self._time(start + seconds))
-            if name == DENOISING_STEP:
+            if name == spans.DENOISING_STEP:
                 parents.append(trace.set_span_in_context(span, Context()))
                 ends.append(start + seconds)
         self._finish(root, call.outcome, call.start + call.seconds)
@@ -133,7 +132,7 @@ class OtelSpanSink:
 
     def _end(self, end: RunEnd) -> None:
         """A trace for the outcome, which also carries the findings of a step that never ended."""
-        root = self._root("run.end", end.at, {"observatory.status": end.status}, self._waiting)
+        root = self._root(spans.END, end.at, {"observatory.status": end.status}, self._waiting)
         if end.error:
             root.set_status(trace.Status(trace.StatusCode.ERROR, end.error))
         root.end(self._time(end.at))

@@ -27,19 +27,21 @@ class Bookkeeper(Part):
         return None if self._loader is None else not self._loader.end_of_dataloader
 
     def _get_batch_samples(self, call: Call, iterator: Any, asked: int, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(iterator, asked, *args, **kwargs)
-        if self.session.began and not self.session.ledger.exhausted:
-            self.session.guarded(self, self._book, len(result[0]), asked)
+        result, session = call(iterator, asked, *args, **kwargs), self.session
+        if session.began and not session.ledger.exhausted:
+            if self._loader is None:
+                session.guarded(self, self._find_loader)
+            got = len(result[0])
+            session.ledger.fetch(got, got < asked or getattr(self._loader, "end_of_dataloader", False))
         return result
 
-    def _book(self, got: int, asked: int) -> None:
-        if self._loader is None and hasattr(self.trainer.callback_handler.train_dataloader, "end_of_dataloader"):
+    def _find_loader(self) -> None:
+        if hasattr(self.trainer.callback_handler.train_dataloader, "end_of_dataloader"):
             # After a resume the loop reads from a copy of its loader.
             self._loader = self.trainer.accelerator.gradient_state.active_dataloader
-        self.session.ledger.fetch(got, exhausted=got < asked or self.more_to_come() is False)
 
     def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         loss = call(*args, **kwargs)
         if self.session.began:
-            self.session.ledger.train()
+            self.session.ledger.waiting += 1
         return loss

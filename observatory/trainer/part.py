@@ -10,21 +10,28 @@ if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
 
+class WeakTrainer:
+    """The attribute `trainer`. Within a call that we wrap, a plain attribute stands before it, and is quicker."""
+
+    def __get__(self, holder: Any, kind: object = None) -> Any:
+        return holder.reference()
+
+
 class Part:
     title: ClassVar[str]
+    trainer: Any = WeakTrainer()
     # Parts attach, and hear events, in the order of their depth. So a low one's hooks lie closest to Trainer's code.
     depth: ClassVar[int] = 50
     in_evaluation: ClassVar[bool] = False  # whether it also serves a stand-alone evaluate() or predict()
 
     def __init__(self, session: "Session", settings: Settings) -> None:
         self.session, self.settings = session, settings
-        self.patches = Patches()
-        self.loop_patches = Patches()  # undone when auto_find_batch_size starts the loop again
+        self.reference = session.reference
+        if not session.late:
+            self.trainer = session.trainer
+        self.patches = Patches(weakly=session.late)
+        self.loop_patches = Patches(weakly=session.late)  # undone when auto_find_batch_size starts the loop again
         self._said: set[str] = set()
-
-    @property
-    def trainer(self) -> Any:
-        return self.session.trainer
 
     def say(
         self,

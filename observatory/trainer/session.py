@@ -18,7 +18,7 @@ from observatory.trainer import adapter
 from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.identity import start_run
 from observatory.trainer.meter import Meter
-from observatory.trainer.part import Part
+from observatory.trainer.part import Part, WeakTrainer
 from observatory.trainer.placement.table import PlacementTable
 from observatory.trainer.telemetry import Telemetry
 from observatory.trainer.waiting import Waiting
@@ -48,9 +48,12 @@ def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
 
 class Session:
     ledger: Ledger
+    trainer: Any = WeakTrainer()
 
     def __init__(self, trainer: Any, kind: str, late: bool) -> None:
-        self._trainer, self._key = weakref.ref(trainer), id(trainer)
+        self.reference, self._key = weakref.ref(trainer), id(trainer)
+        if not late:
+            self.trainer = trainer
         self._thread = threading.get_ident()
         self.kind, self.late = kind, late
         self.run = start_run(trainer, kind, Settings.merged(member.settings for member in _members(trainer)))
@@ -62,11 +65,12 @@ class Session:
         self._depth = 0  # of hooked calls
         self._evaluating = False
         self._buffers: BufferBackup | None = None
-        self._patches = Patches()
+        self._patches = Patches(weakly=late)
         self._finalizer = weakref.finalize(trainer, self.close, UnseenError())
         wanted = sorted(wanted_parts(trainer).items(), key=lambda item: item[0].depth)
-        self._parts = [part(self, settings) for part, settings in wanted if kind == "train" or part.in_evaluation]
-        self._listeners: dict[str, list[Part]] = {}
+        self._parts = {part: part(self, own) for part, own in wanted if kind == "train" or part.in_evaluation}
+        self._listeners: dict[str, list[Any]] = {}  # bound methods
+        self._deaf: set[tuple[Part, str]] = set()
         _sessions[self._key] = self
         if late and kind != "train":
             self.meter.join_interval(kind, "evaluate")
@@ -80,10 +84,6 @@ class Session:
     @staticmethod
     def is_open_for(state: object) -> bool:
         return any(getattr(session.trainer, "state", None) is state for session in list(_sessions.values()))
-
-    @property
-    def trainer(self) -> Any:
-        return self._trainer()
 
     @property
     def step(self) -> int | None:
@@ -105,13 +105,18 @@ class Session:
         return adapter.running_methods(self.trainer).get("evaluation_loop", {}) if late else {}
 
     def part(self, kind: type[P]) -> P | None:
-        return next((part for part in self._parts if isinstance(part, kind)), None)
+        return self._parts.get(kind)  # type: ignore[return-value]
+
+    def stop_telling(self, part: Part, *events: str) -> None:
+        """For a part that has nothing more to do at these, until the loop begins again."""
+        self._deaf.update((part, event) for event in events)
+        self._listeners.clear()
 
     def prepare(self) -> None:
         self._tell("prepare")
 
     def choose_checkpoint(self, asked: Any) -> Any:
-        for part in list(self._parts):
+        for part in list(self._parts.values()):
             chosen = self.guarded(part, part.choose_checkpoint, asked)
             asked = asked if chosen is None else chosen
         return asked
@@ -123,18 +128,22 @@ class Session:
         if self.began:
             self.meter.close_step()
             self.earlier_updates += self.ledger.updates
-        for part in reversed(self._parts):
+        for part in reversed(self._parts.values()):
             part.loop_patches.undo()
         trainer = self.trainer
         self.loop = adapter.loop_of(trainer)
         self.ledger = self.ledger_for(trainer.callback_handler.train_dataloader)
         if self.loop and self.loop.position:
             self.ledger.move_to(self.loop.position)
+        self._deaf.clear()
+        self._listeners.clear()
         self.began += 1
         self._at_boundary = False
         self.meter.begin_at(trainer.state.global_step)
         self._tell("begin")
         self.meter.begin_at(trainer.state.global_step)
+        if self.loop is None:  # it may fetch its batches by other means
+            self._patches.wrap(trainer.callback_handler, "on_step_begin", self._on_step_begin, takes=3)
         if self.late:
             self._patches.wrap(trainer.optimizer, "step", self._closing_on_error)
             self._patches.wrap(trainer.accelerator, "clip_grad_norm_", self._closing_on_error)
@@ -165,13 +174,15 @@ class Session:
         except ObservatoryError:
             raise
         except Exception as error:
-            if not is_oom(error) and part in self._parts:
-                self._parts.remove(part)
-                self._listeners.clear()
-                part.loop_patches.undo()
-                part.patches.undo()
-                self.run.turn_off(part.title, error)
+            self._turn_off(part, error)
             return None
+
+    def _turn_off(self, part: Part, error: Exception) -> None:
+        if not is_oom(error) and self._parts.pop(type(part), None):
+            self._listeners.clear()
+            part.loop_patches.undo()
+            part.patches.undo()
+            self.run.turn_off(part.title, error)
 
     def close(self, error: BaseException | None = None) -> None:
         if _sessions.get(self._key) is not self:
@@ -183,25 +194,36 @@ class Session:
         finally:
             del _sessions[self._key]
             self._finalizer.detach()
-            for part in reversed(self._parts):
+            for part in reversed(self._parts.values()):
                 part.loop_patches.undo()
                 part.patches.undo()
                 vars(part).clear()  # a part's hooks make cycles, which must not hold a model until gc comes
             self._parts.clear()
             self._listeners.clear()
+            self._deaf.clear()
             self.loop = self._buffers = None
+            vars(self).pop("trainer", None)
             self.run.close(error, self.ledger.epochs if self.began else None)
 
     def _tell(self, event: str, *args: object) -> None:
-        if event not in self._listeners:
-            self._listeners[event] = [p for p in self._parts if getattr(type(p), event) is not getattr(Part, event)]
-        for part in self._listeners[event]:
-            self.guarded(part, getattr(part, event), *args)
+        if (listeners := self._listeners.get(event)) is None:
+            listeners = self._listeners[event] = [
+                getattr(part, event)
+                for part in self._parts.values()
+                if getattr(type(part), event) is not getattr(Part, event) and (part, event) not in self._deaf
+            ]
+        for listener in listeners:
+            try:
+                listener(*args) if args else listener()
+            except ObservatoryError:
+                raise
+            except Exception as error:
+                self._turn_off(listener.__self__, error)
 
     def _attach(self) -> None:
         trainer, handler = self.trainer, self.trainer.callback_handler
         if self.kind == "train":
-            for event in ("train_begin", "epoch_begin", "step_begin", "step_end", "epoch_end", "train_end"):
+            for event in ("train_begin", "epoch_begin", "step_end", "epoch_end", "train_end"):
                 self._patches.wrap(handler, f"on_{event}", getattr(self, f"_on_{event}"), takes=3)
             self._patches.wrap(trainer, "get_batch_samples", self._get_batch_samples)
         elif self.late:
@@ -238,7 +260,7 @@ class Session:
         return call(*args, **kwargs)
 
     def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._boundary()  # in a loop that fetches its batches by other means
+        self._boundary()
         return call(*args, **kwargs)
 
     def _boundary(self) -> None:
@@ -249,7 +271,8 @@ class Session:
 
     def _on_step_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._at_boundary = False
-        self.meter.memory = self.run.read_memory()
+        if self.run.allocator:
+            self.meter.memory = self.run.read_memory()
         self._tell("step_end")
         return call(*args, **kwargs)
 

@@ -13,6 +13,8 @@ from observatory.trainer import adapter
 from observatory.trainer.meter import LOSS_PREFIX
 from observatory.trainer.part import Part
 
+_HOOK_ID = -1  # torch's own count from 0
+
 
 class Telemetry(Part):
     title = "Telemetry"
@@ -29,7 +31,7 @@ class Telemetry(Part):
         for event in ("on_evaluate", "on_predict"):
             wrap(trainer.callback_handler, event, self._on_metrics, takes=4)
         if self.session.kind == "train":
-            wrap(trainer, "get_batch_samples", self._get_batch_samples)
+            wrap(trainer, "get_batch_samples", functools.partial(self._in_phase, "data"))
             wrap(trainer, "training_step", self._training_step, takes=2)
             wrap(trainer.accelerator, "backward", self._backward)
             wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
@@ -40,6 +42,7 @@ class Telemetry(Part):
     def begin(self) -> None:
         self._describe_inputs()
         self._meter.mfu_seconds_per_token = self._probe("MFU", self._seconds_per_token)
+        self._optimizer = adapter.torch_optimizer(self.trainer)
         self.loop_patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
 
     def step_end(self) -> None:
@@ -69,28 +72,26 @@ class Telemetry(Part):
         return per_token and per_token / (peak * self._replicas)
 
     def _in_phase(self, phase: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self._timeline.phase == "recovery":
+        timeline = self._timeline
+        if timeline.phase == "recovery" or (
+            phase == "data" and self.session.began and self.session.ledger.pass_is_over
+        ):
             return call(*args, **kwargs)
-        previous = self._timeline.enter(phase)
+        previous = timeline.enter(phase)
         try:
             return call(*args, **kwargs)
         except BaseException:
-            self._timeline.note_failure()
+            timeline.note_failure()
             raise
         finally:
-            self._timeline.enter(previous)
-
-    def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self.session.began and self.session.ledger.pass_is_over:
-            return call(*args, **kwargs)
-        return self._in_phase("data", call, *args, **kwargs)
+            timeline.enter(previous)
 
     def _training_step(self, call: Call, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._probe("Counting samples and tokens", self._count, inputs, self._meter.scalars)
         # Only for the length of the call, so that no copy or pickle of the model carries the hook. A model compiled
         # in place would trace it.
-        hookable = isinstance(model, torch.nn.Module) and model._compiled_call_impl is None
-        handle = model.register_forward_hook(self._forward_ended) if hookable else None
+        hooks = model._forward_hooks if isinstance(model, torch.nn.Module) and not model._compiled_call_impl else {}
+        hooks[_HOOK_ID] = self._forward_ended
+        self._probe("Counting samples and tokens", self._count, inputs, self._meter.scalars)
         self._timeline.enter("forward")
         try:
             loss = call(model, inputs, *args, **kwargs)
@@ -99,8 +100,7 @@ class Telemetry(Part):
             raise
         finally:
             self._timeline.enter("other")
-            if handle:
-                handle.remove()
+            hooks.pop(_HOOK_ID, None)
         self._probe("Reading losses", self._add_losses, loss)
         return loss
 
@@ -137,7 +137,7 @@ class Telemetry(Part):
         return self._in_phase("optimizer", call, *args, **kwargs)
 
     def _add_learning_rate(self) -> None:
-        rate = self.trainer.optimizer.param_groups[0].get("lr")
+        rate = self._optimizer.param_groups[0].get("lr")
         self._meter.scalars.add("learning_rate", rate.clone() if isinstance(rate, torch.Tensor) else rate)
 
     def _save_checkpoint(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:

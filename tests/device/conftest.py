@@ -1,3 +1,7 @@
+import ctypes
+import subprocess
+
+import pynvml
 import pytest
 
 from tests.support import simdev
@@ -6,3 +10,20 @@ from tests.support import simdev
 @pytest.fixture(autouse=True)
 def fresh_device():
     simdev.reset()
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    source = simdev.HERE.parent / "nvml.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return ctypes.CDLL(str(library))
+
+
+@pytest.fixture
+def nvml_stub(nvml_library):
+    """The real bindings, on a stand-in for the driver's library."""
+    pynvml.nvmlLib, before = nvml_library, pynvml.nvmlLib
+    yield
+    pynvml.nvmlLib = before
+    pynvml._nvmlGetFunctionPointer_cache.clear()

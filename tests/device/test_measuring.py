@@ -1,11 +1,7 @@
 """On an accelerator nothing is waited for, and times come from events."""
 
-import ctypes
 import os
-import subprocess
-from pathlib import Path
 
-import pynvml
 import pytest
 import torch
 
@@ -120,18 +116,6 @@ def test_an_fp16_scalers_own_skips_are_normal():
 def test_a_scaler_that_skips_for_ever_stops_the_run():
     with pytest.raises(NonFiniteError, match="35 steps in a row"):
         trained(Toy(lambda model, x, loss: loss * NAN), rows(400), fp16=True)
-
-
-@pytest.fixture(scope="module")
-def nvml_stub(tmp_path_factory):
-    """The real bindings, on a stand-in for the driver's library."""
-    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    source = Path(simdev.HERE).parent / "nvml.c"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", library, source], check=True)
-    pynvml.nvmlLib, before = ctypes.CDLL(str(library)), pynvml.nvmlLib
-    yield
-    pynvml.nvmlLib = before
-    pynvml._nvmlGetFunctionPointer_cache.clear()
 
 
 def test_without_a_driver_there_is_no_gpu_and_no_finding(nvml_stub):

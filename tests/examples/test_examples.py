@@ -28,6 +28,11 @@ def test_export(tmp_path):
     assert "train.step" in printed
 
 
+def test_small_device():
+    assert "that of the large device: True" in run("small_device.py")
+    assert findings("offload-fallback")
+
+
 def test_resume(tmp_path):
     assert "uninterrupted run: True" in run("resume.py", tmp_path)
     assert len(findings("checkpoint-incomplete")) == 2

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import http.server
 import json
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -14,41 +13,20 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from filelock import FileLock
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-CACHE = Path(__file__).parents[2] / ".cache" / "servers"
-_PACKAGES = ("prometheus", "prometheus-pushgateway")
+from tests.support.programs import program
 
 
-def program(*names):
-    """From the PATH, else from Debian's packages, which are unpacked into .cache and not installed."""
-    CACHE.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        if found := shutil.which(name):
-            return found
-    with FileLock(CACHE / "lock"):
-        if not (CACHE / "usr/bin" / names[0]).exists():
-            _fetch()
-    return str(CACHE / "usr/bin" / names[0])
-
-
-def _fetch():
-    assert shutil.which("apt-get"), "put prometheus, promtool and pushgateway on the PATH (macOS: brew install)"
-    lists = CACHE / "lists"
-    (lists / "partial").mkdir(parents=True, exist_ok=True)
-    # Package lists of its own, so that no root is needed.
-    apt = ["apt-get", "-qq", f"-oDir::State::Lists={lists}", f"-oDir::Cache={CACHE}", "-oAPT::Sandbox::User=root"]
-    subprocess.run([*apt, "update"], check=False)
-    subprocess.run([*apt, "download", *_PACKAGES], cwd=CACHE, check=True)
-    for package in CACHE.glob("*.deb"):
-        subprocess.run(["dpkg", "-x", package, CACHE], check=True)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(following=0):
+    """With so many free ones after it."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe, contextlib.suppress(OSError, OverflowError):
+            port = probe.getsockname()[1]
+            for offset in range(following):
+                socket.create_server(("127.0.0.1", port + 1 + offset)).close()
+            return port
 
 
 def get(url):
@@ -92,10 +70,12 @@ def prometheus(**targets):
     ]
     (folder / "config.yml").write_text(json.dumps({"global": {"scrape_interval": "500ms"}, "scrape_configs": jobs}))
     command = [program("prometheus"), f"--config.file={folder}/config.yml", f"--storage.tsdb.path={folder}/data"]
-    with _serving(command) as address:
+    with _serving([*command, "--enable-feature=exemplar-storage"]) as address:
 
-        def query(expression):
-            answer = json.loads(get(f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"))
+        def query(expression, route="query"):
+            answer = json.loads(get(f"http://{address}/api/v1/{route}?{urllib.parse.urlencode({'query': expression})}"))
+            if route != "query":
+                return answer["data"]
             return [(entry["metric"], float(entry["value"][1])) for entry in answer["data"]["result"]]
 
         yield query
@@ -105,6 +85,7 @@ class Collector(http.server.ThreadingHTTPServer):
     def __init__(self, status=200, port=0):
         super().__init__(("127.0.0.1", port), _Receiver)
         self.status, self.traces, self.metrics, self.headers = status, [], [], []
+        self.pushes = []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -131,6 +112,8 @@ class _Receiver(http.server.BaseHTTPRequestHandler):
             self.server.traces.append(ExportTraceServiceRequest.FromString(body))
         elif self.path == "/v1/metrics":
             self.server.metrics.append(ExportMetricsServiceRequest.FromString(body))
+        else:
+            self.server.pushes.append(body)
         self.send_response(self.server.status)
         self.send_header("content-length", "0")
         self.end_headers()

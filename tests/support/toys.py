@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from observatory import ObservatoryCallback
 from observatory.report.reader import read_summary
 
 MIB = 1 << 20
+AWKWARD = '<script>"{x}\\ a/b\né'  # a run's name
 RELEASE = Version(transformers.__version__).release[:2]
 ROUNDS_DOWN = RELEASE < (4, 52)
 
@@ -41,6 +43,20 @@ def warnings():
     return [found["code"] for found in report()["findings"] if found["severity"] != "info"]
 
 
+def costliest():
+    """The code that the verdict names first."""
+    return next(iter(report()["time_lost"]), None)
+
+
+def slowly(seconds):
+    """For Toy's `spoil`."""
+    return lambda model, x, loss: time.sleep(seconds) or loss
+
+
+def nan_at(step):
+    return lambda model, x, loss: loss + float("nan") if len(model.seen) == 2 * (step - 1) else loss
+
+
 def row(i):
     """It carries its own number, so that a model can tell what it was trained on."""
     return {"x": torch.tensor([float(i)]), "labels": torch.tensor([float(i % 3)])}
@@ -48,6 +64,18 @@ def row(i):
 
 def rows(n):
     return [row(i) for i in range(n)]
+
+
+class SlowRows(torch.utils.data.Dataset):
+    def __init__(self, n, seconds):
+        self.n, self.seconds = n, seconds
+
+    def __len__(self):
+        return self.n
+
+    def __getitem__(self, i):
+        time.sleep(self.seconds)
+        return row(i)
 
 
 class Stream(torch.utils.data.IterableDataset):

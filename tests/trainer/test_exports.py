@@ -32,9 +32,21 @@ from wandb.proto import wandb_internal_pb2
 
 from tests.support import processes, servers
 from tests.support.servers import Collector, eventually, free_port
-from tests.support.toys import AfterStep, Toy, distance, finding, findings, report, rows, trained, trainer, warnings
-
-AWKWARD = '<script>"{x}\\ a/b\né'
+from tests.support.toys import (
+    AWKWARD,
+    AfterStep,
+    Toy,
+    distance,
+    finding,
+    findings,
+    nan_at,
+    report,
+    rows,
+    slowly,
+    trained,
+    trainer,
+    warnings,
+)
 
 
 def samples(text):
@@ -44,14 +56,6 @@ def samples(text):
 def value_of(text, name):
     [value] = [sample.value for sample in samples(text) if sample.name == f"observatory_{name}"]
     return value
-
-
-def nan_at(step):
-    return lambda model, x, loss: loss + float("nan") if len(model.seen) == 2 * (step - 1) else loss
-
-
-def slowly(seconds):
-    return lambda model, x, loss: time.sleep(seconds) or loss
 
 
 def memory_tracer():

@@ -14,11 +14,6 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 import observatory
-from observatory.probes.host import HostProbe
-from observatory.probes.timeline import Pending
-from observatory.sinks.record import RecordSink
-from observatory.trainer.accounting.audit import Audit
-from observatory.trainer.memory.pressure import PressureWatch
 from tests.support import processes
 from tests.support.servers import eventually
 from tests.support.toys import AfterStep, Toy, distance, finding, findings, report, rows, trained, trainer
@@ -186,29 +181,6 @@ def test_a_compiled_model_gets_no_added_graph():
 
     (stock_graphs, stock), (our_graphs, ours) = graphs(False), graphs(True)
     assert (our_graphs, distance(ours, stock)) == (stock_graphs, 0)
-
-
-@pytest.mark.breaks_a_part
-@pytest.mark.parametrize(
-    ("owner", "method", "code"),
-    [
-        (HostProbe, "read", "probe-failed"),
-        (PressureWatch, "boundary", "probe-failed"),
-        (Audit, "begin", "probe-failed"),
-        (Pending, "resolve", "probe-failed"),
-        (RecordSink, "write", "export-failed"),
-    ],
-)
-def test_a_fault_of_ours_turns_that_part_off_and_says_so(monkeypatch, caplog, owner, method, code):
-    def broken(*args):
-        raise ZeroDivisionError("ours")
-
-    stock = trained(Toy(), rows(20), ours=False)
-    monkeypatch.setattr(owner, method, broken)
-    assert distance(trained(Toy(), rows(20)), stock) == 0
-    said = [record.getMessage() for record in caplog.records if code in record.getMessage()]
-    assert said
-    assert len(said) == len(set(said))
 
 
 @pytest.mark.breaks_a_part

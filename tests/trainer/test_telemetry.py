@@ -54,7 +54,7 @@ def test_each_step_has_the_numbers_that_trainer_logs():
     assert [step["step"] for step in steps] == [1, 2]
     assert [step["loss"] for step in steps] == pytest.approx(logged(built, "loss"), abs=1e-4)
     assert [step["norm"] for step in steps] == pytest.approx(logged(built, "grad_norm"))
-    assert [(step["lr"], step["samples"], step["tokens"]) for step in steps] == [(0.01, 4, 64)] * 2
+    assert [(step["lr"], step["rows"], step["tok"]) for step in steps] == [(0.01, 4, 64)] * 2
 
 
 def test_the_gradient_norm_is_known_with_clipping_off():

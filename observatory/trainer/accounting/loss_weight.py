@@ -67,6 +67,11 @@ class LossWeight(Part):
         self._factor = 1.0
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
 
+    def begin(self) -> None:
+        args = self.trainer.args
+        if max(args.gradient_accumulation_steps, args.world_size, args.n_gpu) == 1 and not args.auto_find_batch_size:
+            self.patches.undo()  # a window of one batch has nothing to weigh
+
     @property
     def _window(self) -> int:
         return self.session.ledger.window

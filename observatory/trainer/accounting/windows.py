@@ -35,15 +35,23 @@ class WholeWindows(Part):
         self._idling = False
         self._started = False
         self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
-        self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
-        self.patches.wrap(self.trainer.callback_handler, "on_substep_end", self._on_substep_end, takes=3)
+        if self.trainer.args.gradient_accumulation_steps > 1 or self.trainer.args.auto_find_batch_size:
+            self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
+            self.patches.wrap(self.trainer.callback_handler, "on_substep_end", self._on_substep_end, takes=3)
+
+    def begin(self) -> None:
+        if self.session.ledger.shape.accumulation == 1:
+            self.session.stop_telling(self, "step_end")
 
     def _get_batch_samples(self, call: Call, iterator: Any, asked: int, /, *args: Any, **kwargs: Any) -> Any:
-        steps = self.session.part(StepAccounting)
-        if steps is None or self.session.loop is None:
+        if self.session.loop is None:
             return call(iterator, asked, *args, **kwargs)
         ledger = self.session.ledger
         accumulation, promised = ledger.shape.accumulation, ledger.promised_in_pass
+        if asked == accumulation == 1 and (promised is None or ledger.fetched < promised):
+            return call(iterator, asked, *args, **kwargs)
+        if (steps := self.session.part(StepAccounting)) is None:
+            return call(iterator, asked, *args, **kwargs)
         right = asked
         if promised is not None and not ledger.exhausted:
             right = max(min(accumulation, promised - ledger.fetched), 0)

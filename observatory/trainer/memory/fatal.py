@@ -31,26 +31,21 @@ class FatalOom(MemoryPart):
 
     def attach(self) -> None:
         self._before_fetch: RandomState | None = None
-        self._updating = False
+        self._fetched_after = -1  # updates
         self._saved_step: int | None = None
 
     def begin(self) -> None:
-        self.loop_patches.wrap(self.trainer.callback_handler, "on_optimizer_step", self._updated)
+        self._device, self._before_fetch = self.trainer.args.device, None
+        if self.trainer.args.world_size > 1 or not self.settings.allows("last-checkpoint"):
+            self.session.stop_telling(self, "boundary")
         self.loop_patches.wrap(self.trainer.callback_handler, "on_save", self._saved)
 
     def boundary(self) -> None:
-        self._before_fetch = RandomState.capture(self.trainer.args.device)
-
-    def _updated(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._updating = True  # until the scheduler and the step count have followed
-        return call(*args, **kwargs)
+        self._before_fetch, self._fetched_after = RandomState.capture(self._device), self.session.ledger.updates
 
     def _saved(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._saved_step = self.trainer.state.global_step
         return call(*args, **kwargs)
-
-    def step_end(self) -> None:
-        self._before_fetch, self._updating = None, False
 
     def fail(self, error: BaseException) -> None:
         key, args = f"oom/{self.session.run.info.id}", self.trainer.args
@@ -140,15 +135,15 @@ class FatalOom(MemoryPart):
             return ""
         step = trainer.state.global_step
         folder = Path(trainer._get_output_dir(self.session.loop and self.session.loop.trial)) / f"checkpoint-{step}"
-        in_window = self._before_fetch is not None
+        in_window = self._fetched_after == self.session.ledger.updates
         if trainer.args.world_size > 1:
             return "The other ranks were told to stop. One rank cannot save a checkpoint alone."
-        if self._updating or (in_window and (not recovery or not recovery.update or recovery.update.is_half_applied)):
+        if in_window and (not recovery or not recovery.update or recovery.update.is_half_applied):
             return "No checkpoint was saved, since the weights may hold part of an update."
         if (folder / "trainer_state.json").exists() and self._saved_step == step:
             return f"Resume from {folder}."
         try:
-            if recovery and recovery.window and self._before_fetch:
+            if in_window and recovery and recovery.window and self._before_fetch:
                 if recovery.window.rewind():
                     return "No checkpoint was saved, since the weights may hold part of an update."
                 self._before_fetch.restore()

@@ -22,28 +22,32 @@ class GcPacing(Part):
     depth = 95  # last, so that what other parts collect at the boundary does not count
 
     def attach(self) -> None:
-        self._scheduling = False
+        self._timeline, self._scheduling = self.session.run.timeline, False
         self._steps, self._seconds, self._paused = 0, 0.0, 0.0
         self._start: tuple[float, float] | None = None
 
     def boundary(self) -> None:
         if self._scheduling:
             gc.collect(2 if self.trainer.state.global_step % _FULL_EVERY == 0 else 1)
-        elif self._is_costly() and self.first_time("costly"):
+        elif self._paused > _LEAST_PAUSE and self._is_costly() and self.first_time("costly"):
             self._take_over()
-        self._start = perf_counter(), self.session.run.timeline.gc.seconds
+        self._start = perf_counter(), self._timeline.gc.seconds
 
     def step_end(self) -> None:
-        if self._start and not self.session.run.timeline.has_recovered():
-            if self._steps >= _WINDOW_STEPS:
-                self._steps, self._seconds, self._paused = 0, 0.0, 0.0
-            self._steps += 1
-            self._seconds += perf_counter() - self._start[0]
-            self._paused += self.session.run.timeline.gc.seconds - self._start[1]
+        if self._start is None:
+            return
+        paused = self._timeline.gc.seconds - self._start[1]
+        if paused and any(phase == "recovery" for phase, _, _ in self._timeline.marks):
+            return
+        if self._steps >= _WINDOW_STEPS:
+            self._steps, self._seconds, self._paused = 0, 0.0, 0.0
+        self._steps += 1
+        self._seconds += perf_counter() - self._start[0]
+        self._paused += paused
 
     def _is_costly(self) -> bool:
         automatic = gc.isenabled() and gc.get_threshold()[0] > 0
-        return self._steps >= _LEAST_STEPS and self._paused > max(_LEAST_PAUSE, _SHARE * self._seconds) and automatic
+        return self._steps >= _LEAST_STEPS and self._paused > _SHARE * self._seconds and automatic
 
     def _take_over(self) -> None:
         self._scheduling = self.settings.allows(_SWITCH)

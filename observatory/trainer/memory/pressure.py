@@ -1,5 +1,6 @@
 """Watches device and host memory between steps, and acts before the limit."""
 
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from observatory.core.events import HostMemory
@@ -16,6 +17,8 @@ from observatory.trainer.memory.scene import MemoryPart, smaller_batch
 _LEAST_DEVICE_LEAK = 2 << 20
 _LEAST_HOST_LEAK = 32 << 20
 _LAST_STEPS = 10  # from this far before a limit that kills, a checkpoint is saved
+# While steps are this quick and memory is plentiful, only every so many are looked at.
+_QUICK_STEP, _STRIDE, _PLENTY, _FIRST_STEPS = 0.005, 16, 0.6, 64
 
 
 class _Level(NamedTuple):
@@ -43,14 +46,18 @@ class PressureWatch(MemoryPart):
         self._host_limit = Paced(self._read_host_limit)
         self._ooms: int | None = None
         self._checkpoint_due = False
+        self._looked_at, self._steps_since, self._is_calm = perf_counter(), 1, False
         self.loop_patches.wrap(self.trainer.accelerator, "backward", self._backward)
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self.trainer.accelerator.sync_gradients:  # the last micro-batch holds gradients and activations both
+        # The last micro-batch holds gradients and activations both.
+        if self._steps_since == 1 and self.trainer.accelerator.sync_gradients:
             self._computing.demand.sample(self.session.guarded(self, self.used) or 0)
         return call(*args, **kwargs)
 
     def step_end(self) -> None:
+        if self._steps_since > 1:
+            return
         if memory := self.session.meter.memory:
             self._device.demand.end_step(memory.allocated, memory.peak, had_oom=memory.ooms != self._ooms)
         elif self._computing is self._host:
@@ -59,6 +66,17 @@ class PressureWatch(MemoryPart):
             self._checkpoint_due, self.trainer.control.should_save = False, True
 
     def boundary(self) -> None:
+        if self._is_calm and self._steps_since < _STRIDE and perf_counter() < self._looked_at + _STRIDE * _QUICK_STEP:
+            self._steps_since += 1
+            return
+        now, self._is_calm = perf_counter(), self.session.ledger.updates >= _FIRST_STEPS
+        self._is_calm &= now - self._looked_at < self._steps_since * _QUICK_STEP
+        try:
+            self._look()
+        finally:
+            self._looked_at, self._steps_since = now, 1
+
+    def _look(self) -> None:
         if memory := self.session.run.read_memory():
             self._ooms = memory.ooms
             if memory.capacity:
@@ -78,7 +96,8 @@ class PressureWatch(MemoryPart):
     def _check(self, memory: _Memory, level: _Level, peak: int | None) -> None:
         step = self.session.step or 0
         memory.demand.begin_step(level.own, peak)
-        if leak := memory.leaks and memory.leaks.add(level.own):
+        self._is_calm &= memory.demand.need(level.used) < _PLENTY * self.settings.pressure_threshold * level.capacity
+        if leak := memory.leaks and memory.leaks.add(level.own, self._steps_since):
             self._name_leak(memory, level, leak)
         elif memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
             if memory.backoff.is_due(step, level.used, level.capacity):

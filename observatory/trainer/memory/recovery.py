@@ -48,7 +48,6 @@ class OomRecovery(MemoryPart):
             return
         trainer, wrap = self.trainer, self.patches.wrap
         wrap(trainer, "training_step", self._training_step, takes=2)
-        wrap(trainer.accelerator, "backward", self._backward, takes=1)
         wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
         if self.settings.allows("offload-optimizer"):
             wrap(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
@@ -123,18 +122,24 @@ class OomRecovery(MemoryPart):
 
     def boundary(self) -> None:
         if self.obstacle is None and self.window:
-            self.window.clear()
-            self.session.buffers.capture(self.session.step or 0)
+            self.window.begin()
             self._started = 0.0
-            self._slowdown.costs.begin_step(self.ladder.engaged)
+            if self.ladder.engaged or self._slowdown.costs.has_rungs:
+                self._slowdown.costs.begin_step(self.ladder.engaged)
 
     def step_end(self) -> None:
-        if self.obstacle or not self.window:
+        if self.obstacle or not self.window or not self.update:
             return
-        disturbed, self._disturbed, elements = self._disturbed, False, self.window.elements
+        disturbed, self._disturbed, self.update.is_applied = self._disturbed, False, False
+        elements = self.window.elements if self.ladder.engaged else 0
         self.window.clear()
         if not disturbed and self._started:
             self._slowdown.costs.clean_step(perf_counter() - self._started)
+        if self.ladder.engaged or self.session.meter.memory or self.settings.max_slowdown:
+            self._review_rungs(disturbed, elements)
+
+    def _review_rungs(self, disturbed: bool, elements: int) -> None:
+        assert self.window
         memory = self.session.meter.memory
         if self.streaming and self.streaming.streamer and memory and memory.capacity:
             self.streaming.settle(memory.capacity)
@@ -180,45 +185,52 @@ class OomRecovery(MemoryPart):
         if window is None:
             return call(model, inputs, *args, **kwargs)
         self._started = self._started or perf_counter()
-        window.add(call, model, inputs, args, kwargs)
+        bookmark, batch = len(timeline.marks), window.add(call, model, inputs, args, kwargs)
+        try:
+            return window.run(batch, self.ladder.engaged)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            raised = [error]
+        return self._until_it_fits(raised, bookmark, self._replay, "forward", lambda error: window.rewind())
 
-        def attempt(again: bool) -> Any:
-            if again:
-                window.run_earlier(self.ladder.engaged)
-                timeline.enter("forward")
-            return window.run_newest(self.ladder.engaged)
-
-        return self._until_it_fits(attempt, lambda: window.phase, lambda error: window.rewind())
-
-    def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self.window:
-            self.window.phase = "backward"
-        return call(*args, **kwargs)
+    def _replay(self) -> Any:
+        assert self.window
+        newest = self.window.run_earlier(self.ladder.engaged)
+        self.session.run.timeline.enter("forward")
+        return self.window.run(newest, self.ladder.engaged)
 
     def _clip_grad_norm(self, call: Call, parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
-        window, accelerator = self.window, self.trainer.accelerator
-        if window is None or window.is_running:
+        if self.window is None or self.window.is_running:
             return call(parameters, *args, **kwargs)
         parameters = parameters if isinstance(parameters, torch.Tensor) else list(parameters)
+        bookmark = len(self.session.run.timeline.marks)
+        try:
+            return call(parameters, *args, **kwargs)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            raised = [error]
+        again = functools.partial(self._clip_again, functools.partial(call, parameters, *args, **kwargs))
+        return self._until_it_fits(raised, bookmark, again, "clipping", self._rewind_clipping)
 
-        def rewind(error: BaseException) -> str | None:
-            if window.is_distributed:  # the gradients are reduced, and cannot be had again
-                return None if _before_scaling(error) else "clipping had begun to scale the reduced gradients"
-            if accelerator.scaler is not None:
-                accelerator.scaler._per_optimizer_states.clear()
-            return window.rewind()
+    def _rewind_clipping(self, error: BaseException) -> str | None:
+        assert self.window
+        if self.window.is_distributed:  # the gradients are reduced, and cannot be had again
+            before_scaling = {"_get_total_norm", "get_total_norm"} & _functions_of(error)
+            return None if before_scaling else "clipping had begun to scale the reduced gradients"
+        if (scaler := self.trainer.accelerator.scaler) is not None:
+            scaler._per_optimizer_states.clear()
+        return self.window.rewind()
 
-        def attempt(again: bool) -> Any:
-            with Patches() as patches:
-                if again and window.is_distributed:
-                    patches.wrap(accelerator, "unscale_gradients", lambda *_: None)
-                elif again:
-                    window.run_all(self.ladder.engaged)
-                    window.phase = "clipping"
-                return call(parameters, *args, **kwargs)
-
-        window.phase = "clipping"
-        return self._until_it_fits(attempt, lambda: window.phase, rewind)
+    def _clip_again(self, clip: Call) -> Any:
+        assert self.window
+        with Patches() as patches:
+            if self.window.is_distributed:
+                patches.wrap(self.trainer.accelerator, "unscale_gradients", lambda *_: None)
+            else:
+                self.window.run_all(self.ladder.engaged)
+            return clip()
 
     def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         update = self.update
@@ -226,13 +238,17 @@ class OomRecovery(MemoryPart):
         if self.window.is_running:
             return call(*args, **kwargs)
         # A rehearsal may ask for too much, so it is made only where there is a rung to answer it with.
-        may_page = self._paging in self.ladder.rungs and self._paging.is_possible
-        rehearse = may_page and (self.session.ledger.updates == 0 or self._disturbed or bool(self.ladder.engaged))
-        return self._until_it_fits(
-            lambda again: update.run(call, args, kwargs, rehearse),
-            lambda: "optimizer",
-            lambda error: None if update.can_retry() else "the update was half applied",
-        )
+        is_risky = self.session.ledger.updates == 0 or self._disturbed or bool(self.ladder.engaged)
+        rehearse = is_risky and self._paging in self.ladder.rungs and self._paging.is_possible
+        bookmark = len(self.session.run.timeline.marks)
+        try:
+            return update.run(call, args, kwargs, rehearse)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            raised = [error]
+        again = functools.partial(update.run, call, args, kwargs, rehearse)
+        return self._until_it_fits(raised, bookmark, again, "optimizer", update.obstacle)
 
     def _load_optimizer(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         optimizer = adapter.torch_optimizer(self.trainer)
@@ -254,21 +270,25 @@ class OomRecovery(MemoryPart):
     # The ladder.
 
     def _until_it_fits(
-        self, attempt: Callable[[bool], Any], phase: Callable[[], str], rewind: Callable[[BaseException], str | None]
+        self, raised: list[Exception], bookmark: int, attempt: Call, phase: str, rewind: Callable[[Any], str | None]
     ) -> Any:
-        """`rewind` undoes a failed attempt, or says why it cannot."""
-        timeline = self.session.run.timeline
-        bookmark, failures, tried = timeline.bookmark(), list[Failure](), list[Rung | None]()
+        """`rewind` undoes a failed attempt, or says why it cannot.
+
+        The first error is taken out of `raised`, so that no frame of its own traceback holds it.
+        """
+        timeline, failures, tried = self.session.run.timeline, list[Failure](), list[Rung | None]()
         while True:
             try:
-                result = attempt(bool(failures))
+                if raised:
+                    raise raised.pop()
+                result = attempt()
             except Exception as error:
                 # Checkpointing a model that we do not know can trip over an operation in place.
                 misfit = isinstance(error, RuntimeError) and tried[-1:] and isinstance(tried[-1], Checkpointing)
                 if not (is_oom(error) or misfit):
                     raise
-                timeline.rebook(bookmark, "recovery")
-                failure = self.failure_of(error, phase(), self.window.elements if self.window else 0)
+                timeline.rebook(bookmark - 1, "recovery")
+                failure = self.failure_of(error, _phase_of(error, phase), self.window.elements if self.window else 0)
                 failures.append(failure if is_oom(error) else failures[-1])
                 if not is_oom(error) and tried[-1]:
                     self.ladder.drop(tried[-1])
@@ -333,7 +353,11 @@ class OomRecovery(MemoryPart):
         )
 
 
-def _before_scaling(error: BaseException) -> bool:
-    """Whether clipping failed while it still only read the gradients."""
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return "_get_total_norm" in names or "get_total_norm" in names
+def _functions_of(error: BaseException) -> set[str]:
+    return {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+
+
+def _phase_of(error: BaseException, otherwise: str) -> str:
+    """A retry of clipping runs the whole window again."""
+    functions = _functions_of(error)
+    return "backward" if "backward" in functions else "forward" if "run_all" in functions else otherwise

@@ -24,7 +24,7 @@ class BatchTransfer(MemoryPart):
     def attach(self) -> None:
         self._repeats = Repeats()
         self._waiting_on_host = False
-        if self.settings.allows("replay"):
+        if self.settings.allows("replay") and self.trainer.args.device.type != "cpu":
             # The error must not leave this function: the loader is a generator, and would be finished by it.
             self.patches.wrap(accelerate.data_loader, "send_to_device", self._send_to_device, takes=2)
             if self.session.kind == "train":
@@ -72,18 +72,26 @@ class BatchTransfer(MemoryPart):
                 fetched.append(batch)
                 yield batch
 
-        try:
-            batches, *rest = call(noting(), *args, **kwargs)
-            # Those that did fit would leave no room for the others' turn.
-            return (send_to_device(batches, "cpu") if self._waiting_on_host else batches, *rest)
-        except Exception as error:
-            if not (is_oom(error) and counting and collectives == ranks.collectives_so_far()):
-                raise
-            failure = self.failure_of(error, "data")
-        self.reclaim()
-        result = call(itertools.chain(fetched, iterator), *args, **kwargs)
-        self._report(failure, "the memory that was reclaimed")
-        return result
+        failure, means, source = None, "the memory that was reclaimed", noting()
+        while True:
+            try:
+                batches, *rest = call(source, *args, **kwargs)
+                break
+            except Exception as error:
+                if not (is_oom(error) and counting and collectives == ranks.collectives_so_far()):
+                    raise
+                is_first, failure = failure is None, self.failure_of(error, "data")
+                if not is_first:
+                    recovery = self.session.part(OomRecovery)
+                    if not (rung := recovery and recovery.prevent(failure)):
+                        raise
+                    means = rung.describe()
+            self.reclaim()
+            source = itertools.chain(list(fetched), noting())
+        if failure:
+            self._report(failure, means)
+        # Those that did fit would leave no room for the others' turn.
+        return (send_to_device(batches, "cpu") if self._waiting_on_host else batches, *rest)
 
     def _report(self, failure: Failure, means: str) -> None:
         if self._repeats.speaks():

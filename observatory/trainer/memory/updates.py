@@ -11,25 +11,29 @@ class Update:
     def __init__(self, optimizer: Any, paging: PagedOptimizer) -> None:
         self._optimizer, self._paging = optimizer, paging
         self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self.is_applied = False  # until the scheduler and the step count have followed
         self._applying = False
         self._versions: list[int] | None = None
 
     @property
     def is_half_applied(self) -> bool:
-        return not self.can_retry() or self._paging.pages_done > 0
+        return self.is_applied or self.obstacle() is not None or self._paging.pages_done > 0
 
-    def can_retry(self) -> bool:
+    def obstacle(self, error: object = None) -> str | None:
+        """To a retry."""
         if self._applying and self._versions == [weight._version for weight in self._weights]:
             # The first step of an optimizer that we cannot allocate for, and no weight has been touched.
             self._optimizer.state.clear()
             self._applying = False
-        return not (self._applying or self._paging.is_applying)
+        return "the update was half applied" if self._applying or self._paging.is_applying else None
 
     def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], rehearse: bool) -> Any:
         """With `rehearse`, the step's scratch memory is tried first."""
         optimizer = self._optimizer
         if self._paging.engaged:
-            return self._paging.step(call, *args, **kwargs)
+            self._paging.step(call, *args, **kwargs)
+            self.is_applied = True
+            return None
         if len(optimizer.state) < len(self._weights):
             allocate_state(optimizer)
         if rehearse:
@@ -39,5 +43,5 @@ class Update:
         self._versions = [weight._version for weight in self._weights] if fresh and rehearse else None
         self._applying = True
         result = call(*args, **kwargs)
-        self._applying = False
+        self._applying, self.is_applied = False, True
         return result

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
 
-@dataclass
+@dataclass(slots=True)
 class _MicroBatch:
     call: Call
     model: Any
@@ -37,8 +37,8 @@ class Window:
         self._session = session
         self._batches: list[_MicroBatch] = []
         self._stepped_inside = False
-        self._running = False
-        self.phase = "forward"
+        self._device, self._buffers = session.trainer.args.device, session.buffers
+        self.is_running = False
         self.buffers_restored = True
         wrapper = ddp.find_wrapper(session.trainer.model_wrapped)
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
@@ -46,10 +46,6 @@ class Window:
             self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
         patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
-
-    @property
-    def is_running(self) -> bool:
-        return self._running
 
     @property
     def is_distributed(self) -> bool:
@@ -63,16 +59,21 @@ class Window:
         batch = self._batches[-1]
         return batch.inputs, batch.args[0] if batch.args else batch.kwargs.get("num_items_in_batch")
 
-    def clear(self) -> None:
+    def begin(self) -> None:
         self._batches.clear()
         self._stepped_inside, self.buffers_restored = False, True
+        if self._buffers.has_any:
+            self._buffers.capture(self._session.meter.step)
         if self._redo:
             self._redo.begin_window()
 
-    def add(self, call: Call, model: Any, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        trainer = self._session.trainer
-        random = RandomState.capture(trainer.args.device)
-        self._batches.append(_MicroBatch(call, model, inputs, args, kwargs, random, dict(vars(trainer))))
+    def clear(self) -> None:
+        self._batches.clear()
+
+    def add(self, call: Call, model: Any, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _MicroBatch:
+        random, attributes = RandomState.capture(self._device), self._session.trainer.__dict__.copy()
+        self._batches.append(batch := _MicroBatch(call, model, inputs, args, kwargs, random, attributes))
+        return batch
 
     def rewind(self) -> str | None:
         """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
@@ -85,38 +86,37 @@ class Window:
         for weight in adapter.optimized_parameters(trainer):
             weight.grad = None
         torch.clear_autocast_cache()
-        self.buffers_restored &= self._session.buffers.restore()
+        self.buffers_restored &= self._buffers.restore()
         if self._batches:
             self._batches[0].random.restore()
         if self._redo:
             self._redo.rewind()
         return None
 
-    def run_earlier(self, rungs: list[Rung]) -> None:
+    def run_earlier(self, rungs: list[Rung]) -> _MicroBatch:
+        """Returns the newest micro-batch, which is next."""
         for batch in self._batches[:-1]:
             self._restore(batch)
-            self._run(batch, rungs, syncs=False)
+            self.run(batch, rungs, syncs=False)
         self._restore(self._batches[-1])
-
-    def run_newest(self, rungs: list[Rung]) -> Any:
-        return self._run(self._batches[-1], rungs, syncs=True)
+        return self._batches[-1]
 
     def run_all(self, rungs: list[Rung]) -> None:
         """From outside training_step, where the loop has moved on."""
         now = dict(vars(self._session.trainer))
-        self.run_earlier(rungs)
-        self.run_newest(rungs)
+        self.run(self.run_earlier(rungs), rungs)
         vars(self._session.trainer).update(now)
 
     def _restore(self, batch: _MicroBatch) -> None:
         batch.random.restore()
         vars(self._session.trainer).update(batch.attributes)
 
-    def _run(self, batch: _MicroBatch, rungs: list[Rung], syncs: bool) -> Any:
-        self._running, self.phase = True, "forward"
+    def run(self, batch: _MicroBatch, rungs: list[Rung], syncs: bool = True) -> Any:
+        self.is_running = True
         try:
             if not rungs and not self._redo:
-                return batch.call(batch.model, copy.copy(batch.inputs), *batch.args, **batch.kwargs)
+                inputs = batch.inputs.copy() if type(batch.inputs) is dict else copy.copy(batch.inputs)
+                return batch.call(batch.model, inputs, *batch.args, **batch.kwargs)
             split = next((rung for rung in rungs if isinstance(rung, Split)), None)
             parts = split.cut(batch.inputs) if split else [(batch.inputs, 1.0)]
             losses = []
@@ -130,12 +130,11 @@ class Window:
                         stack.enter_context(rung.micro_batch())
                     if split and len(parts) > 1:
                         self._weigh(stack.enter_context(Patches()), split, weight, len(parts))
-                    self.phase = "forward"
                     loss = batch.call(batch.model, copy.copy(inputs), *batch.args, **batch.kwargs)
                 losses.append(loss if weight == 1 else loss * weight)
             return sum(losses[1:], losses[0])
         finally:
-            self._running = False
+            self.is_running = False
 
     def _weigh(self, patches: Patches, split: Split, weight: float, parts: int) -> None:
         before = split.gauges.used()
@@ -149,4 +148,4 @@ class Window:
         patches.wrap(self._session.trainer.accelerator, "backward", backward)
 
     def _optimizer_stepped(self, *hook_arguments: object) -> None:
-        self._stepped_inside |= self._running and self._session.is_on_this_thread()
+        self._stepped_inside |= self.is_running and self._session.is_on_this_thread()

@@ -16,8 +16,9 @@ class StreamedSteps(Part):
     depth = 3
 
     def attach(self) -> None:
-        self.patches.wrap(self.trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
-        self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+        if self.trainer.args.device.type != "cpu":
+            self.patches.wrap(self.trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
+            self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
 
     def _clip_grad_norm(self, call: Call, parameters: Any, max_norm: float, /, norm_type: float = 2) -> Any:
         streamer = Streamer.of(self.trainer.model)
@@ -56,6 +57,8 @@ class StreamedRanks(Part):
         if self.trainer.args.world_size > 1 and Streamer.of(self.trainer.model):
             self.loop_patches.wrap(self.trainer.accelerator, "clip_grad_norm_", self._after_averaging)
             self.loop_patches.wrap(self.trainer.callback_handler, "on_pre_optimizer_step", self._after_averaging)
+        else:
+            self.session.stop_telling(self, "boundary")
 
     def boundary(self) -> None:
         self._is_due = True

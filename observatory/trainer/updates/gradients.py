@@ -50,6 +50,8 @@ class GradientGuard(Part):
             if isinstance(callback, TrainerCallback)
         )
         self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+        if not (self._skips and self.session.buffers.has_any):
+            self.session.stop_telling(self, "boundary")
 
     def boundary(self) -> None:
         if self._active and self._skips and self.session.step:
@@ -61,6 +63,11 @@ class GradientGuard(Part):
             self._judge(step, flag.read())
 
     def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        norm = self.session.meter.grad_norm
+        is_settled = not (self._late or self._edited_after_clipping) and type(norm) is torch.Tensor
+        if is_settled and norm.numel() == 1 and math.isfinite(norm.item()):  # as on nearly every step
+            self._in_a_row = 0
+            return call(*args, **kwargs)
         verdict = self.session.guarded(self, self._inspect)
         if isinstance(verdict, torch.Tensor) and self._skips:
             with temporarily(adapter.torch_optimizer(self.trainer), found_inf=verdict, grad_scale=None):

@@ -48,6 +48,9 @@ class ParameterWatch(Part):
             self._name_without_gradient()
         if self._before and updates >= self._due:
             self._name_unchanged()
+        if not (self._waiting or self._before):
+            self.loop_patches.undo()
+            self.session.stop_telling(self, "step_end")
 
     def finish(self) -> None:
         if self.session.ledger.updates:

@@ -1,0 +1,66 @@
+"""Wall time against a bare Trainer: a distilgpt2 fine-tune, and a job that is heavy on Python objects."""
+
+import argparse
+import collections
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import tests.support.quiet  # noqa: F401
+
+# isort: split
+from transformers import AutoModelForCausalLM
+
+from benchmarks.collector import collector_process
+from benchmarks.contenders import CONTENDERS
+from benchmarks.paired import against_bare, shown
+from benchmarks.turns import in_turns
+from tests.support import toys
+
+
+def fine_tune(monitored, rounds):
+    """Both train one model, since two copies of the weights differ in speed by where they lie."""
+    model, pairs = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), []
+    for _ in range(rounds):
+        options = {"learning_rate": 1e-5, "optim": "adamw_torch_fused", "batch": 1}
+        pairs += in_turns(lambda: model, toys.text(43, 16), monitored(), 1, time.perf_counter, **options)[3:]
+    added = [own / bare - 1 for bare, own in pairs]
+    print(f"distilgpt2, {len(pairs)} pairs of {statistics.median(b for b, _ in pairs):.2f} s: {shown(added, '+.2%')}")
+
+
+def heavy_on_objects(monitored):
+    """The dataset is a million lists, and each step builds objects that live for a while, as a prefetcher's do."""
+    corpus = [[number] for number in range(1_000_000)]
+
+    def seconds(options):
+        recent = collections.deque(maxlen=20)
+        parse = toys.AfterStep(lambda *_: recent.append([{"tokens": row[:]} for row in corpus[:5000]]))
+        built, start = toys.trainer(toys.Toy(), toys.rows(1200), parse, **options), time.perf_counter()
+        built.train()
+        return time.perf_counter() - start
+
+    pair = against_bare(seconds, monitored)
+    print(f"Heavy on objects: {shown([own / bare - 1 for bare, own in (pair() for _ in range(7))], '+.0%')}")
+
+
+def import_time():
+    code = "import time; start = time.perf_counter(); import observatory; print(time.perf_counter() - start)"
+    times = [1000 * float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(15)]
+    print(f"import observatory: {shown(times, '.1f')} ms")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=8)
+    rounds, monitored = parser.parse_args().rounds, CONTENDERS["Observatory"]()
+    import_time()
+    with tempfile.TemporaryDirectory() as os.environ["OBSERVATORY_DIR"], collector_process():
+        heavy_on_objects(monitored)
+        fine_tune(monitored, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+# Written by `observatory dashboards`.
+groups:
+- name: observatory
+  rules:
+  - alert: ObservatoryStalled
+    expr: max by (run) (observatory_stalled) == 1
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ $labels.run }} has stopped making steps.
+      description: '`observatory report` on the run''s folder shows each thread''s stack. Among ranks, look for
+        the one that is not in a collective. If it does not move again, end the job and resume from its last checkpoint.'
+  - alert: ObservatoryNonFiniteLoss
+    expr: max by (run) ((observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}
+      > observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"} offset 10m) or (observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}
+      > 0 unless observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"} offset 10m))
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ $labels.run }} had a NaN or infinite loss.
+      description: The report says at which step, and whether the update was skipped. A single one is harmless.
+        If they recur, look for bad rows at that step, or resume with a lower learning_rate.
+  - alert: ObservatoryMemoryRunningOut
+    expr: max by (run, rank) (((observatory_host_memory_used_bytes > 0.95 * observatory_host_memory_limit_bytes
+      or (predict_linear(observatory_host_memory_used_bytes[30m], 3600) > observatory_host_memory_limit_bytes and
+      observatory_host_memory_used_bytes > 0.7 * observatory_host_memory_limit_bytes)) and observatory_running ==
+      1) or ((observatory_device_memory_allocated_bytes > 0.95 * observatory_device_memory_capacity_bytes or (predict_linear(observatory_device_memory_allocated_bytes[30m],
+      3600) > observatory_device_memory_capacity_bytes and observatory_device_memory_allocated_bytes > 0.7 * observatory_device_memory_capacity_bytes))
+      and observatory_running == 1))
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is nearly out of memory, or will be within an hour.
+      description: Look for `memory-leak` in the report. The host's limit kills without an error, so make sure of
+        a recent checkpoint, then lower dataloader_num_workers or raise the job's limit.
+  - alert: ObservatoryRepeatedOom
+    expr: max by (run) (increase(observatory_findings_total{code=~"oom-recovered"}[30m]) >= 3 or ((observatory_findings_total{code=~"oom-fatal"}
+      > observatory_findings_total{code=~"oom-fatal"} offset 10m) or (observatory_findings_total{code=~"oom-fatal"}
+      > 0 unless observatory_findings_total{code=~"oom-fatal"} offset 10m)))
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ $labels.run }} keeps running out of memory.
+      description: 'Each replay costs a step. The finding names a batch size and an accumulation that fit: resume
+        with those. Check also whether another process shares the device.'
+  - alert: ObservatoryStraggler
+    expr: rate(observatory_wait_seconds_total[5m]) < on (run) group_left () 0.25 * (quantile by (run) (0.9, rate(observatory_wait_seconds_total[5m]))
+      > 0.2)
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: The ranks of run {{ $labels.run }} wait for rank {{ $labels.rank }}.
+      description: The report names the phase in which that rank is slow. For `data`, check its storage and CPUs.
+        For `forward` or `backward`, check its GPU for throttling, or take its node out of the job.
+  - alert: ObservatoryStepsOffPlan
+    expr: max by (run) ((observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}
+      > observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"} offset 10m) or
+      (observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"} > 0 unless observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}
+      offset 10m))
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: Run {{ $labels.run }} does not take the steps that its arguments promise.
+      description: 'The report gives the planned and the real count. Correct the dataset''s __len__, or set max_steps,
+        before you use the model: its learning-rate schedule did not fit the run.'

@@ -1,0 +1,93 @@
+# Unit tests of the alert rules, for `promtool test rules`.
+rule_files: [../../dashboards/prometheus/alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a stall that lasts, but not a short one
+    interval: 1m
+    input_series:
+      - {series: 'observatory_stalled{run="a",rank="0"}', values: '0 1 0 0 1x10'}
+    promql_expr_test:
+      - expr: &firing count by (alertname, run, rank) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: [{labels: '{alertname="ObservatoryStalled",run="a"}', value: 1}]
+  - name: a non-finite loss, until it is long past
+    interval: 1m
+    input_series:
+      - {series: 'observatory_findings_total{run="a",rank="0",code="nonfinite-loss"}', values: '0x12 1x20'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 14m
+        exp_samples: [{labels: '{alertname="ObservatoryNonFiniteLoss",run="a"}', value: 1}]
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+  - name: host memory that is on its way to the limit
+    interval: 1m
+    input_series:
+      - {series: 'observatory_host_memory_used_bytes{run="a",rank="0"}', values: '600+5x60'}
+      - {series: 'observatory_host_memory_limit_bytes{run="a",rank="0"}', values: '1000x60'}
+      - {series: 'observatory_running{run="a",rank="0"}', values: '1x45 0x15'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 35m
+        exp_samples: [{labels: '{alertname="ObservatoryMemoryRunningOut",run="a",rank="0"}', value: 1}]
+      - expr: *firing
+        eval_time: 50m
+        exp_samples: []
+  - name: a device that is well filled, and later full
+    interval: 1m
+    input_series:
+      - {series: 'observatory_device_memory_allocated_bytes{run="a",rank="0"}', values: '850x30 970x30'}
+      - {series: 'observatory_device_memory_capacity_bytes{run="a",rank="0"}', values: '1000x60'}
+      - {series: 'observatory_running{run="a",rank="0"}', values: '1x60'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 40m
+        exp_samples: [{labels: '{alertname="ObservatoryMemoryRunningOut",run="a",rank="0"}', value: 1}]
+  - name: several recovered errors, but not one
+    interval: 1m
+    input_series:
+      - {series: 'observatory_findings_total{run="a",rank="0",code="oom-recovered"}', values: '0x5 1x14 2 3 4x10'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: [{labels: '{alertname="ObservatoryRepeatedOom",run="a"}', value: 1}]
+  - name: a rank that the other waits for
+    interval: 1m
+    input_series:
+      - {series: 'observatory_wait_seconds_total{run="a",rank="0"}', values: '0+2x20 70+30x30'}
+      - {series: 'observatory_wait_seconds_total{run="a",rank="1"}', values: '0+2x20 41+1x30'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 40m
+        exp_samples: [{labels: '{alertname="ObservatoryStraggler",run="a",rank="1"}', value: 1}]
+  - name: a wrong length, in a series that is new
+    interval: 1m
+    input_series:
+      - {series: 'observatory_findings_total{run="a",rank="0",code="dataset-length-wrong"}', values: '_x5 1x20'}
+      - {series: 'observatory_findings_total{run="a",rank="0",code="steps-miscounted"}', values: '1x25'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="ObservatoryStepsOffPlan",run="a"}', value: 1}]

@@ -1,0 +1,98 @@
+"""report, top and compare, on the records of real runs."""
+
+import html
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+
+import observatory as library
+from tests.support import processes
+from tests.support.cli import command, observatory
+from tests.support.programs import chromium
+from tests.support.servers import eventually
+from tests.support.toys import AWKWARD, AfterStep, Toy, nan_at, report, rows, slowly, trained
+
+HOSTILE = f"{AWKWARD}\x1b[2J[bold]</title><script>document.body.append('r'+'an')</script><img src=x>"
+
+
+def on_a_rank(name):
+    trained(Toy(nan_at(3)), rows(40), ours={"run_name": name}, **processes.DDP)
+
+
+def test_the_page_renders_offline_and_a_name_stays_text(tmp_path):
+    processes.on_ranks(on_a_rank, HOSTILE)
+    page, picture = tmp_path / "pages é/run 1.html", tmp_path / "page.png"
+    observatory("report", "--html", page)
+    shown = chromium(page, "--dump-dom")
+    assert html.escape(HOSTILE, quote=False) in shown
+    assert not any(part in shown for part in ("<script", "<img", "<link", "ran</body>"))
+    for part in (report()["verdict"], "Step time by phase", "Loss", "Host memory", "Ranks side by side", "not finite"):
+        assert part in shown
+    chromium(page, f"--screenshot={picture}", "--window-size=1200,1000")
+    pixels = (matplotlib.image.imread(picture)[..., :3] * 255).round()
+    assert (pixels == (0x00, 0x72, 0xB2)).all(axis=-1).sum() > 2000, "the forward phase is not drawn"
+
+
+def test_a_name_stays_text_in_the_terminal_and_in_a_notebook():
+    trained(Toy(), rows(8), ours={"run_name": HOSTILE})
+    folder = os.environ["OBSERVATORY_DIR"]
+    for arguments in (["report"], ["top", "--once"], ["compare", folder, folder]):
+        printed = observatory(*arguments).stdout
+        assert ("\x1b" in printed, "a/b\\né\\x1b[2J[bold]" in printed) == (False, True)
+    assert json.loads(observatory("report", "--json").stdout)["name"] == HOSTILE
+    inline = library.show()._repr_html_()
+    assert (inline.count("<"), "Finished, healthy." in inline) == (2, True)
+
+
+def wait_at_step_six(file):
+    trained(Toy(), rows(20), AfterStep(lambda step, _: step == 6 and eventually(file.exists)))
+
+
+def test_top_follows_a_live_run_to_its_end(tmp_path):
+    _, [process] = processes.start(wait_at_step_six, tmp_path / "go")
+    eventually(lambda: any(b'"step"' in file.read_bytes() for file in tmp_path.rglob("rank-0.jsonl")))
+    with subprocess.Popen(command("top", "--interval", "100ms"), stdout=subprocess.PIPE, text=True) as top:
+        assert any(line.startswith("step 5 of 10") for line in top.stdout)
+        (tmp_path / "go").touch()
+        rest = top.stdout.read()
+    process.join()
+    assert (top.returncode, "Finished, healthy." in rest, "step 10 of 10" in rest) == (0, True, True)
+
+
+def test_compare_is_a_gate_on_the_time_of_the_same_work():
+    def run(seconds, **options):
+        trained(Toy(slowly(seconds)), rows(24), **options)
+        return report()["path"]
+
+    quick, slow, larger_batch = run(0.03), run(0.12), run(0.06, batch=4)
+    assert "time in forward" in observatory("compare", quick, slow).stdout
+    assert "time per sample grew" in observatory("compare", quick, slow, "--threshold", "50%", code=1).stdout
+    observatory("compare", slow, quick, "--threshold", "0.5")
+    observatory("compare", quick, larger_batch, "--threshold", " 50 % ")
+    assert "write '5%'" in observatory("compare", quick, slow, "--threshold", "5", code=2).stderr
+
+
+def test_the_perfetto_trace_has_each_step_with_its_phases_inside(tmp_path):
+    trained(Toy(nan_at(3)), rows(20))
+    observatory("report", "--perfetto", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text(), parse_constant=pytest.fail)["traceEvents"]
+    steps, forwards = ([event for event in events if event["name"] == name] for name in ("step", "forward"))
+    assert [step["args"]["step"] for step in steps] == list(range(1, 11))
+    for step, forward in zip(steps, forwards, strict=True):
+        assert step["ts"] <= forward["ts"] < forward["ts"] + forward["dur"] <= step["ts"] + step["dur"]
+    assert [event["name"] for event in events if event["ph"] == "i"] == ["nonfinite-loss"]
+
+
+def test_what_cannot_be_read_gets_one_clear_line(tmp_path):
+    assert "does not exist" in observatory("report", tmp_path / "nowhere", code=2).stderr
+    assert "No Observatory record under" in observatory("top", tmp_path, code=2).stderr
+    trained(Toy(), rows(4))
+    file = Path(report()["path"], "rank-0.jsonl")
+    assert "a record" in observatory("report", "--html", file, code=2).stderr
+    file.write_text(file.read_text().replace('{"format":1', '{"format":2'))
+    [line] = observatory("report", code=2).stderr.splitlines()
+    assert "has format 2, and this release reads up to 1" in line

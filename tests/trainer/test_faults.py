@@ -1,0 +1,236 @@
+"""Whatever goes wrong around a run, or in Observatory, it ends with a bare run's weights."""
+
+import gc
+import os
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from transformers import Trainer
+
+from observatory.core import patching
+from observatory.diagnosis.measurements import Measurements
+from observatory.diagnosis.totals import RankTotals
+from observatory.probes import batches, flops
+from observatory.probes.host import HostProbe
+from observatory.probes.timeline import Pending
+from observatory.runtime import inbox
+from observatory.runtime.watchdog import Watchdog
+from observatory.sinks.otel_metrics import OtelMetricSink
+from observatory.sinks.otel_spans import OtelSpanSink
+from observatory.sinks.prometheus import PrometheusSink
+from observatory.sinks.record import RecordSink
+from observatory.sinks.wandb import WandbSink
+from observatory.trainer.callbacks import ObservatoryCallback
+from observatory.trainer.part import Part
+from tests.support import processes
+from tests.support.servers import Collector, eventually, free_port, get
+from tests.support.toys import (
+    AfterStep,
+    Toy,
+    arguments,
+    distance,
+    finding,
+    report,
+    rows,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
+
+PLAN = {"accumulate": 2, "save_steps": 3, "eval_strategy": "steps", "eval_steps": 3, "init": {"eval_dataset": rows(4)}}
+
+
+def job(*callbacks, **options):
+    return trained(Toy(dropout=0.1), rows(24), *callbacks, **PLAN | options)
+
+
+@pytest.fixture
+def bare():
+    return weights(job(ours=False))
+
+
+def broken(*args, **kwargs):
+    raise ZeroDivisionError("ours")
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_a_collector_and_a_gateway_that_answer_with_an_error(bare, status):
+    with Collector(status) as server:
+        os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=server.url, OBSERVATORY_PUSHGATEWAY_URL=server.url)
+        assert distance(job(), bare) == 0
+        assert server.headers
+    assert (warnings(), report()["status"]) == (["export-failed"] * 2, "finished")
+
+
+def test_a_collector_and_a_gateway_that_come_back_get_the_totals(bare):
+    port, servers = free_port(), []
+
+    def come_back(step, control):
+        if step == 4:
+            eventually(lambda: "export-failed" in warnings())
+            servers.append(Collector(port=port))
+
+    url = f"http://127.0.0.1:{port}"
+    os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=url, OBSERVATORY_PUSHGATEWAY_URL=url)
+    os.environ.update(OTEL_BSP_SCHEDULE_DELAY="100", OTEL_EXPORTER_OTLP_TIMEOUT="1")
+    assert distance(job(AfterStep(come_back)), bare) == 0
+    with servers[0] as server:
+        assert server.last_points("observatory_optimizer_steps_total")[0].as_double == 6
+        assert "run.end" in {span.name for span in server.spans}
+        assert any(b"observatory_optimizer_steps_total" in body for body in server.pushes)
+    assert report()["dropped_events"] > 0
+
+
+def test_a_scrape_storm(bare):
+    port, over = free_port(), threading.Event()
+
+    def scrape():
+        answers = [eventually(lambda: get(f"http://127.0.0.1:{port}/metrics"))]
+        while not over.is_set():
+            answers.append(get(f"http://127.0.0.1:{port}/metrics"))
+        return len(answers)
+
+    with ThreadPoolExecutor(4) as pool:
+        storm = [pool.submit(scrape) for _ in range(4)]
+        try:
+            ours = job(AfterStep(lambda *_: time.sleep(0.1)), ours={"prometheus_port": port})
+        finally:
+            over.set()
+    assert (distance(ours, bare), report()["steps"], sum(each.result() for each in storm) > 20) == (0, 6, True)
+
+
+def test_a_folder_that_is_deleted_in_mid_run_begins_again(bare):
+    assert distance(job(AfterStep(lambda step, _: step == 4 and shutil.rmtree(report()["path"]))), bare) == 0
+    assert (report()["status"], report()["global_step"]) == ("finished", 6)
+    assert "was deleted" in finding("export-failed")["message"]
+
+
+def test_a_full_queue_is_counted_in_a_metric(bare, monkeypatch, tmp_path):
+    monkeypatch.setattr(inbox, "QUEUE_LENGTH", 1)
+    assert distance(job(ours={"prometheus_textfile": tmp_path / "m.prom", "run_name": "r"}), bare) == 0
+    dropped = report()["dropped_events"]
+    assert dropped > 0
+    assert f'observatory_dropped_events_total{{rank="0",run="r"}} {dropped}.0' in (tmp_path / "m.prom").read_text()
+
+
+@pytest.mark.breaks_a_part
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [
+        (HostProbe, "read"),
+        (HostProbe, "private_bytes"),
+        (batches, "samples_of"),
+        (batches, "other_losses"),
+        (flops, "flops_per_token"),
+        (Pending, "resolve"),
+        (Watchdog, "check"),
+        (RankTotals, "add"),
+        (Measurements, "points"),
+        *((sink, "write") for sink in (RecordSink, PrometheusSink, OtelSpanSink, OtelMetricSink, WandbSink)),
+    ],
+)
+def test_each_probe_and_sink_may_raise(bare, monkeypatch, caplog, owner, method):
+    monkeypatch.setattr(owner, method, broken)
+    with Collector() as collector:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
+        assert distance(job(ours={"prometheus_port": free_port(), "wandb": True, "peak_flops": 1e12}), bare) == 0
+    said = [record.getMessage() for record in caplog.records if "ZeroDivisionError" in record.getMessage()]
+    assert len(said) == len(set(said)) > 0
+
+
+EVENTS = ("attach", "prepare", "begin", "begin_pass", "boundary", "step_end", "end_pass", "finish")
+
+
+@pytest.mark.breaks_a_part
+@pytest.mark.parametrize("part", dict.fromkeys(ObservatoryCallback.observatory_parts))
+def test_each_part_may_raise_at_each_event(bare, monkeypatch, part):
+    for event in (event for event in EVENTS if getattr(part, event) is not getattr(Part, event)):
+        with monkeypatch.context() as patch:
+            patch.setattr(part, event, broken)
+            assert distance(job(ours={"summary": False}), bare) == 0, event
+        assert (report()["status"], report()["steps"]) == ("finished", 6), event
+
+
+@pytest.mark.breaks_a_part
+def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
+    check, names, missing = patching._check, {}, None
+
+    def checking(owner, name, takes):
+        names[name] = None
+        check(object() if name == missing else owner, name, takes)
+
+    monkeypatch.setattr(patching, "_check", checking)
+    job()
+    assert len(names) > 15
+    for missing in list(names):
+        assert distance(job(ours={"summary": False}), bare) == 0, missing
+
+
+def test_a_gc_threshold_of_one(bare):
+    before = gc.get_threshold()
+    gc.set_threshold(1)
+    try:
+        assert (distance(job(), bare), gc.get_threshold()[0]) == (0, 1)
+    finally:
+        gc.set_threshold(*before)
+    assert (report()["steps"], sum(entry["cycles"] for entry in report()["gc"]) > 100) == (6, True)
+
+
+def with_workers(method, persistent):
+    options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": persistent, "num_train_epochs": 2}
+    data, results = [{name: value.tolist() for name, value in row.items()} for row in rows(12)], []
+    for ours in (False, {"prometheus_port": free_port()}):
+        built = trainer(Toy(dropout=0.1), data, ours=ours, **options)
+        loader = built.get_train_dataloader()
+        loader.base_dataloader.multiprocessing_context = method
+        built.get_train_dataloader = lambda loader=loader: loader
+        built.train()
+        results.append(built)
+    return distance(*results)
+
+
+@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+def test_dataloader_workers(method, persistent):
+    assert processes.apart(with_workers, method, persistent) == 0
+    assert (report()["steps"], len(list(Path(os.environ["OBSERVATORY_DIR"]).iterdir()))) == (12, 1)
+
+
+def test_two_trainers_at_once(tmp_path):
+    meeting = threading.Barrier(2, timeout=30)
+
+    def build(name, n, ours):
+        together = AfterStep(lambda step, _: ours and step <= 5 and meeting.wait())
+        return trainer(Toy(), rows(n), together, ours=ours and {"dir": tmp_path / name})
+
+    right, both = ([build("a", 12, ours), build("b", 20, ours)] for ours in (False, True))
+    for built in right:
+        built.train()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda built: built.train(), both))
+    assert list(map(distance, both, right)) == [0, 0]
+    for name, n in (("a", 12), ("b", 20)):
+        os.environ["OBSERVATORY_DIR"] = str(tmp_path / name)
+        assert (report()["samples"], warnings()) == (n, [])
+
+
+def test_a_hyperparameter_search_gives_a_run_for_each_trial():
+    import optuna
+
+    def search(*callbacks):
+        data = {"train_dataset": rows(12), "eval_dataset": rows(4)}
+        built = Trainer(model_init=lambda: Toy(), args=arguments(), callbacks=list(callbacks), **data)
+        best = built.hyperparameter_search(
+            lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-1)},
+            n_trials=3,
+            backend="optuna",
+            sampler=optuna.samplers.RandomSampler(0),
+        )
+        return best.objective, best.hyperparameters
+
+    assert search(ObservatoryCallback()) == search()
+    assert len(list(Path(os.environ["OBSERVATORY_DIR"]).glob("*-train-*"))) == 3

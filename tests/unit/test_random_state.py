@@ -1,0 +1,31 @@
+import random
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from observatory.remedies.random_state import RandomState
+
+DRAWS = {
+    "python": random.random,
+    "python normal": lambda: random.gauss(0, 1),
+    "numpy": np.random.random,
+    "numpy normal": np.random.normal,
+    "torch": lambda: torch.rand(()).item(),
+    "seed": lambda: (random.seed(1), np.random.seed(1)),
+}
+
+
+@given(st.lists(st.sampled_from([*DRAWS, "capture", "restore"]), max_size=30))
+def test_a_capture_is_never_stale(actions):
+    earlier = RandomState.capture()
+    for action in actions:
+        if action == "restore":
+            earlier.restore()
+        elif action in DRAWS:
+            DRAWS[action]()
+        else:
+            earlier = RandomState.capture()
+            real = RandomState(random.getstate(), np.random.get_state(), torch.get_rng_state())
+            assert earlier.to_json() == real.to_json()
