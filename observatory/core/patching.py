@@ -105,7 +105,7 @@ class Patches:
 
     def wrap(self, owner: object, name: str, around: Call, *, takes: int = 0) -> None:
         """Hooks a method of an instance or a function of a module, which must accept `takes` positional arguments."""
-        _check(owner, name, takes)
+        check(owner, name, takes)
         self.hook(owner, name, around)
 
     def hook(self, owner: object, name: str, around: Call) -> None:
@@ -119,7 +119,7 @@ class Patches:
         original = vars(owner).get(name)
         is_property = isinstance(original, property)
         if not is_property:
-            _check(owner, name, takes)
+            check(owner, name, takes)
         function: Any = getattr(original, "fget" if is_property else "__func__", original)
         active = [around]
 
@@ -188,7 +188,7 @@ class Shared:
                 self._patches.undo()
 
 
-def _check(owner: object, name: str, takes: int) -> None:
+def check(owner: object, name: str, takes: int = 0) -> None:
     try:
         inspect.signature(getattr(owner, name)).bind_partial(*[None] * takes)
     except (AttributeError, TypeError) as error:

@@ -28,14 +28,16 @@ class LeakDetector:
 
     def reset(self) -> None:
         self._count = -_WARM_UP
-        self._floor = 0
+        self._floor = self._last = 0
         self._floors: dict[int, list[int]] = {}
 
     def add(self, used: int, steps: int = 1) -> Leak | None:
-        """`steps` have passed since the last reading."""
-        return next(filter(None, [self._add(used) for _ in range(steps)]), None)
+        """`steps` have passed since the last reading. Those between are interpolated, and make no block alone."""
+        last, self._last = self._last or used, used
+        leaks = [self._add(last + (used - last) * step // steps, steps) for step in range(1, steps + 1)]
+        return next(filter(None, leaks), None)
 
-    def _add(self, used: int) -> Leak | None:
+    def _add(self, used: int, shortest: int) -> Leak | None:
         self._count += 1
         length, leak = _FIRST_BLOCK, None
         if self._count <= 0:
@@ -45,7 +47,7 @@ class LeakDetector:
         while self._count % length == 0 and length <= _LONGEST_BLOCK:
             floors = self._floors.setdefault(length, [])
             floors[:] = [*floors[1 - _BLOCKS :], floor]
-            leak = leak or self._judge(floors, length)
+            leak = leak or (self._judge(floors, length) if length >= shortest else None)
             floor, length = min(floors[-4:]), 4 * length
         return leak
 

@@ -1,7 +1,6 @@
 """What the NVIDIA driver says about this rank's GPU. A missing driver or an unsupported field is normal."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,30 +40,31 @@ class NvmlProbe:
 
     def read(self) -> tuple[dict[str, float], dict[str, bool]]:
         nvml, values = self._nvml, {}
-        if rates := self._ask(nvml.nvmlDeviceGetUtilizationRates):
+        if rates := self._ask("UtilizationRates"):
             values["utilization"] = rates.gpu / 100
-        if memory := self._ask(nvml.nvmlDeviceGetMemoryInfo):
+        if memory := self._ask("MemoryInfo"):
             values |= {"memory_used_bytes": memory.used, "memory_total_bytes": memory.total}
-        if (milliwatts := self._ask(nvml.nvmlDeviceGetPowerUsage)) is not None:
+        if (milliwatts := self._ask("PowerUsage")) is not None:
             values["power_watts"] = milliwatts / 1000
-        if (millijoules := self._ask(nvml.nvmlDeviceGetTotalEnergyConsumption)) is not None:
+        if (millijoules := self._ask("TotalEnergyConsumption")) is not None:
             self._first_energy = millijoules if self._first_energy is None else self._first_energy
             values["energy_joules"] = (millijoules - self._first_energy) / 1000
-        if (celsius := self._ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)) is not None:
+        if (celsius := self._ask("TemperatureV Temperature", nvml.NVML_TEMPERATURE_GPU)) is not None:
             values["temperature_celsius"] = celsius
-        clock = self._ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)
-        if clock is not None and (most := self._ask(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)):
+        clock = self._ask("ClockInfo", nvml.NVML_CLOCK_SM)
+        if clock is not None and (most := self._ask("MaxClockInfo", nvml.NVML_CLOCK_SM)):
             values["clock_ratio"] = clock / most
-        bits = self._ask(nvml.nvmlDeviceGetCurrentClocksEventReasons)
-        bits = self._ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons) if bits is None else bits  # older drivers
+        bits = self._ask("CurrentClocksEventReasons CurrentClocksThrottleReasons")
         return values, {} if bits is None else {reason: bool(bits & mask) for reason, mask in _THROTTLE_BITS.items()}
 
     def close(self) -> None:
         with contextlib.suppress(self._nvml.NVMLError):
             self._nvml.nvmlShutdown()
 
-    def _ask(self, function: Callable[..., Any], *args: object) -> Any:
-        try:
-            return function(self._handle, *args)
-        except self._nvml.NVMLError:
-            return None
+    def _ask(self, names: str, *args: object) -> Any:
+        """The newer name first. Older drivers and bindings lack it, and the older one is due to be removed."""
+        for name in names.split():
+            if function := getattr(self._nvml, f"nvmlDeviceGet{name}", None):
+                with contextlib.suppress(self._nvml.NVMLError):
+                    return function(self._handle, *args)
+        return None

@@ -103,7 +103,13 @@ def _memory(axes: Axes, rank: RankTotals, lines: dict[str, list[tuple[float, int
     unit, scale = ("GiB", 1 << 30) if most >= 1 << 31 else ("MiB", 1 << 20)
     for (label, points), colour in zip(lines.items(), (_COLOURS["forward"], _COLOURS["backward"]), strict=False):
         times, amounts = [at for at, _ in points], [amount / scale for _, amount in points]
-        axes.plot([*times, rank.wall], amounts + amounts[-1:] if points else [math.nan], color=colour, label=label)
+        axes.plot(
+            [*times, rank.wall],
+            amounts + amounts[-1:] if points else [math.nan],
+            color=colour,
+            label=label,
+            drawstyle="steps-post",
+        )
     if limit:
         axes.axhline(limit / scale, color="#444444", linestyle="--", linewidth=1, label="limit")
     stretches = rank.history.stretches

@@ -119,7 +119,8 @@ def step_owner(trainer: Any) -> str | None:
 
 
 def is_sharded(trainer: Any) -> bool:
-    dtensors = any(hasattr(parameter, "placements") for parameter in trainer.model.parameters())
+    weights = () if trainer.model is None else trainer.model.parameters()  # a search drops it between its trials
+    dtensors = any(hasattr(weight, "placements") for weight in weights)
     return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or dtensors)
 
 
@@ -134,7 +135,7 @@ def uses_scaler(trainer: Any) -> bool:
 
 def load_to_host(patches: Patches) -> None:
     """With several ranks Trainer reads the optimizer's file straight to its device."""
-    patches.wrap(torch, "load", lambda call, *args, **kwargs: call(*args, **kwargs | {"map_location": "cpu"}))
+    patches.hook(torch, "load", lambda call, *args, **kwargs: call(*args, **kwargs | {"map_location": "cpu"}))
 
 
 def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:

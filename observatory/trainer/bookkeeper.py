@@ -36,9 +36,11 @@ class Bookkeeper(Part):
         return result
 
     def _find_loader(self) -> None:
-        if hasattr(self.trainer.callback_handler.train_dataloader, "end_of_dataloader"):
-            # After a resume the loop reads from a copy of its loader.
-            self._loader = self.trainer.accelerator.gradient_state.active_dataloader
+        """After a resume the loop reads from a copy of its loader. The list is shared with any other Trainer."""
+        own = self.trainer.callback_handler.train_dataloader
+        if hasattr(own, "end_of_dataloader"):
+            reading = reversed(self.trainer.accelerator.gradient_state.dataloader_references)
+            self._loader = next((each for each in reading if getattr(each, "dataset", None) is own.dataset), None)
 
     def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         loss = call(*args, **kwargs)

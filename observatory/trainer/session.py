@@ -257,7 +257,10 @@ class Session:
     def _get_batch_samples(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.began and not self.ledger.pass_is_over:
             self._boundary()
-        return call(*args, **kwargs)
+        result = call(*args, **kwargs)
+        if not self._at_boundary and result[0]:  # the data went on past its promised length
+            self._boundary()
+        return result
 
     def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._boundary()

@@ -3,6 +3,7 @@ import subprocess
 
 import pynvml
 import pytest
+import torch
 
 from tests.support import simdev
 
@@ -10,6 +11,7 @@ from tests.support import simdev
 @pytest.fixture(autouse=True)
 def fresh_device():
     simdev.reset()
+    assert torch.accelerator.memory_allocated() < 1 << 16, "an earlier test still holds device memory"
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """Whatever goes wrong around a run, or in Observatory, it ends with a bare run's weights."""
 
+import ctypes
 import gc
+import logging
 import os
 import shutil
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -158,17 +161,34 @@ def test_each_part_may_raise_at_each_event(bare, monkeypatch, part):
 
 @pytest.mark.breaks_a_part
 def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
-    check, names, missing = patching._check, {}, None
+    check, names, missing = patching.check, {}, None
 
     def checking(owner, name, takes):
         names[name] = None
         check(object() if name == missing else owner, name, takes)
 
-    monkeypatch.setattr(patching, "_check", checking)
+    monkeypatch.setattr(patching, "check", checking)
     job()
     assert len(names) > 15
     for missing in list(names):
         assert distance(job(ours={"summary": False}), bare) == 0, missing
+
+
+def with_records_that_turn_read_only(folder):
+    def lock(step, control):
+        for path in (*folder.rglob("*"), folder) if step == 2 else ():
+            path.chmod(0o555)
+
+    if os.geteuid() == 0:  # who may write anywhere, until this process gives up its capabilities
+        ctypes.CDLL(None).capset(struct.pack("Ii", 0x20080522, 0), bytes(24))
+    said = []
+    logging.getLogger("observatory").addFilter(lambda record: said.append(record.getMessage()))
+    return weights(trained(Toy(), rows(24), AfterStep(lock), ours={"dir": folder})), said
+
+
+def test_a_disk_that_turns_read_only(tmp_path):
+    got, [said] = processes.apart(with_records_that_turn_read_only, tmp_path / "records")
+    assert (distance(got, trained(Toy(), rows(24), ours=False)), "Permission denied" in said) == (0, True)
 
 
 def test_a_gc_threshold_of_one(bare):
@@ -225,7 +245,10 @@ def test_a_hyperparameter_search_gives_a_run_for_each_trial():
         data = {"train_dataset": rows(12), "eval_dataset": rows(4)}
         built = Trainer(model_init=lambda: Toy(), args=arguments(), callbacks=list(callbacks), **data)
         best = built.hyperparameter_search(
-            lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-1)},
+            lambda trial: {
+                "learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-1),
+                "gradient_accumulation_steps": trial.number + 1,
+            },
             n_trials=3,
             backend="optuna",
             sampler=optuna.samplers.RandomSampler(0),

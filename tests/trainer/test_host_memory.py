@@ -91,6 +91,16 @@ def host_garbage():
     trained(Toy(), rows(8), AfterStep(validate), ours={"host_memory_limit": HostProbe().private_bytes() + 210 * MIB})
 
 
+def leak_in_quick_steps():
+    kept = []
+    trained(Toy(), rows(600), AfterStep(lambda step, _: step > 100 and kept.append(b"x" * MIB)))
+
+
+def test_a_leak_is_seen_where_steps_are_too_quick_to_look_at_each():
+    apart(leak_in_quick_steps)
+    assert finding("memory-leak")["evidence"]["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
+
+
 def test_garbage_on_the_host_is_reclaimed_under_pressure():
     apart(host_garbage)
     assert finding("memory-reclaimed")["evidence"]["freed_bytes"] == pytest.approx(200 * MIB, rel=0.1)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from observatory.core import patching
 from observatory.core.findings import CATALOG
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches, temporarily
@@ -65,11 +66,13 @@ class LossWeight(Part):
         self._loss: Any = None
         self._probe: Any = None
         self._factor = 1.0
+        patching.check(self.trainer, "compute_loss", takes=2)
+        patching.check(self.trainer.accelerator, "backward", takes=1)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
 
     def begin(self) -> None:
         args = self.trainer.args
-        if max(args.gradient_accumulation_steps, args.world_size, args.n_gpu) == 1 and not args.auto_find_batch_size:
+        if max(args.gradient_accumulation_steps, args.world_size, args.n_gpu) == 1:
             self.patches.undo()  # a window of one batch has nothing to weigh
 
     @property
@@ -85,9 +88,9 @@ class LossWeight(Part):
         if not (short or (spread and self._ignores_items is not False)):
             return call(*args, **kwargs)
         self._factor = 1.0
-        with Patches() as patches:
-            patches.wrap(trainer, "compute_loss", self._compute_loss)
-            patches.wrap(trainer.accelerator, "backward", self._backward)
+        with Patches(weakly=False) as patches:
+            patches.hook(trainer, "compute_loss", self._compute_loss)
+            patches.hook(trainer.accelerator, "backward", self._backward)
             try:
                 loss = call(*args, **kwargs)
             finally:

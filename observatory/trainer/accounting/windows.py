@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from observatory.core.patching import Call
+from observatory.core.patching import Call, Patches
 from observatory.core.text import counted
 from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.part import Part
@@ -35,12 +35,14 @@ class WholeWindows(Part):
         self._idling = False
         self._started = False
         self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
-        if self.trainer.args.gradient_accumulation_steps > 1 or self.trainer.args.auto_find_batch_size:
-            self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
-            self.patches.wrap(self.trainer.callback_handler, "on_substep_end", self._on_substep_end, takes=3)
+        self._for_idling = Patches(weakly=self.session.late)
+        self.patches.on_undo(self._for_idling.undo)
+        self._for_idling.wrap(self.trainer, "training_step", self._training_step, takes=2)
+        self._for_idling.wrap(self.trainer.callback_handler, "on_substep_end", self._on_substep_end, takes=3)
 
     def begin(self) -> None:
-        if self.session.ledger.shape.accumulation == 1:
+        if self.session.ledger.shape.accumulation == 1:  # no window can be short
+            self._for_idling.undo()
             self.session.stop_telling(self, "step_end")
 
     def _get_batch_samples(self, call: Call, iterator: Any, asked: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -47,9 +47,12 @@ class EvaluationRecovery(MemoryPart):
     def _new_pile(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         pile = call(*args, **kwargs)
         if self.session.is_on_this_thread():
-            self._piles.add(pile)
-            Patches().wrap(pile, "add", functools.partial(self._add, weakref.ref(pile)))  # it ends with the pile
+            self.session.guarded(self, self._follow, pile)
         return pile
+
+    def _follow(self, pile: Any) -> None:
+        Patches().wrap(pile, "add", functools.partial(self._add, weakref.ref(pile)))  # it ends with the pile
+        self._piles.add(pile)
 
     def _add(self, reference: weakref.ref[Any], call: Call, tensors: Any) -> None:
         pile = reference()
@@ -79,7 +82,7 @@ class EvaluationRecovery(MemoryPart):
         random, first = RandomState.capture(self.trainer.args.device), None
         with Patches() as patches:
             if hasattr(self.trainer, "_get_num_items_in_batch"):
-                patches.wrap(self.trainer, "_get_num_items_in_batch", _OncePerBatch(inputs))
+                patches.hook(self.trainer, "_get_num_items_in_batch", _OncePerBatch(inputs))
             while True:
                 collectives = ranks.collectives_so_far()
                 try:

@@ -324,7 +324,8 @@ class OomRecovery(MemoryPart):
 
     def _report(self, failures: list[Failure], tried: list[Rung | None]) -> None:
         assert self.window
-        rungs, first = self.ladder.engaged, failures[0]
+        # After the cache was cleared, an error tells real use from fragmentation better than the first one did.
+        rungs, first = self.ladder.engaged, next(f for f in reversed(failures[:2]) if f.phase == failures[0].phase)
         if not (self._repeats.speaks() or any(tried)):
             return
         exact = all(rung.exact for rung in rungs) and self.window.buffers_restored
