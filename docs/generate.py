@@ -82,8 +82,8 @@ Each root is a trace of its own. Attributes have the prefix `observatory.`, and 
 
 {table(("Span", "Parent", "Meaning", "Attributes"), rows)}
 
-In a step of over 48 phases, each kind of phase becomes one span of its total length. A pipeline call keeps its first 600
-spans.
+In a step of over 48 phases, each kind of phase becomes one span of its total length. A pipeline call keeps its first
+600 spans.
 """
 
 
@@ -92,8 +92,8 @@ def findings_page():
     return f"""# Findings
 
 A finding has a `code`, a `severity`, a `step` (from 1), a `message`, its `evidence`, the `action` that was taken, and
-`advice`. It goes to the logger `observatory`, the record and each exporter. The table has the usual severity and advice:
-a finding may know better ones. A fault that recurs is named ten times, and then at each power of two.
+`advice`. It goes to the logger `observatory`, the record and each exporter. The table has the usual severity and
+advice: a finding may know better ones. A fault that recurs is named ten times, and then at each power of two.
 
 {table(("Code", "Severity", "Meaning", "Advice"), rows)}
 """

@@ -7,9 +7,10 @@ from tests.support.cli import ROOT, observatory
 from tests.support.toys import RELEASE, distance, llama, report
 
 SCRIPT = ROOT / "tests/support/script.py"
+NEEDS_CUDA = pytest.mark.skipif(RELEASE == (4, 51), reason="under torchrun it takes device_map for tensor parallelism")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=NEEDS_CUDA)])
 def test_it_loads_and_trains_to_the_weights_of_a_larger_device(tmp_path, ranks):
     llama(8, 128).save_pretrained(tmp_path / "model")
     launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"] if ranks == 2 else []
