@@ -25,6 +25,7 @@ class Checkpointing(Rung):
         super().__init__(gauges)
         self._model, self._buffers = model, buffers
         self._engaged = False
+        self.has_worked = False
         self._rebuilt: list[int] = []
 
     def obstacle(self, failure: Failure) -> str | None:
@@ -49,13 +50,22 @@ class Checkpointing(Rung):
             for block in self._blocks:
                 patches.wrap(block, "forward", self._block_forward)
             yield
+        self.has_worked = True
         self.saved_bytes = sum(self._rebuilt) - max(self._rebuilt, default=0)
 
     def _block_forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Any other argument, such as a cache, may be changed by the call, and would be changed twice.
-        if all(isinstance(leaf, _PLAIN) for leaf in pytree.tree_leaves((args, kwargs))):
-            return self._checkpoint(lambda *inputs: call(*inputs, **kwargs), *args)
-        return call(*args, **kwargs)
+        leaves = pytree.tree_leaves((args, kwargs))
+        if not all(isinstance(leaf, _PLAIN) for leaf in leaves):
+            return call(*args, **kwargs)
+        versions = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+        output = self._checkpoint(lambda *inputs: call(*inputs, **kwargs), *args)
+        for tensor, version in versions:
+            if tensor._version != version:
+                # Its graph now holds the checkpoint that holds it, in a cycle that gc cannot see.
+                (tensor if tensor._base is None else tensor._base).detach_()
+                raise RuntimeError("a block changes its input in place, so it cannot be computed again")
+        return output
 
     def _checkpoint(self, function: Call, /, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(

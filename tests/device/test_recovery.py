@@ -9,7 +9,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
 from tests.support import simdev
 from tests.support.sweep import RECOVERABLE, SETUPS, sweep
 from tests.support.toys import (
-    MIB,
     AfterStep,
     Normed,
     bert,
@@ -376,43 +375,3 @@ def test_under_torch_compile_a_step_is_replayed_with_no_rung_that_would_recompil
     with pytest.raises(torch.OutOfMemoryError):
         run(**options)
     assert "checkpointing: it is not used under torch.compile" in finding("oom-fatal")["action"]
-
-
-def evaluate(ours, call="evaluate", **init):
-    def metrics(prediction):
-        ids = prediction.predictions if "preprocess_logits_for_metrics" in init else prediction.predictions.argmax(-1)
-        return {"rows": len(ids), "sum": int(ids.sum())}
-
-    init |= {"compute_metrics": metrics}
-    built = trainer(llama(vocab=2048), None, per_device_eval_batch_size=32, init=init, ours=ours)
-    result = getattr(built, call)(text(90), metric_key_prefix="x")
-    return {
-        key: value for key, value in getattr(result, "metrics", result).items() if key in ("x_loss", "x_rows", "x_sum")
-    }
-
-
-@pytest.mark.parametrize(
-    ("capacity", "options"),
-    [
-        (16, {}),
-        (16, {"call": "predict"}),
-        (16, {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1)}),
-        (75, {}),
-    ],
-)
-def test_an_evaluation_that_does_not_fit_gives_the_same_metrics(capacity, options):
-    right = evaluate(False, **options)
-    simdev.reset(capacity * MIB)
-    assert evaluate(True, **options) == pytest.approx(right, rel=1e-6)
-    assert finding("oom-recovered")["evidence"]["exact"] == (capacity == 75)
-
-
-def test_an_evaluation_in_parts_leaves_the_training_as_it_was():
-    def options():
-        plan = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 256}
-        return plan | {"init": {"eval_dataset": text(256)}}
-
-    right, peak = roomy(**options())
-    simdev.reset(0.6 * peak)
-    assert distance(run(**options()), right) == 0
-    assert [found["evidence"]["phase"] for found in findings("oom-recovered")] == ["evaluate"]

@@ -14,11 +14,13 @@ from tests.support.processes import apart
 from tests.support.toys import (
     MIB,
     AfterStep,
+    Normed,
     Toy,
     distance,
     finding,
     findings,
     llama,
+    pictures,
     recorded,
     report,
     rows,
@@ -117,6 +119,23 @@ def activations_near_a_limit():
 def test_near_a_limit_that_kills_the_ladder_is_climbed_without_an_error():
     assert apart(activations_near_a_limit) == 0
     assert "activation checkpointing" in finding("memory-pressure")["action"]
+
+
+def in_place_near_a_limit():
+    def run(ours):
+        model = Normed(6, 32)
+        for block in model.blocks:
+            block.insert(0, torch.nn.ReLU(inplace=True))
+        return trained(model, pictures(48, 64), batch=16, ours=ours)
+
+    trained(Normed(1), pictures(4))
+    return distance(run({"host_memory_limit": HostProbe().private_bytes() + 250 * MIB}), run(False))
+
+
+def test_a_rung_taken_beforehand_that_does_not_suit_the_model_is_dropped():
+    assert apart(in_place_near_a_limit) == 0
+    assert "activation checkpointing" in finding("memory-pressure")["action"]
+    assert "oom-recovered" not in report()["verdict"]
 
 
 def makes_garbage(model, x, loss):

@@ -189,7 +189,7 @@ class OomRecovery(MemoryPart):
         try:
             return window.run(batch, self.ladder.engaged)
         except Exception as error:
-            if not is_oom(error):
+            if not (is_oom(error) or self._misfit(error)):
                 raise
             raised = [error]
         return self._until_it_fits(raised, bookmark, self._replay, "forward", lambda error: window.rewind())
@@ -283,21 +283,26 @@ class OomRecovery(MemoryPart):
                     raise raised.pop()
                 result = attempt()
             except Exception as error:
-                # Checkpointing a model that we do not know can trip over an operation in place.
-                misfit = isinstance(error, RuntimeError) and tried[-1:] and isinstance(tried[-1], Checkpointing)
-                if not (is_oom(error) or misfit):
+                if not ((misfit := self._misfit(error)) or is_oom(error)):
                     raise
                 timeline.rebook(bookmark - 1, "recovery")
                 failure = self.failure_of(error, _phase_of(error, phase), self.window.elements if self.window else 0)
-                failures.append(failure if is_oom(error) else failures[-1])
-                if not is_oom(error) and tried[-1]:
-                    self.ladder.drop(tried[-1])
-                if not self.session.guarded(self, self._prepare_retry, failures[-1], tried, lambda e=error: rewind(e)):
+                if misfit:
+                    self.ladder.drop(misfit)
+                    failure = failures[-1] if failures else failure
+                if failures or not misfit:
+                    failures.append(failure)
+                if not self.session.guarded(self, self._prepare_retry, failure, tried, lambda e=error: rewind(e)):
                     raise
             else:
                 if failures:
                     self.session.guarded(self, self._report, failures, tried)
                 return result
+
+    def _misfit(self, error: Exception) -> Rung | None:
+        """Checkpointing a model that we do not know can trip over an operation in place."""
+        untried = (rung for rung in self.ladder.engaged if isinstance(rung, Checkpointing) and not rung.has_worked)
+        return next(untried, None) if isinstance(error, RuntimeError) and not is_oom(error) else None
 
     def _prepare_retry(self, failure: Failure, tried: list[Rung | None], rewind: Callable[[], str | None]) -> bool:
         """Adds the next remedy to `tried`. None stands for reclaiming alone."""
