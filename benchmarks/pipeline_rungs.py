@@ -20,6 +20,8 @@ from tests.support.pipelines import generate, image_pipeline
 def on_rung(rung):
     simdev.reset()
     pipe = image_pipeline()
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    pipe.vae = diffusers.AutoencoderKL(block_out_channels=(32,) * 4, **blocks).eval()  # eightfold, as real ones are
     offload = Offload(Gauges(lambda: 0, lambda: 0), lambda: pipe)
     offload.device, offload.mode = DEVICE, rung if rung in MODES else None
     offload.put_on()

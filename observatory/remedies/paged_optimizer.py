@@ -4,6 +4,7 @@ The arithmetic stays on the device, so it rounds as before.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from time import perf_counter
@@ -16,6 +17,7 @@ from observatory.core.patching import Call, temporarily
 from observatory.core.text import size
 from observatory.probes import traffic
 from observatory.remedies.optimizer_state import allocate_state, try_scratch
+from observatory.remedies.pages import Pages
 from observatory.remedies.rung import Failure, Gauges, Rung
 from observatory.remedies.streaming import put
 
@@ -31,7 +33,6 @@ _PAGEABLE = (
     optim.NAdam,
     optim.RAdam,
 )
-_PAGES = 32
 _VIA = "optimizer"
 _RETURN_HOOK = "_observatory_return_hook"
 
@@ -48,7 +49,8 @@ class PagedOptimizer(Rung):
         self._optimizer, self._device = optimizer, device
         self.engaged = False
         self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
-        self.pages_done = 0
+        self.pages_done = self.largest_page = 0  # in bytes of weights
+        self._pages = Pages(optimizer, is_elementwise=type(optimizer) in _PAGEABLE)
         if handle := vars(optimizer).pop(_RETURN_HOOK, None):
             handle.remove()
 
@@ -92,30 +94,34 @@ class PagedOptimizer(Rung):
 
     def step(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
         """After a failure outside `is_applying`, a second call goes on with the page that failed."""
-        optimizer = self._optimizer
-        for page in itertools.islice(_pages(optimizer), self.pages_done, None):
-            start = perf_counter()
-            homes = [(state, key, state[key]) for state, key in _slots(optimizer, page["params"])]
-            visitors = [w for w in page["params"] if w.is_cpu and self._device.type != "cpu"]
-            moved = sum(home.nbytes for _, _, home in homes) + sum(weight.nbytes for weight in visitors)
-            try:
-                with temporarily(optimizer, param_groups=[page]), _visiting(visitors, self._device):
-                    _bring_back(optimizer)
-                    traffic.note(_VIA, "onload", moved + sum(w.nbytes for w in visitors), perf_counter() - start)
-                    allocate_state(optimizer)
-                    try_scratch(optimizer)
-                    self.is_applying, paused = True, perf_counter()
-                    call(*args, **kwargs)
-                    self.is_applying, resumed = False, perf_counter()
-            finally:
-                for state, key, home in homes:
-                    state[key] = home if state[key] is home else home.copy_(state[key])
-                for state, key in _slots(optimizer, page["params"]):
-                    state[key] = state[key].cpu()
+        for open_page in itertools.islice(self._pages, self.pages_done, None):
+            with open_page() as page:
+                self._step_page(page, functools.partial(call, *args, **kwargs))
             self.pages_done += 1
-            traffic.note(_VIA, "offload", moved, perf_counter() - resumed)
-            self.seconds += paused - start + perf_counter() - resumed
         self.pages_done, self.saved_bytes = 0, self.resting_bytes()
+
+    def _step_page(self, page: dict[str, Any], step: Call) -> None:
+        optimizer, start = self._optimizer, perf_counter()
+        self.largest_page = max(self.largest_page, sum(weight.nbytes for weight in page["params"]))
+        homes = [(state, key, state[key]) for state, key in _slots(optimizer, page["params"])]
+        visitors = [w for w in page["params"] if w.is_cpu and self._device.type != "cpu"]
+        moved = sum(home.nbytes for _, _, home in homes) + sum(weight.nbytes for weight in visitors)
+        try:
+            with temporarily(optimizer, param_groups=[page]), _visiting(visitors, self._device):
+                _bring_back(optimizer)
+                traffic.note(_VIA, "onload", moved + sum(w.nbytes for w in visitors), perf_counter() - start)
+                allocate_state(optimizer)
+                try_scratch(optimizer)
+                self.is_applying, paused = True, perf_counter()
+                step()
+                self.is_applying, resumed = False, perf_counter()
+        finally:
+            for state, key, home in homes:
+                state[key] = home if state[key] is home else home.copy_(state[key])
+            for state, key in _slots(optimizer, page["params"]):
+                state[key] = state[key].cpu()
+        traffic.note(_VIA, "offload", moved, perf_counter() - resumed)
+        self.seconds += paused - start + perf_counter() - resumed
 
 
 def is_pageable(optimizer: Any) -> bool:
@@ -177,19 +183,3 @@ def _visiting(weights: list[nn.Parameter], device: torch.device) -> Iterator[Non
                 weight.grad = None
                 weight.data = home.copy_(weight.data)
                 weight.grad = gradient
-
-
-def _pages(optimizer: Any) -> Iterator[dict[str, Any]]:
-    """Parameter groups that are each a small part of a real one."""
-    limit = sum(weight.nbytes for weight in _weights(optimizer) if weight.grad is not None) // _PAGES
-    for group in optimizer.param_groups:
-        page: list[nn.Parameter] = []
-        held = 0
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            if page and held + weight.nbytes > limit:
-                yield group | {"params": page}
-                page, held = [], 0
-            page.append(weight)
-            held += weight.nbytes
-        if page:
-            yield group | {"params": page}

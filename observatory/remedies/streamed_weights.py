@@ -64,7 +64,7 @@ class StreamedWeights(Rung):
         assert self.streamer
         return self.streamer.computing()
 
-    def settle(self, capacity: int) -> None:
+    def settle(self, capacity: int, optimizer_page: int) -> None:
         """After a step without an error: fills the room that it left. Trained weights save the most traffic."""
         streamer, weights = self.streamer, list(self._model.parameters())
         if streamer is None:
@@ -72,11 +72,11 @@ class StreamedWeights(Rung):
         self.seconds, self.saved_bytes = streamer.uploads.seconds, sum(_cost(w) for w in weights if w.is_cpu)
         if capacity > 1.1 * self._capacity_then:
             self._ceiling = float("inf")
-        trained = [weight.nbytes for weight in weights if weight.requires_grad]
-        page = _PAGE_COPIES * max(*trained, sum(trained) // 32) if trained else 0
         held = sum(map(_cost, self.resident()))
         used, gradients = self.gauges.used(), sum(w.nbytes for w in self.resident() if w.requires_grad)
-        self._transient = max(self._transient, streamer.most_allocated - used - gradients, page)
+        self._transient = max(
+            self._transient, streamer.most_allocated - used - gradients, _PAGE_COPIES * optimizer_page
+        )
         room = min(_FILL * capacity - used - gradients - self._transient, self._ceiling - held)
         streamer.most_allocated = 0
         try:

@@ -6,6 +6,7 @@ saving and loading need to know nothing.
 """
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -34,6 +35,7 @@ _KEEPS = {
 }
 _COMPUTED_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_BULKY = 1 / 8  # of the capacity
 _streamers: weakref.WeakKeyDictionary[nn.Module, "Streamer"] = weakref.WeakKeyDictionary()
 _owners: dict[int, "Streamer"] = {}  # of the weights that are standing in
 
@@ -66,6 +68,7 @@ class Streamer:
         self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
         self.most_allocated = 0  # at any transfer, and after any module
         self.met_autocast = False
+        self._largest = 0
         self._allocator = AllocatorProbe.of(self.device)
         self._model, self._depth, self._patches = weakref.ref(model), 0, Patches()
         self._streamed: list[nn.Parameter] = []
@@ -137,7 +140,9 @@ class Streamer:
 
     def _upload(self, weight: nn.Parameter) -> torch.Tensor:
         self.met_autocast |= torch.is_autocast_enabled(self.device.type)
+        self._measure()
         copy = self.uploads.upload(weight)
+        self._largest = max(self._largest, copy.nbytes)
         self._measure()
         return copy
 
@@ -148,6 +153,9 @@ class Streamer:
     def _measure(self) -> None:
         if memory := self._allocator and self._allocator.read():
             self.most_allocated = max(self.most_allocated, memory.allocated)
+            unused = (memory.reserved or 0) - memory.allocated
+            if unused >= self._largest > _BULKY * (memory.capacity or math.inf):
+                torch.accelerator.empty_cache()  # before a small tensor splits the block that a bulky one has left
 
     def _compute(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not self._depth:  # outside, model.device may well say "cpu"

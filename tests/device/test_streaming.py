@@ -46,6 +46,13 @@ def tied():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, attn_implementation="eager"))
 
 
+def mostly_embedding():
+    """Its one tensor of 2 MiB has no room for an optimizer's step in one piece."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 4099, "n_positions": 16, "n_embd": 128, "n_layer": 2, "n_head": 4}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, attn_implementation="eager"))
+
+
 class Reaching(torch.nn.Module):
     """It uses weights outside their own modules, and asks them where they are."""
 
@@ -87,13 +94,15 @@ def moved(via, direction):
         {"model": tied, "optim": "adafactor"},
         {"model": tied, "bf16": True, "max_grad_norm": 0},
         {"model": lambda: heavy().bfloat16(), "size": SMALL / 2},
+        {"model": mostly_embedding, "size": 6 * MIB},
+        {"model": mostly_embedding, "size": 6 * MIB, "optim": "rmsprop"},
         {"model": Reaching, "optim": "sgd", "learning_rate": 1e-4},
         {"model": lambda: bert(10, 128, 0.1), "data": classified(16), "accumulate": 1},
         {"model": lambda: Normed(30, 64), "data": pictures(16, 2), "batch": 2},
     ],
     ids=[
-        "decoder", "bf16", "fp16", "checkpointing", "reentrant", "tied", "tied bf16", "16-bit weights", "reaching",
-        "encoder", "batchnorm",
+        "decoder", "bf16", "fp16", "checkpointing", "reentrant", "tied", "tied bf16", "16-bit weights",
+        "embedding", "embedding rmsprop", "reaching", "encoder", "batchnorm",
     ],
 )  # fmt: skip
 def test_a_model_larger_than_the_device_ends_bit_identical(options):

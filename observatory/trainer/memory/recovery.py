@@ -142,7 +142,7 @@ class OomRecovery(MemoryPart):
         assert self.window
         memory = self.session.meter.memory
         if self.streaming and self.streaming.streamer and memory and memory.capacity:
-            self.streaming.settle(memory.capacity)
+            self.streaming.settle(memory.capacity, self._paging.largest_page)
             memory = self.session.run.read_memory()
         self._slowdown.after_step()
         if memory and memory.capacity is not None:
