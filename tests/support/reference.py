@@ -6,10 +6,21 @@ import tempfile
 from dataclasses import dataclass
 
 import torch
+from transformers import TrainerCallback
 
 from tests.support.toys import SizedStream, Stream, Toy, distance, row, rows, trained
 
 SEED = 42  # Trainer's default
+
+
+class _Endless(TrainerCallback):
+    """On a stream shorter than a window, stock 4.48 goes round for ever without a step."""
+
+    passes = 0
+
+    def on_epoch_end(self, args, state, control, **kwargs):
+        self.passes += 1
+        control.should_training_stop |= self.passes > 200
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Job:
         return trained(
             Toy(),
             data,
+            _Endless(),
             ours=ours,
             batch=self.batch,
             accumulate=self.accumulate,
