@@ -193,6 +193,8 @@ class ExactResume(Part):
         forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position, ledger.shape)
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)
+        if steps := self.session.part(StepAccounting):
+            steps.steered_pass = ledger.position.epoch
 
     def _rest_of_pass(self, forward: FastForward) -> Iterator[Any]:
         empty = True

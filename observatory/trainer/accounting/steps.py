@@ -15,6 +15,7 @@ class StepAccounting(Part):
 
     def attach(self) -> None:
         self.obstacle: str | None = None  # what puts the corrections of this run out of reach
+        self.steered_pass: int | None = None  # which the loop takes from its start, and we from a checkpoint
         self._scheduled: int | None = None
         self._own_scheduler = self.trainer.lr_scheduler is not None and not self.trainer._created_lr_scheduler
         if self.trainer.is_deepspeed_enabled:

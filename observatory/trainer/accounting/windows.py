@@ -91,13 +91,15 @@ class WholeWindows(Part):
         self._started = False
 
     def _name(self, steps: StepAccounting, fault: str) -> None:
-        if self.first_time("dropped"):
-            ledger = self.session.ledger
+        ledger = self.session.ledger
+        is_steered = ledger.position.epoch == steps.steered_pass  # then the loop may be blameless
+        if self.first_time("steered" if is_steered else "dropped"):
             self.say(
                 "last-window-dropped",
                 f"{fault} of epoch {ledger.position.epoch + 1}, at gradient_accumulation_steps="
                 f"{ledger.shape.accumulation}.",
                 "The last window of each pass is read whole, and is an update." if steps.corrects else steps.why_not(),
+                severity="info" if is_steered else None,
                 epoch=ledger.position.epoch + 1,
                 batches_per_epoch=ledger.promised,
             )
