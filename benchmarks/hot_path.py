@@ -1,6 +1,7 @@
 """A microbenchmark of the step's hot path: the CPU time that a monitor adds on the training thread."""
 
 import argparse
+import logging
 import os
 import statistics
 import tempfile
@@ -36,6 +37,7 @@ JOBS = {
 
 
 def prepare(contender, job, turns):
+    logging.getLogger("observatory").setLevel(logging.ERROR)  # the first layers of so deep a toy rightly get a warning
     (build, options), monitored = JOBS[job], CONTENDERS[contender]()
     data = toys.rows(2 * TURN * (WARM_UP + turns) + 2)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import os
 import statistics
 import subprocess
@@ -33,17 +34,18 @@ def fine_tune(monitored, rounds):
 
 def heavy_on_objects(monitored):
     """The dataset is a million lists, and each step builds objects that live for a while, as a prefetcher's do."""
+    gc.unfreeze()  # the test support has frozen the heap, which a user's script has not
     corpus = [[number] for number in range(1_000_000)]
 
     def seconds(options):
         recent = collections.deque(maxlen=20)
         parse = toys.AfterStep(lambda *_: recent.append([{"tokens": row[:]} for row in corpus[:5000]]))
-        built, start = toys.trainer(toys.Toy(), toys.rows(1200), parse, **options), time.perf_counter()
+        built, start = toys.trainer(toys.Toy(), toys.rows(600), parse, **options), time.perf_counter()
         built.train()
         return time.perf_counter() - start
 
     pair = against_bare(seconds, monitored)
-    print(f"Heavy on objects: {shown([own / bare - 1 for bare, own in (pair() for _ in range(7))], '+.0%')}")
+    print(f"Heavy on objects: {shown([own / bare - 1 for bare, own in (pair() for _ in range(5))], '+.0%')}")
 
 
 def import_time():
@@ -54,7 +56,7 @@ def import_time():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds, monitored = parser.parse_args().rounds, CONTENDERS["Observatory"]()
     import_time()
     with tempfile.TemporaryDirectory() as os.environ["OBSERVATORY_DIR"], collector_process():

@@ -24,7 +24,7 @@ class Meter:
         self.mfu_seconds_per_token: float | None = None  # how long a token would take at the device's peak
         self.memory: DeviceMemory | None = None  # at the end of the last step
         self.aside: Interval | None = None  # the evaluation or checkpoint under way
-        self.aside_scalars = Scalars()
+        self.aside_scalars, self.asides = Scalars(), 0
         self._last_done = global_step
         self._updated: Interval | None = None
         self._after_step = False
@@ -78,6 +78,7 @@ class Meter:
 
     def join_interval(self, kind: str, phase: str) -> None:
         self.aside, self.aside_scalars = Interval(kind, self._last_done), Scalars()
+        self.asides += 1
         self._timeline.enter(phase)
 
     def close(self) -> None:

@@ -172,6 +172,12 @@ def test_watching_names_costly_collections_and_leaves_them():
     assert len(findings("gc-scheduled")) == 1
 
 
+def test_collections_in_callbacks_count_too():
+    model = Toy()
+    trained(model, rows(80), AfterStep(lambda *_: makes_garbage(model, None, None)))
+    assert finding("gc-scheduled")["evidence"]["share"] > 0.01
+
+
 def test_cheap_collections_are_left_alone():
     trained(Toy(), rows(100))
     assert (findings("gc-scheduled"), warnings()) == ([], [])

@@ -25,25 +25,31 @@ class GcPacing(Part):
         self._timeline, self._scheduling = self.session.run.timeline, False
         self._steps, self._seconds, self._paused = 0, 0.0, 0.0
         self._start: tuple[float, float] | None = None
+        self._asides = 0
+
+    def begin(self) -> None:
+        self._start = None
 
     def boundary(self) -> None:
+        """A step counts up to here, with its callbacks, unless an evaluation, a checkpoint or a recovery was in it."""
         if self._scheduling:
             gc.collect(2 if self.trainer.state.global_step % _FULL_EVERY == 0 else 1)
-        elif self._paused > _LEAST_PAUSE and self._is_costly() and self.first_time("costly"):
+            return
+        self.step_end()
+        if self._start and self._asides == self.session.meter.asides:
+            if self._steps >= _WINDOW_STEPS:
+                self._steps, self._seconds, self._paused = 0, 0.0, 0.0
+            self._steps += 1
+            self._seconds += perf_counter() - self._start[0]
+            self._paused += self._timeline.gc.seconds - self._start[1]
+        if self._paused > _LEAST_PAUSE and self._is_costly() and self.first_time("costly"):
             self._take_over()
-        self._start = perf_counter(), self._timeline.gc.seconds
+        self._start, self._asides = (perf_counter(), self._timeline.gc.seconds), self.session.meter.asides
 
     def step_end(self) -> None:
-        if self._start is None:
-            return
-        paused = self._timeline.gc.seconds - self._start[1]
-        if paused and any(phase == "recovery" for phase, _, _ in self._timeline.marks):
-            return
-        if self._steps >= _WINDOW_STEPS:
-            self._steps, self._seconds, self._paused = 0, 0.0, 0.0
-        self._steps += 1
-        self._seconds += perf_counter() - self._start[0]
-        self._paused += paused
+        has_paused = self._start and self._timeline.gc.seconds > self._start[1]
+        if has_paused and any(phase == "recovery" for phase, _, _ in self._timeline.marks):
+            self._start = None
 
     def _is_costly(self) -> bool:
         automatic = gc.isenabled() and gc.get_threshold()[0] > 0
