@@ -46,13 +46,13 @@ def overflow_once(module, inputs, output):
     return output * float("inf") if trainer.state.global_step + 1 == BAD_STEP else output
 
 
-def keep_logits(module, inputs, output):
-    kept.append(output.detach())
+def keep_embeddings(module, inputs, output):
+    kept.append(module.weight[:12_000].detach().clone())
 
 
 model.transformer.ln_f.register_forward_hook(overflow_once)
-model.lm_head.register_forward_hook(keep_logits)
-print(f"Planted: an overflow at step {BAD_STEP}, which would make every weight NaN, and a list that keeps all logits.")
+model.lm_head.register_forward_hook(keep_embeddings)
+print(f"Planted: an overflow at step {BAD_STEP}, which would make every weight NaN, and a list that keeps embeddings.")
 
 trainer.train()
 

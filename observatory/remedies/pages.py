@@ -42,7 +42,7 @@ class Pages:
 
     def _can_slice(self, weight: nn.Parameter) -> bool:
         state = self._optimizer.state.get(weight, {})
-        tensors = [weight, weight.grad, *filter(_is_full, state.values())]
+        tensors: list[Any] = [weight, weight.grad, *filter(_is_full, state.values())]
         return self._is_elementwise and all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
 
     @contextlib.contextmanager

@@ -178,7 +178,8 @@ class Session:
             return None
 
     def _turn_off(self, part: Part, error: Exception) -> None:
-        if not is_oom(error) and self._parts.pop(type(part), None):
+        if not is_oom(error) and type(part) in self._parts:
+            del self._parts[type(part)]
             self._listeners.clear()
             part.loop_patches.undo()
             part.patches.undo()
