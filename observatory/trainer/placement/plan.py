@@ -14,6 +14,7 @@ from observatory.probes.allocator import AllocatorProbe
 from observatory.remedies.streamed_weights import SWITCH
 from observatory.remedies.streaming import Streamer
 from observatory.runtime import ambient
+from observatory.trainer import adapter
 
 __all__ = ["SWITCH", "is_offloaded"]
 
@@ -60,7 +61,7 @@ def obstacle(trainer: Any, model: nn.Module) -> str | None:
         return "FSDP or DeepSpeed places its weights"
     if trainer.args.n_gpu > 1:
         return "nn.DataParallel copies all weights to each GPU; use torchrun, or make one GPU visible"
-    if trainer.args.torch_compile or any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules()):
+    if trainer.args.torch_compile or adapter.is_compiled(model):
         return "it is compiled"
     optimizer = str(getattr(trainer.args.optim, "value", trainer.args.optim))
     if any(mark in optimizer for mark in ("bit", "paged", "lomo", "layerwise", "apex")):
