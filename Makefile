@@ -2,7 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+# Compiling all that is installed takes minutes, so Python compiles what is imported, and must be allowed to keep it.
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # An older transformers is laid over the newest through PYTHONPATH, with the libraries that must match it.
@@ -15,11 +17,14 @@ TESTS_4.48.3 := tests/trainer $(DEVICE)
 TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
 TESTS_4.56.1 := tests/trainer --ignore=tests/trainer/test_exports.py tests/pipelines $(DEVICE) $(addprefix tests/device/test_,loading.py pipelines.py streaming.py)
 
-.PHONY: demo test test-releases lint docs bench
+.PHONY: prepare demo test test-releases lint docs bench
 .SECONDARY:
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
+
+# What the tests would otherwise wait for on one core. `make -j` does it side by side.
+prepare: .venv/simulated-device $(addprefix .venv/releases/,$(RELEASES))
 
 test: .venv/installed-dev
 	$(PYTEST)
@@ -29,7 +34,7 @@ test-releases: $(addprefix test-,$(RELEASES))
 
 test-%: ON_CPU = $(filter-out tests/device%,$(TESTS_$*))
 test-%: .venv/releases/%
-	$(if $(ON_CPU),PYTHONPATH=$(CURDIR)/$< $(PYTEST) $(ON_CPU))
+	$(if $(ON_CPU),PYTHONPATH=$(CURDIR)/$< $(PYTEST) -m 'not newest_only' $(ON_CPU))
 	PYTHONPATH=$(CURDIR)/$< $(PYTEST) --simulated-device $(filter tests/device%,$(TESTS_$*))
 
 lint: .venv/installed-dev
@@ -61,6 +66,10 @@ bench: .venv/installed-bench
 
 .venv/installed-bench: .venv/installed-dev
 	$(PIP) -e '.[bench]'
+	touch $@
+
+.venv/simulated-device: tests/support/simdev/device.cpp | .venv/installed-dev
+	$(BIN)/python -c 'from tests.support import simdev; simdev.install(); import tests.support.toys'
 	touch $@
 
 .venv/releases/%: | .venv/installed-dev

@@ -48,6 +48,9 @@ def uninstalled():
 def isolated(tmp_path, monkeypatch, caplog, request):
     from accelerate.state import AcceleratorState, GradientState
 
+    from tests.support.quiet import freeze_new_modules
+
+    freeze_new_modules()
     before = dict(os.environ)
     for name in before:
         if name.startswith(("OBSERVATORY_", "OTEL_")):

@@ -125,6 +125,7 @@ def test_wandb_that_was_asked_for_and_has_no_run_is_a_finding():
     assert "no wandb run" in finding("export-failed")["message"]
 
 
+@pytest.mark.newest_only
 def test_exporters_that_are_not_asked_for_are_not_imported():
     script = (
         "import sys, observatory; assert 'torch' not in sys.modules; observatory.ObservatoryCallback();"
@@ -293,6 +294,7 @@ def test_the_standard_variables_turn_traces_off(variables):
 
 
 @pytest.mark.parametrize("fault", ["taken port", "refusing collector", "hanging collector", "400", "hanging gateway"])
+@pytest.mark.newest_only
 def test_a_failing_destination_is_one_finding_and_holds_nothing_up(fault, caplog):
     stock = trained(Toy(), rows(20), ours=False)
     with socket.create_server(("127.0.0.1", 0)) as silent, Collector(status=400) as refusing:

@@ -91,6 +91,7 @@ def test_a_collector_and_a_gateway_that_come_back_get_the_totals(bare):
     assert report()["dropped_events"] > 0
 
 
+@pytest.mark.newest_only
 def test_a_scrape_storm(bare):
     port, over = free_port(), threading.Event()
 
@@ -139,6 +140,7 @@ def test_a_full_queue_is_counted_in_a_metric(bare, monkeypatch, tmp_path):
         *((sink, "write") for sink in (RecordSink, PrometheusSink, OtelSpanSink, OtelMetricSink, WandbSink)),
     ],
 )
+@pytest.mark.newest_only
 def test_each_probe_and_sink_may_raise(bare, monkeypatch, caplog, owner, method):
     monkeypatch.setattr(owner, method, broken)
     with Collector() as collector:
@@ -232,6 +234,7 @@ def with_workers(method, persistent):
 
 
 @pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+@pytest.mark.newest_only
 def test_dataloader_workers(method, persistent):
     assert processes.apart(with_workers, method, persistent) == 0
     assert (report()["steps"], len(list(Path(os.environ["OBSERVATORY_DIR"]).iterdir()))) == (12, 1)

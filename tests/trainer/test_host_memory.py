@@ -45,6 +45,7 @@ def under_a_data_limit():
     return distance(built, trained(llama(6, dropout=0.1), text(32, 256), ours=False, **ROOMY_JOB))
 
 
+@pytest.mark.newest_only
 def test_the_cpu_allocators_failure_under_a_real_limit_is_recovered():
     assert apart(under_a_data_limit) == 0
     assert finding("oom-recovered")["evidence"]["remedies"] == ["checkpointing"]
@@ -122,6 +123,7 @@ def activations_near_a_limit():
     return distance(built, trained(llama(6, dropout=0.1), text(32, 256), ours=False, **plan))
 
 
+@pytest.mark.newest_only
 def test_near_a_limit_that_kills_the_ladder_is_climbed_without_an_error():
     assert apart(activations_near_a_limit) == 0
     assert "activation checkpointing" in finding("memory-pressure")["action"]
@@ -138,6 +140,7 @@ def in_place_near_a_limit():
     return distance(run({"host_memory_limit": HostProbe().private_bytes() + 250 * MIB}), run(False))
 
 
+@pytest.mark.newest_only
 def test_a_rung_taken_beforehand_that_does_not_suit_the_model_is_dropped():
     assert apart(in_place_near_a_limit) == 0
     assert "activation checkpointing" in finding("memory-pressure")["action"]
@@ -173,6 +176,7 @@ def test_costly_collections_move_to_step_boundaries_and_the_settings_come_back(f
     assert [cycles[:3] for cycles in recorded("step")[25]["gc"]] == [[1, "other", 1]]
 
 
+@pytest.mark.newest_only
 def test_watching_names_costly_collections_and_leaves_them():
     assert apart(gc_heavy_run, "watch", False) == (False, True)
     assert len(findings("gc-scheduled")) == 1
@@ -205,6 +209,7 @@ def full_collections(leaves_old_garbage):
 
 
 @pytest.mark.parametrize("leaves_old_garbage", [False, True])
+@pytest.mark.newest_only
 def test_slow_full_collections_become_rarer_unless_they_find_garbage(leaves_old_garbage):
     apart(full_collections, leaves_old_garbage)
     full = [line["step"] - 1 for line in recorded("step") if any(each[0] == 2 for each in line.get("gc", ()))]
@@ -228,6 +233,7 @@ def one_pause_after_many_steps():
     trained(Toy(), rows(2600), AfterStep(act))
 
 
+@pytest.mark.newest_only
 def test_one_pause_is_weighed_against_more_than_the_last_few_steps():
     apart(one_pause_after_many_steps)
     assert max(each[3] for line in recorded("step") for each in line.get("gc", ())) > 50_000
