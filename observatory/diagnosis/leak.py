@@ -2,12 +2,14 @@
 
 import itertools
 import statistics
+import sys
+from collections import deque
 from typing import NamedTuple
 
 _WARM_UP = 4
 _BLOCKS = 6
-_FIRST_BLOCK = 4
-_LONGEST_BLOCK = 4096
+_LENGTHS = (4, 16, 64, 256, 1024, 4096)
+_UNREAD = sys.maxsize
 
 
 class Leak(NamedTuple):
@@ -16,10 +18,17 @@ class Leak(NamedTuple):
     steps: int
 
 
+class _Blocks:
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.floors: deque[int] = deque(maxlen=_BLOCKS)
+        self.lowest = _UNREAD  # in the block under way
+
+
 class LeakDetector:
     """Looks at the lowest reading of each block of steps. A leak lifts that floor in every block, by like amounts.
 
-    Blocks come in lengths of 4, 16, 64 and so on, so a slow leak is seen as surely as a fast one, in bounded memory.
+    Blocks come in several lengths, so a slow leak is seen as surely as a fast one, in bounded memory.
     """
 
     def __init__(self, least_growth: int) -> None:
@@ -27,35 +36,35 @@ class LeakDetector:
         self.reset()
 
     def reset(self) -> None:
-        self._count = -_WARM_UP
-        self._floor = self._last = 0
-        self._floors: dict[int, list[int]] = {}
-        self._measured_from: dict[int, int] = {}  # by length, the count at which no block is merely interpolated
+        self._count, self._last = -_WARM_UP, 0
+        self._blocks = [_Blocks(length) for length in _LENGTHS]
 
     def add(self, used: int, steps: int = 1) -> Leak | None:
-        """`steps` have passed since the last reading. Those between are interpolated, and make no block alone."""
+        """`steps` have passed since the last reading. Those between lie on a line, and make no block alone."""
         last, self._last = self._last or used, used
-        leaks = [self._add(last + (used - last) * step // steps, steps) for step in range(1, steps + 1)]
-        return next(filter(None, leaks), None)
-
-    def _add(self, used: int, shortest: int) -> Leak | None:
-        self._count += 1
-        length, leak = _FIRST_BLOCK, None
-        if self._count <= 0:
+        start, now = self._count, self._count + steps
+        self._count = now
+        if now <= 0:
             return None
-        self._floor = used if self._count % length == 1 else min(self._floor, used)
-        floor = self._floor
-        while self._count % length == 0 and length <= _LONGEST_BLOCK:
-            floors = self._floors.setdefault(length, [])
-            floors[:] = [*floors[1 - _BLOCKS :], floor]
-            if length < shortest:
-                self._measured_from[length] = self._count + _BLOCKS * length
-            elif self._count >= self._measured_from.get(length, 0):
-                leak = leak or self._judge(floors, length)
-            floor, length = min(floors[-4:]), 4 * length
+
+        def at(count: int) -> int:
+            return last + (used - last) * (count - start) // steps
+
+        first, leak = max(start, 0) + 1, None
+        lowest = min(at(first), used)  # a line is lowest at one of its ends
+        for blocks in self._blocks:
+            if (end := now - now % blocks.length) < first:
+                blocks.lowest = min(blocks.lowest, lowest)
+                continue
+            if blocks.length < steps:
+                blocks.floors.clear()
+            else:
+                blocks.floors.append(min(blocks.lowest, at(first), at(end)))
+                leak = leak or self._judge(blocks.floors, blocks.length)
+            blocks.lowest = min(at(end + 1), used) if end < now else _UNREAD
         return leak
 
-    def _judge(self, floors: list[int], length: int) -> Leak | None:
+    def _judge(self, floors: deque[int], length: int) -> Leak | None:
         if len(floors) < _BLOCKS or floors[-1] - floors[0] < self._least_growth:
             return None
         rises = [after - before for before, after in itertools.pairwise(floors)]

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -34,6 +35,18 @@ def test_a_leak_is_seen_through_noise_at_its_rate(rate):
 def test_what_is_not_steady_is_no_leak(use):
     draw = random.Random(0)
     assert first_leak(int(use(step, draw)) for step in range(2_000)) is None
+
+
+@pytest.mark.parametrize("gaps", [[64], [3, 10, 11], [1, 1, 1, 64]])
+def test_a_leak_is_seen_at_its_rate_in_readings_that_are_steps_apart(gaps):
+    detector, gaps = LeakDetector(2 * MIB), gaps * 100
+    leaks = map(detector.add, (MIB + 5_000 * step for step in itertools.accumulate(gaps)), gaps)
+    assert next(filter(None, leaks)).bytes_per_step == pytest.approx(5_000, rel=0.05)
+
+
+def test_a_jump_between_two_readings_is_no_leak():
+    detector = LeakDetector(2 * MIB)
+    assert not any(detector.add(MIB + 100 * MIB * (reading > 5), 64) for reading in range(100))
 
 
 @pytest.mark.parametrize(("seconds", "kept"), [(0.05, 1000), (0.005, 120)])
