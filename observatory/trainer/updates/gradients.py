@@ -29,6 +29,7 @@ class GradientGuard(Part):
         self._flags: deque[tuple[int, LateFlag]] = deque()
         self._in_a_row = 0
         self._repeats = Repeats()
+        self._alone = trainer.args.world_size == 1
         self._sharded = adapter.is_sharded(trainer)
         self._scaled = adapter.uses_scaler(trainer)
         self._skips = self.settings.allows(_SWITCH) and not self._scaled
@@ -110,8 +111,7 @@ class GradientGuard(Part):
 
     def _read_earlier_flags(self, now: int) -> None:
         """Ranks must all stop at one step, so they read at a fixed distance, by which the answer has long arrived."""
-        alone = self.trainer.args.world_size == 1
-        while self._flags and (self._flags[0][1].arrived() if alone else now - self._flags[0][0] >= _RANK_LAG):
+        while self._flags and (self._flags[0][1].arrived() if self._alone else now - self._flags[0][0] >= _RANK_LAG):
             step, flag = self._flags.popleft()
             self._judge(step, flag.read())
 
