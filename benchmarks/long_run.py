@@ -19,12 +19,15 @@ from benchmarks.turns import Side, train_in_turns
 from tests.support import toys
 
 TURN, BARE_TURN, RECENT_TURNS = 500, 50, 100
+LEAST_STEPS = 30 * TURN
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
     steps, model = parser.parse_args().steps, toys.Toy()
+    if steps < LEAST_STEPS:
+        parser.error(f"--steps must be {LEAST_STEPS} or more, so that the first tenth has turns to compare")
 
     def after(step, control):
         model.seen.clear()

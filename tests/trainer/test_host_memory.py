@@ -11,6 +11,7 @@ import torch
 
 from observatory import GcCallback
 from observatory.probes.host import HostProbe
+from observatory.trainer.memory import gc_pacing
 from tests.support.processes import apart
 from tests.support.toys import (
     MIB,
@@ -216,18 +217,22 @@ def test_slow_full_collections_become_rarer_unless_they_find_garbage(leaves_old_
     assert (700 in full, 800 in full) == (leaves_old_garbage, True)
 
 
-def one_pause_after_many_steps():
+def pause_once():
     def slow_down(phase, _):
         if phase == "start":
             time.sleep(0.051)
 
+    gc.callbacks.append(slow_down)
+    gc.collect(0)
+    gc.callbacks.remove(slow_down)
+
+
+def one_pause_after_many_steps():
     def act(step, _):
         if step == 10:
             time.sleep(10)
         if step == 1100:
-            gc.callbacks.append(slow_down)
-            gc.collect(0)
-            gc.callbacks.remove(slow_down)
+            pause_once()
 
     gc.set_threshold(100_000)
     trained(Toy(), rows(2600), AfterStep(act))
@@ -238,3 +243,14 @@ def test_one_pause_is_weighed_against_more_than_the_last_few_steps():
     apart(one_pause_after_many_steps)
     assert max(each[3] for line in recorded("step") for each in line.get("gc", ())) > 50_000
     assert findings("gc-scheduled") == []
+
+
+def one_pause_in_the_third_window():
+    gc_pacing._WINDOW_STEPS, gc_pacing._WINDOW_SECONDS, gc_pacing._SHARE = 20, 0, 0
+    gc.set_threshold(100_000)
+    trained(Toy(), rows(120), AfterStep(lambda step, _: step == 55 and pause_once()))
+
+
+def test_only_the_older_half_of_the_steps_is_forgotten():
+    apart(one_pause_in_the_third_window)
+    assert "the last 35 steps" in finding("gc-scheduled")["message"]
