@@ -61,10 +61,29 @@ def two_ranks(port):
 
 
 def queries():
+    """Each with the title of its panel, and with its variables filled in."""
     for file in sorted(ROOT.glob("dashboards/grafana/*.json")):
         board = json.loads(file.read_text())
-        yield from (note["expr"] for note in board["annotations"]["list"])
-        yield from (target["expr"] for panel in board["panels"] for target in panel.get("targets", ()))
+        titled = [(note["name"], note) for note in board["annotations"]["list"]]
+        titled += [(panel["title"], target) for panel in board["panels"] for target in panel.get("targets", ())]
+        for title, target in titled:
+            yield title, target["expr"].replace("$run", ".*").replace("$rank", ".*").replace("$__rate_interval", "5m")
+
+
+# By panel and run, from what the jobs below do and what the stand-in for NVML answers.
+SHOWN = {
+    ("State", "late"): 0,
+    ("Errors", "late"): 0,
+    ("Warnings", "late"): 1,
+    ("Progress", "large"): 1,
+    ("Time left", "large"): 0,
+    ("Dropped events", "large"): 0,
+    ("Utilization", "large"): 0.87,
+    ("Clock", "large"): 0.9,
+    ("Temperature", "large"): 71,
+    ("Power", "large"): 312.5,
+    ("Calls", "images"): 1,
+}
 
 
 def test_every_query_of_every_panel_returns_data(nvml_stub, tmp_path):
@@ -90,15 +109,13 @@ def test_every_query_of_every_panel_returns_data(nvml_stub, tmp_path):
         processes.on_ranks(two_ranks, rank_port)
         trained(Toy(nan_at(2)), rows(8), ours={"prometheus_port": port, "run_name": "late"})
 
-        def unanswered():
-            filled = {
-                q: q.replace("$run", ".*").replace("$rank", ".*").replace("$__rate_interval", "5m") for q in queries()
-            }
-            return [q for q, text in filled.items() if not any(math.isfinite(value) for _, value in query(text))]
-
         time.sleep(1.5)
-        assert len(set(queries())) > 50
-        assert unanswered() == []
+        answers = {(title, expression): query(expression) for title, expression in queries()}
         exemplars = query("observatory_step_duration_seconds_bucket", "query_exemplars")
+    assert len(answers) > 50
+    assert [asked for asked, series in answers.items() if not any(math.isfinite(value) for _, value in series)] == []
+    shown = [((title, at.get("run")), value) for (title, _), series in answers.items() for at, value in series]
+    assert [where for where, value in shown if value < 0] == []
+    assert {where: value for where, value in shown if where in SHOWN} == pytest.approx(SHOWN)
     linked = {exemplar["labels"]["trace_id"] for series in exemplars for exemplar in series["exemplars"]}
     assert linked & {span.trace_id.hex() for span in collector.spans if span.name == "train.step"}

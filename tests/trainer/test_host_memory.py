@@ -245,12 +245,12 @@ def test_one_pause_is_weighed_against_more_than_the_last_few_steps():
     assert findings("gc-scheduled") == []
 
 
-def one_pause_in_the_third_window():
+def one_pause_in_the_fourth_window():
     gc_pacing._WINDOW_STEPS, gc_pacing._WINDOW_SECONDS, gc_pacing._SHARE = 20, 0, 0
     gc.set_threshold(100_000)
-    trained(Toy(), rows(120), AfterStep(lambda step, _: step == 55 and pause_once()))
+    trained(Toy(), rows(130), AfterStep(lambda step, _: step == 62 and pause_once()))
 
 
 def test_only_the_older_half_of_the_steps_is_forgotten():
-    apart(one_pause_in_the_third_window)
-    assert "the last 35 steps" in finding("gc-scheduled")["message"]
+    apart(one_pause_in_the_fourth_window)
+    assert "the last 22 steps" in finding("gc-scheduled")["message"]
