@@ -14,6 +14,7 @@ class Roster:
         self.parts: dict[type[Part], Part] = {}
         self._on_fault = on_fault
         self._deaf: set[tuple[Part, str]] = set()
+        self._eager: set[tuple[type[Part], str]] = set()
         # Bound methods by event, for steps that are not sampled and for all else.
         self._listeners: tuple[dict[str, list[Any]], ...] = ({}, {})
 
@@ -43,6 +44,11 @@ class Roster:
         self._deaf.update((part, event) for event in events)
         self._listeners = ({}, {})
 
+    def tell_at_every_step(self, part: Part, event: str) -> None:
+        """For a part that has heard it only in sampled steps so far."""
+        self._eager.add((type(part), event))
+        self._listeners = ({}, {})
+
     def begin_again(self) -> None:
         for part in reversed(self.parts.values()):
             part.loop_patches.undo()
@@ -62,7 +68,7 @@ class Roster:
             for part in self.parts.values()
             if getattr(type(part), event) is not getattr(Part, event)
             and (part, event) not in self._deaf
-            and (is_sampled or event not in part.only_when_sampled)
+            and (is_sampled or event not in part.only_when_sampled or (type(part), event) in self._eager)
         ]
 
     def _turn_off(self, part: Part, error: Exception) -> None:

@@ -74,7 +74,8 @@ class Session:
         self._finalizer = weakref.finalize(trainer, self.close, UnseenError())
         wanted = sorted(wanted_parts(trainer).items(), key=lambda item: item[0].depth)
         self._roster = roster = Roster(self.run.turn_off)
-        self._tell, self.guarded, self.stop_telling = roster.tell, roster.guarded, roster.stop_telling
+        self._tell, self.guarded = roster.tell, roster.guarded
+        self.stop_telling, self.tell_at_every_step = roster.stop_telling, roster.tell_at_every_step
         roster.parts = {part: part(self, own) for part, own in wanted if kind == "train" or part.in_evaluation}
         _sessions[self._key] = self
         if late and kind != "train":

@@ -12,6 +12,7 @@ import torch
 from observatory import GcCallback
 from observatory.probes.host import HostProbe
 from observatory.trainer.memory import gc_pacing
+from observatory.trainer.session import Session
 from tests.support.processes import apart
 from tests.support.toys import (
     MIB,
@@ -192,6 +193,22 @@ def test_collections_in_callbacks_count_too():
 def test_cheap_collections_are_left_alone():
     trained(Toy(), rows(100))
     assert (findings("gc-scheduled"), warnings()) == ([], [])
+
+
+def sampled_under_a_schedule():
+    def act(step, _):
+        if step < 30:
+            makes_garbage(built.model, None, None)
+        sampled.append(Session.of(built).is_sampled)
+
+    sampled, built = [], trainer(Toy(), rows(400), AfterStep(act))
+    built.train()
+    return sum(sampled[100:])
+
+
+def test_scheduled_collections_come_at_every_step_although_few_are_sampled():
+    assert apart(sampled_under_a_schedule) < 80
+    assert all(any(each[:2] == [1, "other"] for each in line["gc"]) for line in recorded("step")[100:])
 
 
 def full_collections(leaves_old_garbage):

@@ -44,7 +44,6 @@ class GcPacing(Part):
     def boundary(self) -> None:
         """Steps count up to here, with their callbacks, unless a recovery was in them."""
         if self._scheduling:
-            self.session.sample_closely()
             gc.collect(1)
             if self.trainer.state.global_step % self._full_every == 0:
                 self._collect_all()
@@ -94,7 +93,7 @@ class GcPacing(Part):
         if self._scheduling:
             self.patches.on_undo(lambda: gc_schedule.give_back(self))
             gc_schedule.take_over(self)
-            self.session.sample_closely()
+            self.session.tell_at_every_step(self, "boundary")
         self.say(
             "gc-scheduled",
             f"Garbage collection paused the last {self._steps} steps for {duration(self._paused)}, "
