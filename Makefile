@@ -17,20 +17,24 @@ TESTS_4.48.3 := tests/trainer $(DEVICE)
 TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
 TESTS_4.56.1 := tests/trainer --ignore=tests/trainer/test_exports.py tests/pipelines $(DEVICE) $(addprefix tests/device/test_,loading.py pipelines.py streaming.py)
 
-.PHONY: prepare demo test test-releases lint docs bench
+.PHONY: prepare demo test test-releases test-deepspeed lint docs bench
 .SECONDARY:
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # What the tests would otherwise wait for on one core. `make -j` does it side by side.
-prepare: .venv/simulated-device $(addprefix .venv/releases/,$(RELEASES))
+prepare: .venv/simulated-device .venv/deepspeed $(addprefix .venv/releases/,$(RELEASES))
 
 test: .venv/installed-dev
 	$(PYTEST)
 	$(PYTEST) --simulated-device
 
 test-releases: $(addprefix test-,$(RELEASES))
+
+# DeepSpeed is laid over too, since accelerate imports it wherever it is installed.
+test-deepspeed: .venv/deepspeed
+	PYTHONPATH=$(CURDIR)/$< $(PYTEST) tests/with_deepspeed
 
 test-%: ON_CPU = $(filter-out tests/device%,$(TESTS_$*))
 test-%: .venv/releases/%
@@ -71,6 +75,11 @@ bench: .venv/installed-bench
 .venv/simulated-device: tests/support/simdev/device.cpp | .venv/installed-dev
 	$(BIN)/python -c 'from tests.support import simdev; simdev.install(); import tests.support.toys'
 	touch $@
+
+.venv/deepspeed: | .venv/installed-dev
+	rm -rf $@.part
+	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@.part deepspeed hjson msgpack py-cpuinfo
+	mv $@.part $@
 
 .venv/releases/%: | .venv/installed-dev
 	rm -rf $@.part

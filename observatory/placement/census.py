@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from observatory.core.events import Placement
+from observatory.probes.shards import own_part
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     """Of a sharded tensor, this rank's part."""
-    local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    local = (own_part(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
     return sum(tensor.numel() * tensor.itemsize for tensor in local)
 
 
@@ -42,7 +43,8 @@ def places(model: nn.Module) -> dict[str, int]:
                 kept.setdefault(weight, _kept_at(hook.weights_map, name))
     found: Counter[str] = Counter()
     for weight in model.parameters():
-        found[kept[weight] if weight.is_meta and weight in kept else place_of(weight.device)] += bytes_of([weight])
+        place = kept[weight] if weight.is_meta and weight in kept else place_of(own_part(weight).device)
+        found[place] += bytes_of([weight])
     return dict(found)
 
 

@@ -7,12 +7,13 @@ import torch
 
 from observatory.core.oom import is_oom
 from observatory.probes.arriving import Arriving
+from observatory.probes.shards import is_dtensor
 from observatory.probes.streams import recorded_event
 
 
 def local(tensor: Any) -> torch.Tensor | None:
     """A DTensor's value where this rank has all of it. Asking the other ranks would add a collective."""
-    if not hasattr(tensor, "placements"):
+    if not is_dtensor(tensor):
         return tensor if isinstance(tensor, torch.Tensor) else None
     return tensor.to_local() if all(placement.is_replicate() for placement in tensor.placements) else None
 

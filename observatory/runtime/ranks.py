@@ -1,12 +1,15 @@
-"""What ranks tell each other. It goes through torch.distributed's key-value store, so no rank waits for another."""
+"""What ranks tell each other. It goes through torch.distributed's key-value store, so it adds no collective."""
 
+import contextlib
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 _ANSWER_WAIT = 2.0
+_VERDICT_WAIT = timedelta(seconds=60)
 
 
 def _store() -> Any:
@@ -19,6 +22,19 @@ def agree(key: str, proposal: str) -> str:
     """The first rank's proposal for this key wins."""
     store = _store()
     return proposal if store is None else str(store.compare_set(f"observatory/{key}", "", proposal).decode())
+
+
+def first_verdict(key: str, own: bool | None) -> bool | None:
+    """The same on all ranks, and None if none has one. Only a rank without one waits, and takes silence for False."""
+    store = _store()
+    if store is None:
+        return own
+    if own is None:
+        if store.add(f"observatory/{key}/undecided", 1) == dist.get_world_size():
+            agree(key, "None")
+        with contextlib.suppress(RuntimeError):
+            store.wait([f"observatory/{key}"], _VERDICT_WAIT)
+    return {"True": True, "False": False}.get(agree(key, str(bool(own))))
 
 
 def look_up(key: str) -> str | None:

@@ -17,6 +17,7 @@ from observatory.accounting.plan import Shape
 from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
 from observatory.probes.models import is_compiled
+from observatory.probes.shards import is_dtensor
 
 
 @dataclass(frozen=True)
@@ -129,11 +130,13 @@ def step_owner(trainer: Any) -> str | None:
 
 def is_sharded(trainer: Any) -> bool:
     weights = () if trainer.model is None else trainer.model.parameters()  # a search drops it between its trials
-    dtensors = any(hasattr(weight, "placements") for weight in weights)
+    dtensors = any(is_dtensor(weight) for weight in weights)
     return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or dtensors)
 
 
 def uses_scaler(trainer: Any) -> bool:
+    if trainer.is_deepspeed_enabled:
+        return bool(trainer.model_wrapped.fp16_enabled())
     scaler = trainer.accelerator.scaler
     return scaler is not None and bool(scaler.is_enabled())
 

@@ -46,6 +46,9 @@ class Telemetry(Part):
         self._optimizer = adapter.torch_optimizer(self.trainer)
         self._pauses_after_clipping = adapter.has_callback_before_update(self.trainer)
         self.loop_patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
+        if self.trainer.is_deepspeed_enabled:  # whose update is a part of accelerate's backward()
+            update = functools.partial(self._timeline.during, "optimizer")
+            self.loop_patches.wrap(self.trainer.model_wrapped, "step", update)
 
     def end_pass(self) -> None:
         self._timeline.enter("other")

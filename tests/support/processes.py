@@ -11,7 +11,13 @@ import torch
 DDP = {"ddp_backend": "gloo"}
 # A server that has imported the libraries once, and has no threads, forks each process.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.quiet", "tests.support.toys"])
+
+
+def preload(*modules):
+    _CONTEXT.set_forkserver_preload(["tests.support.quiet", "tests.support.toys", *modules])
+
+
+preload()
 
 
 def _settings():

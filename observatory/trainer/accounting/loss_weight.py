@@ -17,6 +17,7 @@ from observatory.core.patching import Call, Patches, temporarily
 from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.remedies.random_state import capture_random
+from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
 
@@ -66,7 +67,7 @@ class LossWeight(Part):
         self._ignores_items: bool | None = None
         self._loss: Any = None
         self._probe: Any = None
-        self._factor = 1.0
+        self._factor, self._rounds = 1.0, 0
         patching.check(self.trainer, "compute_loss", takes=2)
         patching.check(self.trainer.accelerator, "backward", takes=1)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
@@ -144,12 +145,25 @@ class LossWeight(Part):
 
     def _is_plain_mean(self) -> bool | None:
         """Whether the loss takes no account of its window. None if this batch cannot tell: the next is asked."""
-        trainer, (inputs, items, uses) = self.trainer, self._probe
+        trainer, (_, _, uses) = self.trainer, self._probe
         function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
-        if uses or declared or (accumulation > 1 and _last_scaling(self._loss, "Div") == accumulation):
+        is_clear = bool(uses or declared or (accumulation > 1 and _last_scaling(self._loss, "Div") == accumulation))
+        if adapter.is_sharded(trainer):
+            return self._test_together(is_clear)
+        return not is_clear and self._test()
+
+    def _test_together(self, is_clear: bool) -> bool | None:
+        """A forward pass gathers the shards, so either all ranks make the test or none does."""
+        self._rounds += 1
+        key = f"loss-weight/{self.session.run.info.id}/{self._rounds}"
+        if ranks.first_verdict(key, False if is_clear else None) is False:
             return False
-        # A tensor can be read without its knowing, so the suspicion is tested with two more forward passes.
+        return ranks.first_verdict(f"{key}/tested", self._test())
+
+    def _test(self) -> bool | None:
+        """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""
+        inputs, items, _ = self._probe
         smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
         for batch in (inputs, smallest):
             try:

@@ -62,6 +62,7 @@ class StepAccounting(Part):
                 f"Steps, epochs and the resume position cannot be corrected, because {self.obstacle}.",
                 "They are left as Trainer has them. Measuring goes on, and any fault that is seen is named.",
                 severity="info" if self.trainer.is_deepspeed_enabled else None,
+                advice="Nothing needs to change." if self.trainer.is_deepspeed_enabled else None,
                 reason=self.obstacle,
             )
 

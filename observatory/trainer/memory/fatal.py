@@ -12,6 +12,7 @@ import torch.distributed as dist
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import describe, size
+from observatory.probes.shards import own_part
 from observatory.remedies.optimizer_state import tensors_of
 from observatory.remedies.rung import Failure
 from observatory.runtime import ranks
@@ -78,7 +79,7 @@ class FatalOom(MemoryPart):
         optimizer, weights = adapter.torch_optimizer(trainer), list(trainer.model.parameters())
 
         def here(tensors: Iterable[torch.Tensor | None]) -> int:
-            present = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors if tensor is not None)
+            present = (own_part(tensor) for tensor in tensors if tensor is not None)
             return sum(t.numel() * t.itemsize for t in present if t.is_cpu == failure.on_host and not t.is_meta)
 
         holders = {

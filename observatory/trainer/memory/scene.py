@@ -5,6 +5,7 @@ from typing import Any
 
 from observatory.core.oom import is_host_oom, requested_bytes
 from observatory.core.text import size
+from observatory.probes.shards import own_part
 from observatory.remedies.reclaim import Reclaimed, reclaim
 from observatory.remedies.rung import Failure, Gauges
 from observatory.trainer.part import Part
@@ -25,11 +26,9 @@ class MemoryPart(Part):
         """Measures what the failed attempt holds, then lets go of it: the traceback keeps its activations alive."""
         allocator = self.session.run.allocator
         memory = allocator.read(fresh=True) if allocator else None
-        gradients = (getattr(w.grad, "_local_tensor", w.grad) for w in self.trainer.model.parameters())
+        gradients = (own_part(weight.grad) for weight in self.trainer.model.parameters() if weight.grad is not None)
         held = sum(
-            gradient.nbytes
-            for gradient in gradients
-            if gradient is not None and not gradient.is_sparse and gradient.is_cpu == (memory is None)
+            gradient.nbytes for gradient in gradients if not gradient.is_sparse and gradient.is_cpu == (memory is None)
         )
         failure = Failure(phase, is_host_oom(error) or memory is None, requested_bytes(error), memory, elements, held)
         traceback.clear_frames(error.__traceback__)

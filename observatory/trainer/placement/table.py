@@ -10,5 +10,6 @@ class PlacementTable(Part):
 
     def begin(self) -> None:
         trainer = self.trainer
-        room = None if trainer.is_model_parallel else plan.room_for(trainer.model, trainer.args.device)
+        is_unknown = trainer.is_model_parallel or trainer.is_deepspeed_enabled  # which has buffers of its own
+        room = None if is_unknown else plan.room_for(trainer.model, trainer.args.device)
         self.session.run.emit(census.table(trainer.model, plan.states_per_weight(trainer), room))

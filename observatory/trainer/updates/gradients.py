@@ -34,6 +34,10 @@ class GradientGuard(Part):
         self._scaled = adapter.uses_scaler(trainer)
         self._skips = self.settings.allows(_SWITCH) and not self._scaled
         self._active = adapter.step_owner(trainer) is None
+        if trainer.is_deepspeed_enabled:
+            self.loop_patches.wrap(trainer.optimizer, "step", self._after_deepspeed)
+            self._unavailable("Skipping a non-finite update is left to DeepSpeed, which does not in every set-up.")
+            return
         if not self._active:
             self._out_of_reach(f"{adapter.step_owner(trainer)} applies the update")
             return
@@ -75,6 +79,16 @@ class GradientGuard(Part):
             finally:
                 told.pop("found_inf", None)
         return None if verdict is True and self._skips else call(*args, **kwargs)
+
+    def _after_deepspeed(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """It skips without a word in Trainer's log, and would do so to the end of the run."""
+        self.session.guarded(self, self._note_its_skip)
+        return call(*args, **kwargs)
+
+    def _note_its_skip(self) -> None:
+        if skipped := bool(self.trainer.optimizer.step_was_skipped):
+            self.session.meter.work.add("skipped", 1)
+        self._judge(self.session.step or 0, skipped)
 
     def _inspect(self) -> bool | torch.Tensor:
         """Whether the gradients are non-finite; as a tensor where that is not waited for."""
@@ -146,16 +160,22 @@ class GradientGuard(Part):
     def _judge(self, step: int, bad: bool) -> None:
         self._in_a_row = self._in_a_row + 1 if bad else 0
         if bad and not self._scaled and self._repeats.speaks():
-            action = "The update was skipped: weights, optimizer state and buffers are as before it."
             self.say(
                 "nonfinite-gradients",
                 "The gradients were NaN or infinite.",
-                action if self._skips else self.settings.why_not(_SWITCH),
+                self._what_was_done(),
                 step=step,
                 occurrences=self._repeats.count,
             )
         if self._in_a_row == self.settings.max_skips + self._scaled * _SCALER_PATIENCE:
             self._diverged(step)
+
+    def _what_was_done(self) -> str:
+        if self.trainer.is_deepspeed_enabled:
+            return "DeepSpeed skipped the update."
+        if self._skips:
+            return "The update was skipped: weights, optimizer state and buffers are as before it."
+        return self.settings.why_not(_SWITCH)
 
     def _diverged(self, step: int) -> None:
         stops = self.settings.allows(_SWITCH)
@@ -175,10 +195,13 @@ class GradientGuard(Part):
             )
 
     def _out_of_reach(self, cause: str) -> None:
+        self._unavailable(f"Non-finite gradients cannot be seen, because {cause}.")
+
+    def _unavailable(self, message: str) -> None:
         if self.settings.mode == "fix" and self.first_time("reach"):
             self.say(
                 "correction-unavailable",
-                f"Non-finite gradients cannot be seen, because {cause}.",
+                message,
                 "A non-finite loss is still named.",
                 severity="info",
                 advice="Nothing needs to change.",

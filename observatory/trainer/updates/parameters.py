@@ -1,5 +1,6 @@
 """Names trainable parameters that get no gradient, or never change."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from observatory.core.patching import Call
 from observatory.core.text import counted, listed
+from observatory.probes.shards import is_dtensor, whole_size
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
 
@@ -27,12 +29,25 @@ class ParameterWatch(Part):
         self._waiting: dict[str, nn.Parameter] = {}
         self._before: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
         self._real_steps = 0
-        if adapter.step_owner(trainer) or adapter.is_sharded(trainer):
+        trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+        if trainer.is_deepspeed_enabled:  # which takes each gradient away as it arrives
+            self._waiting = trained
+            for name, weight in trained.items():
+                hook = weight.register_post_accumulate_grad_hook(functools.partial(self._got_gradient, name))
+                self.loop_patches.on_undo(hook.remove)
             return
-        self._waiting = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
-        self._before = {name: (weight, _fingerprint(weight)) for name, weight in self._waiting.items()}
+        if adapter.step_owner(trainer):
+            return
+        if adapter.is_sharded(trainer):  # one shard may rightly stay as it is
+            self._waiting = {name: weight for name, weight in trained.items() if is_dtensor(weight)}
+        else:
+            self._waiting = trained
+            self._before = {name: (weight, _fingerprint(weight)) for name, weight in trained.items()}
         self._due = trainer.args.get_warmup_steps(trainer.state.max_steps) + _PATIENCE
         self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+
+    def _got_gradient(self, name: str, weight: torch.Tensor) -> None:
+        self._waiting.pop(name, None)
 
     def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._waiting:
@@ -94,7 +109,7 @@ class ParameterWatch(Part):
             f"{counted(len(names), 'trainable tensor')} {fault} in {counted(steps, 'step')}: {listed(names)}.{cause}",
             "Nothing was changed.",
             parameters=names[:100],
-            elements=sum(weight.numel() for weight in weights.values()),
+            elements=sum(map(whole_size, weights.values())),
             **options,
         )
 

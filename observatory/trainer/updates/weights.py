@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from observatory.core.patching import Call, Patches
 from observatory.core.text import counted, listed
+from observatory.probes.shards import own_part
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
 
@@ -24,7 +25,7 @@ class WeightGuard(Part):
     def begin(self) -> None:
         self._set_aside = False
         self._named_at: int | None = None
-        if self.trainer.is_deepspeed_enabled or self.trainer.args.device.type == "xla":
+        if self.trainer.args.device.type == "xla":
             return
         # Masks and CRF transitions hold -inf on purpose.
         self._infinite_at_start = {name for name, tensor in self._tensors() if _extremes(tensor)[1]}
@@ -38,9 +39,7 @@ class WeightGuard(Part):
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
         model = self.trainer.model
         trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-        named = [
-            (name, getattr(tensor, "_local_tensor", tensor)) for name, tensor in (*trained, *model.named_buffers())
-        ]
+        named = [(name, own_part(tensor)) for name, tensor in (*trained, *model.named_buffers())]
         return [(n, t) for n, t in named if t.is_floating_point() and t.itemsize > 1 and t.numel() and not t.is_meta]
 
     def _spoiled(self) -> list[str]:

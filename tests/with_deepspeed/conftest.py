@@ -1,0 +1,3 @@
+from tests.support import processes
+
+processes.preload("tests.with_deepspeed.jobs")
