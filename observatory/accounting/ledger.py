@@ -24,10 +24,10 @@ class Position:
 class Ledger:
     """What is asked on every step is kept up to date rather than worked out."""
 
-    def __init__(self, shape: Shape, promised: int | None, dataset_rows: int | None = None) -> None:
+    def __init__(self, shape: Shape, promised: int | None, pass_rows: int | None = None) -> None:
         self.shape = shape
         self.promised = promised  # batches in a pass, by len()
-        self.dataset_rows = dataset_rows
+        self.pass_rows = pass_rows
         self.measured: float | None = None  # batches in the last pass that was seen to end
         self.updates = 0
         self.window = 0  # batches of the latest fetch that had any
@@ -51,8 +51,8 @@ class Ledger:
         self.fetched = position.batches  # batches of this pass, counted as the position's are
         self.exhausted = False
         self.promised_in_pass = self.promised
-        if position.rows and self.dataset_rows is not None:
-            self.promised_in_pass = self.shape.batches_for(max(self.dataset_rows - position.rows, 0))
+        if position.rows and self.pass_rows is not None:
+            self.promised_in_pass = self.shape.batches_for(max(self.pass_rows - position.rows, 0))
         self._settle()
 
     def begin_pass(self) -> None:

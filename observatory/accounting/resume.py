@@ -1,7 +1,7 @@
 """Where a run goes on from a checkpoint, perhaps in another shape."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape, ceil_div
@@ -54,6 +54,19 @@ def continue_from(
     if batches and left is not None:
         passes = 1 + ceil_div(max(updates_left - shape.updates_for(left), 0), shape.updates_for(batches))
     return Continuation(position, schedule_step, saved.step + updates_left, passes)
+
+
+def at_same_share(saved: Progress, shape: Shape, batches: int | None, rows: int | None) -> Progress | None:
+    """Where the rows of a pass have changed along with the shape, as GRPO's do. None where they have not."""
+    before = saved.batches_per_pass
+    if shape == saved.shape or not batches or not before or (rows and saved.shape.batches_for(rows) == before):
+        return None
+    if batches == before and shape.rows_per_batch == saved.shape.rows_per_batch:
+        return None
+    done = saved.position.rows_in_pass(saved.shape) * batches // (before * saved.shape.rows_per_batch)
+    position = Position(saved.position.epoch, done - done % shape.accumulation)
+    shape_then = replace(saved.shape, batch=shape.batch, world=shape.world)
+    return replace(saved, position=position, shape=shape_then, batches_per_pass=None)
 
 
 def position_from_epoch(epoch: float, batches_per_pass: int) -> Position | None:

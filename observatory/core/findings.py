@@ -119,7 +119,8 @@ CATALOG: dict[str, Kind] = {
     "parameters-unchanged": Kind(
         "warning",
         "Trainable parameters got gradients and never changed.",
-        "Pass them to the optimizer, keep them in float32 with bf16=True, or raise learning_rate.",
+        "Pass them to the optimizer, keep them in float32 with bf16=True, or raise learning_rate. If grad_norm is 0, "
+        "the loss is flat, as with equal rewards.",
         True,
     ),
     "memory-pressure": Kind(

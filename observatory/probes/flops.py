@@ -36,7 +36,8 @@ def flops_per_token(model: torch.nn.Module) -> float | None:
     total = 0
     for module_name, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
-            if "expert" in module_name + name or not weight.is_floating_point() or not weight.numel():
+            is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and weight.numel()
+            if "expert" in module_name + name or not is_plain:
                 return None
             if not isinstance(module, torch.nn.Embedding):
                 total += weight.numel() * (6 if weight.requires_grad else 4)

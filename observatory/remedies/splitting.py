@@ -45,10 +45,13 @@ def weights(parts: list[Batch], weighing: str) -> list[float]:
     return [count / sum(counts) for count in counts] if sum(counts) else weights(parts, "rows")
 
 
-def find_weighing(batch: Batch, loss_of: Callable[[Any], float], shifts_labels: bool, coarse: bool) -> str | None:
+def find_weighing(
+    batch: Batch, loss_of: Callable[[Any], float], shifts_labels: bool, coarse: bool, needs_spread: bool
+) -> str | None:
     """Holds the loss of a few rows against those of each alone. None if no weighing fits, as in contrastive training.
 
     "sum" is for a loss already divided by the items of the whole window. `coarse` allows for 16-bit arithmetic.
+    Rows with equal losses fit any mean, so with `needs_spread` they prove nothing.
     """
     singles = cut(batch, rows_of(batch) or 1)
     labelled = [
@@ -63,6 +66,8 @@ def find_weighing(batch: Batch, loss_of: Callable[[Any], float], shifts_labels: 
             if not is_oom(error):
                 return None
         else:
+            if needs_spread and all(math.isclose(loss, whole, rel_tol=1e-6) for loss in losses):
+                return None
             return _best_fit(whole, losses, singles[first : first + length], shifts_labels, coarse)
     return None
 

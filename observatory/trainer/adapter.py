@@ -18,6 +18,7 @@ from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
 from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
+from observatory.trainer.attributes import Attributes
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,16 @@ def step_owner(trainer: Any) -> str | None:
         return "DeepSpeed"
     if trainer.args.device.type == "xla":
         return "XLA"
-    optimizer = str(getattr(trainer.args.optim, "value", trainer.args.optim))
-    return f'optim="{optimizer}"' if "lomo" in optimizer or "layerwise" in optimizer else None
+    return f'optim="{optimizer_name(trainer.args)}"' if updates_in_backward(trainer.args) else None
+
+
+def optimizer_name(args: Any) -> str:
+    return str(getattr(args.optim, "value", args.optim))
+
+
+def updates_in_backward(args: Any) -> bool:
+    """Such an optimizer drops each gradient at once, and cannot accumulate."""
+    return any(mark in optimizer_name(args) for mark in ("lomo", "layerwise"))
 
 
 def is_sharded(trainer: Any) -> bool:
@@ -151,10 +160,13 @@ def loading_to_host(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
     compiler = torch.compiler.set_stance("force_eager") if is_compiled(trainer.model) else torch.no_grad()
-    with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
-        loss: torch.Tensor = trainer.compute_loss(
-            trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=items
-        )
+    attributes = Attributes(trainer)
+    try:
+        with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
+            inputs = trainer._prepare_inputs(batch)
+            loss: torch.Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items)
+    finally:
+        attributes.restore()
     return loss.float().mean()
 
 

@@ -4,8 +4,6 @@ import threading
 import weakref
 from typing import Any, TypeVar
 
-from torch.utils.data import IterableDataset
-
 from observatory.accounting.ledger import Ledger
 from observatory.core.events import Plan
 from observatory.core.oom import is_oom
@@ -14,6 +12,7 @@ from observatory.core.settings import Settings
 from observatory.remedies import gc_schedule
 from observatory.remedies.buffers import BufferBackup
 from observatory.trainer import adapter
+from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.identity import start_run
 from observatory.trainer.meter import Meter
@@ -157,10 +156,8 @@ class Session:
         self.run.emit(Plan(trainer.state.global_step + 1, trainer.state.max_steps))
 
     def ledger_for(self, loader: Any) -> Ledger:
-        dataset = getattr(loader, "dataset", None)
-        while isinstance(dataset, IterableDataset) and type(dataset).__name__ == "IterableDatasetShard":
-            dataset = dataset.dataset  # type: ignore[attr-defined]
-        return Ledger(adapter.shape_of(self.trainer, loader), adapter.length(loader), adapter.length(dataset))
+        shape = adapter.shape_of(self.trainer, loader)
+        return Ledger(shape, adapter.length(loader), Loader(loader).rows_in_pass(shape.world))
 
     def evaluate(self, kind: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._evaluating:  # evaluate() calls itself for each of several datasets

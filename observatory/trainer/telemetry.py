@@ -35,10 +35,18 @@ class Telemetry(Part):
         if self.session.kind == "train":
             wrap(trainer, "training_step", self._training_step, takes=2)
             wrap(trainer.accelerator, "backward", self._backward)
-            wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+            self._hook_clipping()
             wrap(trainer, "log", functools.partial(self._timeline.during, "log"))
             wrap(trainer, "_save_checkpoint", self._save_checkpoint)
             wrap(trainer.callback_handler, "on_save", functools.partial(self._timeline.during, "save"))
+
+    def _hook_clipping(self) -> None:
+        trainer = self.trainer
+        if adapter.updates_in_backward(trainer.args):  # Trainer's norm is then that of no gradients
+            return
+        self.patches.wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+        if hasattr(trainer, "_mixed_mesh_grad_norm"):  # for sharded weights beside whole ones, as with LoRA
+            self.patches.wrap(trainer, "_mixed_mesh_grad_norm", self._clip_grad_norm)
 
     def begin(self) -> None:
         self._describe_inputs()

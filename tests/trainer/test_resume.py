@@ -75,6 +75,16 @@ class PlainLoader(Trainer):
         return torch.utils.data.DataLoader(self.train_dataset, batch_size=2, shuffle=True)
 
 
+class OwnGenerator(Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.WeightedRandomSampler([1] * 13, 13, generator=torch.Generator().manual_seed(3))
+
+
+class EachRowThrice(Trainer):
+    def _get_train_sampler(self, *args):
+        return [*range(len(self.train_dataset))] * 3
+
+
 def hub_stream(shuffled):
     stream = datasets.Dataset.from_list([{"x": [float(i)], "labels": [i % 3.0]} for i in range(13)])
     stream = stream.to_iterable_dataset(num_shards=2)
@@ -93,6 +103,7 @@ KINDS = {
     "persistent workers": (lambda: rows(13), {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}),
     "unprepared loader": (NoisyRows, {"kind": PlainLoader}),
     "unseeded order": (NoisyRows, {"accelerator_config": {"use_seedable_sampler": False}}),
+    "sampler with a generator": (lambda: rows(13), {"kind": OwnGenerator}),
     "grouped by length": (with_lengths, BY_LENGTH),
     "evaluated by epoch": (NoisyRows, {"eval_strategy": "epoch", "init": {"eval_dataset": NoisyRows()}}),
     "stream": (lambda: NoisyStream(13), {}),
@@ -113,7 +124,10 @@ def test_a_resume_from_any_step_is_bit_identical(tmp_path, kind):
         assert report()["steps"] == 10 - step
 
 
-@pytest.mark.parametrize("kind", ["random rows, one batch a step", "stream", "stream with state", "grouped by length"])
+@pytest.mark.parametrize(
+    "kind",
+    ["random rows, one batch a step", "stream", "stream with state", "grouped by length", "sampler with a generator"],
+)
 def test_a_resume_of_a_resume_is_bit_identical(tmp_path, kind):
     data, options = KINDS[kind]
     plan = {"max_steps": 9} | options
@@ -147,6 +161,21 @@ def test_another_shape_loses_no_row_and_keeps_its_share_of_the_schedule(tmp_path
     rate = recorded("step")[0]["lr"]
     assert rate / 1e-2 == pytest.approx(1 - len(first.model.seen) / 120, abs=after[0] * after[1] / 120)
     assert finding("resume-misplaced")["evidence"]["exact"]
+
+
+@pytest.mark.parametrize("written_by_us", [True, False])
+def test_a_sampler_that_repeats_rows_goes_on_at_its_place_with_another_batch_size(tmp_path, written_by_us):
+    plan = {"out": tmp_path, "kind": EachRowThrice}
+    first = trained(Toy(), rows(10), stop_at(7), ours=written_by_us, **plan)
+    second = trained(Toy(), rows(10), resume=True, batch=3, **plan)
+    assert first.model.seen + second.model.seen == [*range(10)] * 3
+
+
+def test_watching_does_not_call_a_resume_in_a_new_order_exact(tmp_path):
+    plan = {"out": tmp_path, "kind": OwnGenerator, "num_train_epochs": 2}
+    trained(Toy(), rows(13), stop_at(9), **plan)
+    trained(Toy(), rows(13), resume=True, ours={"mode": "watch"}, **plan)
+    assert finding("resume-misplaced")["evidence"]["exact"] is False
 
 
 @pytest.mark.parametrize("data", [lambda: rows(41), with_lengths])

@@ -33,6 +33,7 @@ class Bookmark:
     pass_start: PassStart | None = None
     ahead_random: RandomState | None = None  # when the loader began to read the next batch, one step early
     stream_state: Any = None  # at that same moment
+    sampler_state: torch.Tensor | None = None  # of its own generator, at the start of the position's pass
     ours: bool = True
 
 
@@ -46,6 +47,7 @@ def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float |
         "pass_start": start and {"random": start.random.to_json(), "window_rows": start.window_rows},
         "ahead_random": bookmark.ahead_random and bookmark.ahead_random.to_json(),
         "stream_state": _packed(bookmark.stream_state),
+        "sampler_state": _packed(bookmark.sampler_state),
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
     _file(checkpoint, rank).write_text(json.dumps(content), encoding="utf-8")
@@ -82,7 +84,7 @@ def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Book
     )
     batches = ledger.promised
     if (shape.rows_per_batch, shape.drop_last) != (now.rows_per_batch, now.drop_last) and batches is not None:
-        batches = None if ledger.dataset_rows is None else shape.batches_for(ledger.dataset_rows)
+        batches = None if ledger.pass_rows is None else shape.batches_for(ledger.pass_rows)
     # On a stream without a length, Trainer logs the pass plus the share of all the run's batches.
     per_epoch = batches or state.max_steps * shape.accumulation
     position = position_from_epoch(state.epoch or 0.0, per_epoch) if per_epoch else None
@@ -110,6 +112,7 @@ def _parsed(content: dict[str, Any]) -> Bookmark:
         start and PassStart(RandomState.from_json(start["random"]), start["window_rows"]),
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
         content["stream_state"] and _unpacked(content["stream_state"]),
+        _unpacked(content["sampler_state"]) if content.get("sampler_state") else None,
     )
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from observatory.accounting.ledger import Position
 from observatory.accounting.resume import Progress
 from observatory.core.patching import Call
@@ -22,6 +24,7 @@ class Bookmarking(Part):
         trainer = self.trainer
         self.loader = Loader(trainer.callback_handler.train_dataloader)
         self.pass_start: PassStart | None = None
+        self._sampler_state: torch.Tensor | None = None
         self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of shape
         self._epoch_closed = False
         session = self.session
@@ -39,6 +42,15 @@ class Bookmarking(Part):
         ledger = self.session.ledger
         window = ledger.shape.batch * ledger.shape.accumulation
         self.pass_start = PassStart(capture_random(), window) if ledger.position.is_start else None
+        self._sampler_state = self._sampler_now() if ledger.position.is_start else None
+
+    def rewind_sampler(self, state: torch.Tensor | None) -> None:
+        if state is not None and (generator := self.loader.own_generator):
+            generator.set_state(state)
+            self._sampler_state = state
+
+    def _sampler_now(self) -> torch.Tensor | None:
+        return generator.get_state() if (generator := self.loader.own_generator) else None
 
     def end_pass(self) -> None:
         self._epoch_closed = self.session.ledger.pass_is_over or not self.trainer.control.should_training_stop
@@ -60,9 +72,9 @@ class Bookmarking(Part):
             ledger.promised,
         )
         if progress.position.is_start:
-            saved = Bookmark(progress, epoch_closed=self._epoch_closed or not over)
+            saved = Bookmark(progress, self._epoch_closed or not over, sampler_state=self._sampler_now())
         else:
-            saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark)
+            saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
         folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
         if folder.is_dir():
             bookmark.write(saved, folder, trainer.args.process_index, state.epoch)

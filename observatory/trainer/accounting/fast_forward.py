@@ -45,7 +45,7 @@ class _SkipOnceStream(_SkipOnce, IterableDataset[Any]):
 def can_skip_rows(loader: Loader, shape: Shape) -> bool:
     """Whether the order of rows is one sequence, whatever the size of a batch."""
     if not loader.is_stream:
-        return loader.row_batcher is not None
+        return loader.shares_one_order(shape.world)
     shared = shape.world == 1 or loader.dispatches or loader.holder is not loader.base
     return shared and loader.workers <= 1
 

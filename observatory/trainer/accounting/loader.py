@@ -12,6 +12,7 @@ from accelerate.data_loader import (
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from observatory.remedies.random_state import capture_random
+from observatory.trainer import adapter
 
 
 class Loader:
@@ -41,6 +42,25 @@ class Loader:
         while hasattr(sampler, "batch_sampler"):
             sampler = sampler.batch_sampler
         return sampler if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__ else None
+
+    def shares_one_order(self, world: int) -> bool:
+        """Whether one sampler orders the rows of all ranks."""
+        return not self.is_stream and self.row_batcher is not None and (self.prepared or world == 1)
+
+    def rows_in_pass(self, world: int) -> int | None:
+        """A sampler may repeat rows, or leave some out."""
+        if self.is_known and self.shares_one_order(world):
+            return adapter.length(self.row_batcher.sampler)
+        dataset = getattr(self.outer, "dataset", None)
+        while dataset is not None and type(dataset).__name__ == "IterableDatasetShard":  # transformers has one too
+            dataset = dataset.dataset
+        return adapter.length(dataset)
+
+    @property
+    def own_generator(self) -> torch.Generator | None:
+        """That of a sampler whose order depends on the passes before."""
+        generator = self.is_known and not self.order_is_seeded and getattr(self.row_batcher.sampler, "generator", None)
+        return generator if isinstance(generator, torch.Generator) else None
 
     @property
     def order_is_seeded(self) -> bool:

@@ -104,6 +104,10 @@ class ExactResume(Part):
             return
         if self._steering:
             self._take_over(loop, resumption)
+        elif resumption.skips_data and not (
+            resumption.doubts or resumption.plan.position.is_start or Loader(loop.train_dataloader).order_is_seeded
+        ):
+            resumption.doubts.append("Trainer draws a new order for this pass, so its rows may repeat or be missed")
         self._report(loop, resumption)
 
     def _take_over(self, loop: adapter.Loop, resumption: Resumption) -> None:
@@ -180,9 +184,11 @@ class ExactResume(Part):
                 loaded = capture_random()
                 iter(loader.base)  # starting them draws a seed, which only the first pass of a run does
                 loaded.restore()
+            bookmarks.rewind_sampler(resumption.saved.sampler_state)
             bookmarks.note_pass_start()
             return
         bookmarks.pass_start = resumption.saved.pass_start
+        bookmarks.rewind_sampler(resumption.saved.sampler_state)
         forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position, ledger.shape)
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)

@@ -1,12 +1,14 @@
 """Works out from a checkpoint where this run must go on, and what about that is in doubt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from observatory.accounting.ledger import Ledger, Position
 from observatory.accounting.plan import Shape, ceil_div
-from observatory.accounting.resume import Continuation, continue_from
+from observatory.accounting.resume import Continuation, at_same_share, continue_from
+from observatory.trainer import adapter
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark
 from observatory.trainer.accounting.checkpoint_files import STATE
@@ -51,7 +53,10 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     progress, doubts = saved.progress, []
     resized = (shape.batch, shape.world) != (progress.shape.batch, progress.shape.world)
     rows = 0 if args.ignore_data_skip else progress.position.rows_in_pass(progress.shape)
-    if rows and (resized or progress.position.rows) and not can_skip_rows(loader, shape):
+    if rows and (moved := at_same_share(progress, shape, ledger.promised, ledger.pass_rows)):
+        doubts.append("a pass has other rows in this shape, so it goes on at the same share, and some may repeat")
+        progress = moved
+    elif rows and (resized or progress.position.rows) and not can_skip_rows(loader, shape):
         doubts.append("this loader's order depends on the batch size, so rows of this pass may repeat or be missed")
         progress = replace(
             progress,
@@ -63,11 +68,21 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         doubts.append("the checkpoint does not tell the order of this pass, so its rows may repeat or be missed")
     if rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
         doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
-    plan = continue_from(progress, shape, ledger.promised, ledger.dataset_rows, total, args.max_steps <= 0)
+    plan = continue_from(progress, shape, ledger.promised, ledger.pass_rows, total, args.max_steps <= 0)
     kept_workers = loader.workers and loader.base.persistent_workers and not loader.is_stream
     if kept_workers and plan.position.epoch and not args.ignore_data_skip and loader.workers_draw_random():
         doubts.append("persistent workers draw random numbers, and their generators cannot be saved")
+    doubts += _unsaved_state(args, plan.position)
     if args.ignore_data_skip:
         passes = ledger.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(ledger.promised))
         plan = replace(plan, position=Position(plan.position.epoch), passes_needed=passes)
     return Resumption(saved, plan, shape, not args.ignore_data_skip, doubts)
+
+
+def _unsaved_state(args: Any, position: Position) -> Iterator[str]:
+    if "layerwise" in adapter.optimizer_name(args):
+        yield "a checkpoint does not hold the state of a layer-wise optimizer"
+    # trl's online trainers train on each set of completions for this many batches.
+    reused = (getattr(args, "steps_per_generation", None) or 1) * getattr(args, "num_iterations", 1)
+    if position.batches % reused:
+        yield "a checkpoint does not hold the completions that were in use, so new ones are generated"

@@ -126,8 +126,11 @@ class EvaluationRecovery(MemoryPart):
         return not self.obstacle
 
     def _find_weighing(self, batch: Any, predict: Call) -> str | None:
-        if predict(splitting.rows(batch, 0, 1))[0] is None:
-            return "rows"  # there is no loss to weigh
+        try:
+            if predict(splitting.rows(batch, 0, 1))[0] is None:
+                return "rows"  # there is no loss to weigh
+        except Exception:  # a row may be half a pair
+            return None
         return find_weighing(self.trainer, batch, lambda part: predict(part)[0])
 
     def _in_parts(self, predict: Call, batch: Any) -> Any:

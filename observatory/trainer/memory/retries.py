@@ -12,6 +12,7 @@ from observatory.remedies.checkpointing import Checkpointing
 from observatory.remedies.reclaim import Reclaimed
 from observatory.remedies.rung import Failure, Rung
 from observatory.remedies.streamed_weights import STREAMED
+from observatory.trainer.memory.split import has_own_loss
 
 if TYPE_CHECKING:
     from observatory.trainer.memory.recovery import OomRecovery
@@ -91,7 +92,10 @@ class Retries:
     def _why_inexact(self) -> str | None:
         part = self._part
         if part.split in part.ladder.engaged:
-            return "a split batch rounds otherwise and draws other dropout masks"
+            statistics = ", and any statistic that this loss takes over the batch is taken over a part"
+            return "a split batch rounds otherwise and draws other dropout masks" + statistics * has_own_loss(
+                part.trainer
+            )
         if part.window and not part.window.buffers_restored:
             return "a buffer that the model changes could not be restored"
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None

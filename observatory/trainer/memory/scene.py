@@ -8,6 +8,7 @@ from observatory.core.text import size
 from observatory.probes.shards import own_part
 from observatory.remedies.reclaim import Reclaimed, reclaim
 from observatory.remedies.rung import Failure, Gauges
+from observatory.trainer import adapter
 from observatory.trainer.part import Part
 
 _DOING = {
@@ -92,5 +93,7 @@ def smaller_batch(args: Any, parts: int) -> str:
     if batch == 1:
         return "Shorter rows, bf16=True, or fewer trained parameters, as with LoRA."
     smaller = max(size for size in range(1, max(batch // parts, 1) + 1) if batch % size == 0)
+    if adapter.updates_in_backward(args):
+        return f"per_device_train_batch_size={smaller}."
     accumulation = args.gradient_accumulation_steps * batch // smaller
     return f"per_device_train_batch_size={smaller}, gradient_accumulation_steps={accumulation}."

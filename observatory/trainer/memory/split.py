@@ -13,7 +13,11 @@ from observatory.remedies.random_state import capture_random
 from observatory.remedies.rung import Failure, Gauges, Rung
 from observatory.trainer import adapter
 
-NO_WEIGHING = "its loss is not a sum or mean over rows, or even two rows do not fit to find that out"
+NO_WEIGHING = "its loss is not a sum or mean over rows, or the few rows that fit do not show it"
+
+
+def has_own_loss(trainer: Any) -> bool:
+    return adapter.overrides(trainer, "compute_loss") or trainer.compute_loss_func is not None
 
 
 def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> str | None:
@@ -27,7 +31,7 @@ def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tenso
     try:
         for module in modes:
             module.training = False
-        return splitting.find_weighing(batch, lambda part: float(loss_of(part)), shifts, coarse)
+        return splitting.find_weighing(batch, lambda part: float(loss_of(part)), shifts, coarse, has_own_loss(trainer))
     finally:
         random.restore()
         for module, training in modes.items():

@@ -14,6 +14,7 @@ from observatory.remedies.random_state import RandomState, capture_random
 from observatory.remedies.rung import Rung
 from observatory.runtime import ranks
 from observatory.trainer import adapter
+from observatory.trainer.attributes import Attributes
 from observatory.trainer.memory.split import Split
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class _MicroBatch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     random: RandomState
-    attributes: dict[str, Any] | None  # of the Trainer: a subclass may count or buffer in training_step
+    attributes: Attributes | None
 
 
 class Window:
@@ -37,7 +38,7 @@ class Window:
         self._stepped_inside = False
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
-        self._attributes = None if adapter.steps_as_stock(session.trainer) else vars(session.trainer)
+        self._is_stock = adapter.steps_as_stock(session.trainer)
         self.is_running = False
         self.buffers_restored = True
         self.before_fetch = capture_random(self._device)  # what a checkpoint of the step before would hold
@@ -70,7 +71,7 @@ class Window:
             self._redo.begin_window()
 
     def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any, rungs: list[Rung]) -> Any:
-        attributes = self._attributes.copy() if self._attributes else None
+        attributes = None if self._is_stock else Attributes(self._session.trainer)
         fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes
         self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
         if rungs or self._redo or type(inputs) is not dict:
@@ -109,13 +110,14 @@ class Window:
 
     def run_all(self, rungs: list[Rung]) -> None:
         """From outside training_step, where the loop has moved on."""
-        now = dict(vars(self._session.trainer))
+        now = Attributes(self._session.trainer)
         self.run(self.run_earlier(rungs), rungs)
-        vars(self._session.trainer).update(now)
+        now.restore()
 
     def _restore(self, batch: _MicroBatch) -> None:
         batch.random.restore()
-        vars(self._session.trainer).update(batch.attributes or {})
+        if batch.attributes:
+            batch.attributes.restore()
 
     def run(self, batch: _MicroBatch, rungs: list[Rung], syncs: bool = True) -> Any:
         self.is_running = True

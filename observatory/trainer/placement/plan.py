@@ -15,6 +15,7 @@ from observatory.probes.models import is_compiled
 from observatory.remedies.streamed_weights import SWITCH
 from observatory.remedies.streaming import Streamer
 from observatory.runtime import ambient
+from observatory.trainer import adapter
 
 __all__ = ["SWITCH", "is_offloaded"]
 
@@ -26,9 +27,9 @@ def states_per_weight(trainer: Any) -> float | None:
     """The optimizer's state, in sizes of the trained weights. None for an optimizer that we do not know."""
     optimizer = getattr(trainer, "optimizer", None)
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    name = (
-        type(optimizer).__name__.lower() if optimizer else str(getattr(trainer.args.optim, "value", trainer.args.optim))
-    )
+    if optimizer and not type(optimizer).__module__.startswith(("torch.optim.", "transformers.")):
+        return None  # bitsandbytes and GaLore have an AdamW too, with less state
+    name = type(optimizer).__name__.lower() if optimizer else adapter.optimizer_name(trainer.args)
     if optimizer is not None and name in ("sgd", "rmsprop") and optimizer.defaults.get("momentum"):
         return _STATES[name] + 1
     return 2.0 if name in ("adam", "adamw", "adamw_torch", "adamw_torch_fused") else _STATES.get(name)
@@ -63,7 +64,7 @@ def obstacle(trainer: Any, model: nn.Module) -> str | None:
         return "nn.DataParallel copies all weights to each GPU; use torchrun, or make one GPU visible"
     if trainer.args.torch_compile or is_compiled(model):
         return "it is compiled"
-    optimizer = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    optimizer = adapter.optimizer_name(trainer.args)
     if any(mark in optimizer for mark in ("bit", "paged", "lomo", "layerwise", "apex")):
         return f'optim="{optimizer}" needs its weights on the device'
     return None

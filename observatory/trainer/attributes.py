@@ -1,0 +1,35 @@
+"""What a subclass of Trainer keeps on itself as it runs a batch, such as trl's counters and metrics."""
+
+from collections import defaultdict
+from typing import Any
+
+_CONTAINERS = frozenset((dict, defaultdict, list))
+_LONGEST = 4096  # a longer one is data, and too slow to copy for each batch
+_DEPTH = 3
+
+
+class Attributes:
+    """A copy of them as they are now, which can be put back in place."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._objects = [(own, own.copy()) for own in (vars(trainer), vars(trainer.state))]
+        self._containers: list[tuple[Any, Any]] = []
+        self._copy_containers(vars(trainer), _DEPTH)
+
+    def restore(self) -> None:
+        for own, saved in self._objects:
+            own.update(saved)
+        for container, saved in self._containers:
+            if type(container) is list:
+                container[:] = saved
+            else:
+                container.update(saved)
+                for key in container.keys() - saved.keys():
+                    del container[key]
+
+    def _copy_containers(self, holder: dict[Any, Any], depth: int) -> None:
+        for value in holder.values():
+            if type(value) in _CONTAINERS and len(value) <= _LONGEST:
+                self._containers.append((value, value.copy()))
+                if depth > 1 and type(value) is not list:
+                    self._copy_containers(value, depth - 1)
