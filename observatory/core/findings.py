@@ -70,6 +70,12 @@ CATALOG: dict[str, Kind] = {
         "Pass a whole checkpoint as resume_from_checkpoint. Keep save_total_limit at 2 or more.",
         True,
     ),
+    "weights-not-loaded": Kind(
+        "warning",
+        "Trainer left weights unloaded at a resume or for the best model, since the checkpoint names them otherwise.",
+        "Build the model with from_pretrained(checkpoint).",
+        True,
+    ),
     "correction-unavailable": Kind(
         "warning",
         "A correction or a guard is out of reach in this run.",

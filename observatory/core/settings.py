@@ -17,7 +17,7 @@ _INJECTED = re.compile(r"OBSERVATORY_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+
 
 SWITCHES = {
     "steps": "Correcting the number of steps, the schedule, and the last window of a pass.",
-    "resume": "Resuming at the true position in the data, with its random state.",
+    "resume": "Resuming at the true position in the data, with its random state and all its weights.",
     "torn-checkpoints": "Passing over, or refusing, a checkpoint that is not whole.",
     "loss-weight": "Dividing a loss that Trainer left too large, or too small, for its window.",
     "skip-update": "Skipping an update with non-finite gradients, and stopping after `max_skips` of them.",

@@ -29,7 +29,7 @@ def samples_of(batch: object, main_input: str) -> int | torch.Tensor | None:
     rows = rows_of(batch, main_input)
     if rows == 1 and isinstance(batch, Mapping) and "attention_mask" not in batch:
         if isinstance(bounds := batch.get("cu_seq_lens_q"), torch.Tensor):
-            return bounds.numel() - 1
+            return bounds.diff().count_nonzero()  # trl pads them with empty ones
         if isinstance(positions := batch.get("position_ids"), torch.Tensor) and positions.dim() == 2:
             return (positions == positions[0, :1]).sum()
     return rows

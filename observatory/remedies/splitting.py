@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from observatory.core.oom import is_oom
 from observatory.probes.batches import rows_of
 
 IGNORED_LABEL = -100
+SINGLE_ROW = "the batch is a single row"
 Batch = Mapping[str, Any]
 
 
@@ -23,13 +24,32 @@ def obstacle(batch: object) -> str | None:
     for name, value in batch.items():
         if isinstance(value, Mapping) or (_has_rows(value) and len(value) != rows):
             return f"{name} does not have one entry for each row"
-    return "the batch is a single row" if rows == 1 else None
+    return SINGLE_ROW if rows == 1 else None
 
 
 def rows(batch: Batch, start: int, stop: int) -> Any:
     part: Any = copy.copy(batch)
     part.update({name: value[start:stop] for name, value in batch.items() if _has_rows(value)})
     return part
+
+
+def first_row(batch: Batch, times: int) -> Any:
+    part = rows(batch, 0, 1)
+    for name, value in list(part.items()):
+        if _has_rows(value):
+            part[name] = torch.cat([value] * times) if isinstance(value, torch.Tensor) else value * times
+    return part
+
+
+def cloned(batch: Any) -> Any:
+    """For an extra pass, since a model may write to its input, as Whisper's SpecAugment does."""
+    if isinstance(batch, MutableMapping):
+        clone = copy.copy(batch)
+        clone.update({name: cloned(value) for name, value in batch.items()})
+        return clone
+    if type(batch) in (list, tuple):
+        return type(batch)(map(cloned, batch))
+    return batch.clone() if isinstance(batch, torch.Tensor) else batch
 
 
 def cut(batch: Batch, parts: int) -> list[Any]:

@@ -18,6 +18,7 @@ from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
 from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
+from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
 
 
@@ -163,7 +164,7 @@ def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
     attributes = Attributes(trainer)
     try:
         with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
-            inputs = trainer._prepare_inputs(batch)
+            inputs = trainer._prepare_inputs(cloned(batch))
             loss: torch.Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items)
     finally:
         attributes.restore()

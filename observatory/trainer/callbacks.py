@@ -8,6 +8,7 @@ from observatory.core.settings import Settings
 from observatory.trainer import entry
 from observatory.trainer.accounting.audit import Audit
 from observatory.trainer.accounting.bookmarking import Bookmarking
+from observatory.trainer.accounting.loaded_weights import LoadedWeights
 from observatory.trainer.accounting.loss_weight import LossWeight
 from observatory.trainer.accounting.resume import ExactResume
 from observatory.trainer.accounting.steps import StepAccounting
@@ -58,7 +59,16 @@ class TelemetryCallback(_Member):
 class StepAccountingCallback(_Member):
     """Makes a run take the steps, and see the rows, that its arguments promise, also across a resume."""
 
-    observatory_parts = (StepAccounting, WholeWindows, Bookmarking, ExactResume, TornCheckpoints, LossWeight, Audit)
+    observatory_parts = (
+        StepAccounting,
+        WholeWindows,
+        Bookmarking,
+        ExactResume,
+        LoadedWeights,
+        TornCheckpoints,
+        LossWeight,
+        Audit,
+    )
 
 
 class UpdateGuardCallback(_Member):

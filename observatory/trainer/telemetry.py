@@ -9,11 +9,11 @@ import torch
 
 from observatory.core.patching import Call
 from observatory.probes import batches, flops
+from observatory.probes.outputs import OutputHook
 from observatory.runtime.worker import TICK
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
 
-_HOOK_ID = -1  # torch's own count from 0
 _COUNTING = "Counting samples and tokens"
 
 
@@ -27,6 +27,7 @@ class Telemetry(Part):
         self._timeline, self._meter, self._probe = self.session.run.timeline, self.session.meter, self.session.run.probe
         self._losses: dict[str, Any] = {}
         self._has_losses, self._nudge_at, self._pauses_after_clipping = False, 0.0, True
+        self._output_hook = OutputHook(self._forward_ended)
         self._describe_inputs()
         self._count_aside(self.session.missed_batch().get("inputs"))
         wrap(trainer, "prediction_step", self._prediction_step, takes=2)
@@ -89,7 +90,7 @@ class Telemetry(Part):
         if not (uncounted := dict(inputs) if timeline.device and isinstance(inputs, Mapping) else None):
             self._probe(_COUNTING, self._counter.count, inputs, meter.work)
         # A hook makes torch call the model by a slower way, so one that has no further losses is only sampled.
-        hooks = self._hook(model) if session.is_sampled or self._has_losses else None
+        hooks = self._output_hook.put_on(model) if session.is_sampled or self._has_losses else None
         timeline.enter("forward")
         try:
             loss = call(model, inputs, *args, **kwargs)
@@ -99,19 +100,12 @@ class Telemetry(Part):
         finally:
             timeline.enter("other")
             if hooks:
-                hooks.pop(_HOOK_ID, None)
+                OutputHook.take_off(hooks)
         session.ledger.waiting += 1
         meter.work.add("loss", loss)
         if hooks is not None or uncounted or timeline.device:
             self._while_the_device_works(uncounted)
         return loss
-
-    def _hook(self, model: Any) -> dict[int, Any] | None:
-        """Only for the length of the call, so that no copy or pickle of the model carries it."""
-        if not isinstance(model, torch.nn.Module) or model._compiled_call_impl:  # which would trace it
-            return None
-        model._forward_hooks[_HOOK_ID] = self._forward_ended
-        return model._forward_hooks
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._timeline.phase == "forward":  # and it lasts until training_step ends

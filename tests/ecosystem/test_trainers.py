@@ -45,9 +45,9 @@ def seq2seq(out, callbacks):
     return built
 
 
-def sft(out, callbacks):
+def sft(out, callbacks, **options):
     data = datasets.Dataset.from_dict({"text": sentences()})
-    args = arguments(trl.SFTConfig, out=out, bf16=False, **SHAPE)
+    args = arguments(trl.SFTConfig, out=out, bf16=False, **SHAPE | options)
     return trl.SFTTrainer(
         llama(dropout=0.1), args, train_dataset=data, processing_class=tokenizer(), callbacks=callbacks
     )
@@ -114,6 +114,11 @@ def test_an_out_of_memory_error_in_mid_window_is_replayed(build, tmp_path):
     right = train(build, tmp_path / "stock")
     assert distance(train(build, tmp_path / "ours", ObservatoryCallback(), spoil=spoil), right) == 0
     assert finding("oom-recovered")["evidence"]["exact"]
+
+
+def test_a_padding_free_batch_counts_its_samples(tmp_path):
+    sft(tmp_path, [ObservatoryCallback()], padding_free=True, max_length=None).train()
+    assert report()["samples"] == 2 * ROWS
 
 
 def test_a_contrastive_batch_is_not_split(tmp_path):

@@ -85,6 +85,24 @@ class EachRowThrice(Trainer):
         return [*range(len(self.train_dataset))] * 3
 
 
+class Batches:
+    """As torchdata's are: no plain BatchSampler, and with a generator that each pass moves on."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(3)
+
+    def __len__(self):
+        return 7
+
+    def __iter__(self):
+        return (batch.tolist() for batch in torch.randperm(13, generator=self.generator).split(2))
+
+
+class OwnBatches(Trainer):
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, batch_sampler=Batches()))
+
+
 def hub_stream(shuffled):
     stream = datasets.Dataset.from_list([{"x": [float(i)], "labels": [i % 3.0]} for i in range(13)])
     stream = stream.to_iterable_dataset(num_shards=2)
@@ -104,6 +122,7 @@ KINDS = {
     "unprepared loader": (NoisyRows, {"kind": PlainLoader}),
     "unseeded order": (NoisyRows, {"accelerator_config": {"use_seedable_sampler": False}}),
     "sampler with a generator": (lambda: rows(13), {"kind": OwnGenerator}),
+    "batch sampler with a generator": (lambda: rows(13), {"kind": OwnBatches}),
     "grouped by length": (with_lengths, BY_LENGTH),
     "evaluated by epoch": (NoisyRows, {"eval_strategy": "epoch", "init": {"eval_dataset": NoisyRows()}}),
     "stream": (lambda: NoisyStream(13), {}),
@@ -135,6 +154,28 @@ def test_a_resume_of_a_resume_is_bit_identical(tmp_path, kind):
     for stop in range(1, 10):
         last = trained(Toy(dropout=0.3), data(), stop_at(stop), out=tmp_path / "run", resume=stop > 1 or None, **plan)
     assert distance(last, whole) == 0
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step"])
+def test_a_checkpoint_from_within_the_next_step_resumes_exactly(tmp_path, event):
+    """As Trainer's own on SIGTERM does."""
+
+    def save(self, args, state, control, **kwargs):
+        if state.global_step == 2:
+            built._save_checkpoint(built.model, None)
+
+    plan, saving = {"accumulate": 2, "batch": 1}, type("Saving", (TrainerCallback,), {event: save})
+    built = trainer(Toy(dropout=0.3), NoisyRows(), saving(), out=tmp_path, **plan)
+    built.train()
+    assert distance(built, trained(Toy(dropout=0.3), NoisyRows(), **plan)) == 0
+    assert distance(built, trained(Toy(dropout=0.3), NoisyRows(), resume=tmp_path / "checkpoint-2", **plan)) == 0
+
+
+def test_the_evaluation_that_a_stop_in_mid_epoch_causes_does_not_move_the_random_state(tmp_path):
+    plan = {"eval_strategy": "epoch", "save_strategy": "epoch", "init": {"eval_dataset": NoisyRows()}}
+    trained(Toy(dropout=0.3), rows(13), stop_at(3), out=tmp_path / "run", **plan)
+    resumed = trained(Toy(dropout=0.3), rows(13), out=tmp_path / "run", resume=True, **plan)
+    assert distance(resumed, trained(Toy(dropout=0.3), rows(13), **plan)) == 0
 
 
 def test_a_streams_own_state_spares_reading_it_again(tmp_path):
@@ -259,6 +300,13 @@ def test_our_file_may_be_damaged_but_not_of_a_newer_format(tmp_path):
     ours.write_text('{"format": 2}')
     with pytest.raises(CheckpointError, match="format 2"):
         trained(Toy(), rows(20), resume=ours.parent)
+
+
+def test_a_checkpoint_that_is_marked_as_cut_off_is_passed_over(tmp_path):
+    trained(Toy(), rows(16), out=tmp_path, save_steps=4)
+    (tmp_path / "checkpoint-8/checkpoint-is-incomplete.txt").touch()
+    trained(Toy(), rows(16), out=tmp_path, resume=True)
+    assert finding("resumed")["evidence"]["checkpoint_step"] == 4
 
 
 def cut_short(path):

@@ -145,6 +145,21 @@ class DividesItself(Trainer):
         return model(**inputs)["loss"] * (1 / self.args.gradient_accumulation_steps)
 
 
+class DividesEachTerm(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs)
+        return output["loss"] / 4 + output["logits"].pow(2).mean() * 0.25
+
+
+class WritesToItsBatch(Toy):
+    def forward(self, x, labels=None, **kwargs):
+        return super().forward(x, labels) | {"loss": (self.head(self.hidden(x.clamp_(0, 9))) - labels).pow(2).mean()}
+
+
+def sum_over_a_constant(outputs, labels, num_items_in_batch=None):
+    return (outputs["logits"] - labels).pow(2).sum() / 8
+
+
 def mean_of(outputs, labels, num_items_in_batch=None):
     return (outputs["logits"] - labels).pow(2).mean()
 
@@ -160,6 +175,7 @@ class Unlabelled(Toy):
         (bert, classified(8), {}),
         (TakesKeywords, rows(8), {}),
         (TakesKeywords, rows(8), {"kind": OwnMean}),
+        (WritesToItsBatch, rows(8), {}),
         (Unlabelled, rows(8), {"init": {"compute_loss_func": mean_of}}),
     ],
 )
@@ -179,12 +195,30 @@ def test_accumulation_does_not_inflate_the_gradient(model, data, options):
         (lambda: TakesKeywords(lambda total, items: total / max(int(items), 1)), rows(8), {}),
         (lambda: TakesKeywords(lambda total, items: total / torch.tensor(items)), rows(8), {}),
         (TakesKeywords, rows(8), {"kind": DividesItself}),
+        (TakesKeywords, rows(8), {"kind": DividesEachTerm}),
+        (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_a_constant}}),
+        (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_a_constant}, "batch": 1}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")
 def test_a_loss_that_is_right_is_left_alone(model, data, options):
     stock, ours = (trained(model(), data, accumulate=4, ours=ours, **ONE_SGD_STEP, **options) for ours in (False, True))
     assert (distance(ours, stock), warnings()) == (0, [])
+
+
+def test_the_advice_for_a_loss_function_names_it():
+    trained(Unlabelled(), rows(8), accumulate=4, init={"compute_loss_func": mean_of})
+    assert finding("gradient-inflated")["advice"].startswith("In compute_loss_func")
+
+
+def test_a_loss_that_takes_a_gradient_is_left_untested():
+    def with_a_penalty(model, x, loss):
+        return loss + torch.autograd.grad(loss, model.head.weight, create_graph=True)[0].pow(2).sum()
+
+    models = TakesKeywords(), TakesKeywords()
+    models[0].spoil = models[1].spoil = with_a_penalty
+    stock, ours = (trained(models[ours], rows(8), accumulate=2, ours=ours) for ours in (False, True))
+    assert (distance(ours, stock), warnings()) == (0, ["correction-unavailable"])
 
 
 def test_watching_names_an_inflated_gradient_and_leaves_it():

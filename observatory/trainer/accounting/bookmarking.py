@@ -1,5 +1,7 @@
 """Keeps track of where in the data a run stands, and writes that into each checkpoint."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,12 @@ import torch
 from observatory.accounting.ledger import Position
 from observatory.accounting.resume import Progress
 from observatory.core.patching import Call
-from observatory.remedies.random_state import capture_random
+from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark, PassStart
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.marks import ReadAhead
+from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.part import Part
 
 
@@ -27,6 +30,7 @@ class Bookmarking(Part):
         self._sampler_state: torch.Tensor | None = None
         self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of shape
         self._epoch_closed = False
+        self._at_stop: RandomState | None = None
         session = self.session
         patches = self.loop_patches if session.loop and self.settings.allows("resume") else None
         self.read_ahead = ReadAhead(self.loader, session.ledger, session.run.timeline, patches)
@@ -54,11 +58,29 @@ class Bookmarking(Part):
 
     def end_pass(self) -> None:
         self._epoch_closed = self.session.ledger.pass_is_over or not self.trainer.control.should_training_stop
+        self._at_stop = None if self._epoch_closed else capture_random(self.trainer.args.device)
 
     def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        result = call(model, trial, *args, **kwargs)
+        with self._random_state_of_the_step():
+            result = call(model, trial, *args, **kwargs)
         self.session.run.probe("Writing our file into checkpoints", self._write, trial)
         return result
+
+    @contextlib.contextmanager
+    def _random_state_of_the_step(self) -> Iterator[None]:
+        """A checkpoint can come in the next step, as on SIGTERM, or after an evaluation that only the stop caused."""
+        recovery, then = self.session.part(OomRecovery), self._at_stop
+        if self.session.in_step and recovery and recovery.window:
+            then = recovery.window.before_fetch
+        if then is None:
+            yield
+            return
+        now = capture_random(self.trainer.args.device)
+        then.restore()
+        try:
+            yield
+        finally:
+            now.restore()
 
     def _write(self, trial: Any) -> None:
         trainer, ledger, state = self.trainer, self.session.ledger, self.trainer.state

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 STATE = "trainer_state.json"
+_UNFINISHED = "checkpoint-is-incomplete.txt"  # lies there while a just-in-time checkpoint is written
 _WEIGHTS = re.compile(r"(adapter_)?model.*\.(safetensors|bin)|pytorch_model.*\.bin|.*model_states\.pt")
 _MOST_HEADER_BYTES = 100 << 20
 
@@ -30,6 +31,8 @@ def faults_of(checkpoint: Path, model_only: bool) -> list[str]:
     files = [path for path in checkpoint.rglob("*") if path.is_file()]
     names = [path.relative_to(checkpoint).as_posix() for path in files]
     faults = [f"{name} is cut short" for name, path in zip(names, files, strict=True) if not _is_whole(path)]
+    if _UNFINISHED in names:
+        faults.append(f"{_UNFINISHED} says that it was cut off")
     if STATE not in names:
         faults.append(f"{STATE} is missing")
     if not any(_WEIGHTS.fullmatch(path.name) for path in files) and not _has_shards(names, "model"):

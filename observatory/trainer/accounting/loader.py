@@ -38,10 +38,15 @@ class Loader:
     @property
     def row_batcher(self) -> Any:
         """The plain BatchSampler that cuts the order of rows into batches, if there is one."""
+        sampler = self._batcher
+        return sampler if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__ else None
+
+    @property
+    def _batcher(self) -> Any:
         sampler = getattr(self.base, self.index_attribute)
         while hasattr(sampler, "batch_sampler"):
             sampler = sampler.batch_sampler
-        return sampler if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__ else None
+        return sampler
 
     def shares_one_order(self, world: int) -> bool:
         """Whether one sampler orders the rows of all ranks."""
@@ -59,12 +64,18 @@ class Loader:
     @property
     def own_generator(self) -> torch.Generator | None:
         """That of a sampler whose order depends on the passes before."""
-        generator = self.is_known and not self.order_is_seeded and getattr(self.row_batcher.sampler, "generator", None)
-        return generator if isinstance(generator, torch.Generator) else None
+        if not self.is_known or self.is_stream:
+            return None
+        samplers = (self._batcher, getattr(self._batcher, "sampler", None))
+        unseeded = (sampler for sampler in samplers if not hasattr(sampler, "set_epoch"))
+        generators = (getattr(sampler, "generator", None) for sampler in unseeded)
+        return next((generator for generator in generators if isinstance(generator, torch.Generator)), None)
 
     @property
     def order_is_seeded(self) -> bool:
-        """Whether the order follows from the seed and the epoch alone. A custom batch sampler is trusted."""
+        """Whether the seed and the epoch decide it. A custom batch sampler without a generator is trusted."""
+        if self.own_generator:
+            return False
         batcher = None if self.is_stream else self.row_batcher
         if batcher is None or isinstance(batcher.sampler, SeedableRandomSampler | SequentialSampler):
             return True

@@ -5,7 +5,6 @@ is read from the autograd graph, and what the model does is seen by handing it a
 """
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -13,50 +12,17 @@ import torch
 from observatory.core import patching
 from observatory.core.findings import CATALOG
 from observatory.core.oom import is_oom
-from observatory.core.patching import Call, Patches, temporarily
+from observatory.core.patching import Call, Patches
+from observatory.core.text import describe
 from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
-from observatory.remedies.random_state import capture_random
 from observatory.runtime import ranks
 from observatory.trainer import adapter
+from observatory.trainer.accounting.loss_signs import Traced, Trials, is_divided_by, last_scaling
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
 _INFLATED = "gradient-inflated"
-_MOVES = {"to", "clone", "detach", "contiguous", "cuda", "cpu"}
-_LOOKS = {"__get__", "dim", "size", "numel", "is_floating_point", "is_complex", "__repr__", "__hash__", "record_stream"}
-
-
-class _Traced(torch.Tensor):
-    uses: list[str]
-
-    @classmethod
-    def of(cls, value: Any, uses: list[str]) -> "_Traced":
-        traced = torch.as_tensor(value).as_subclass(cls)
-        traced.uses = uses
-        return traced
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        for traced in torch.utils._pytree.tree_leaves((args, kwargs)):
-            if isinstance(traced, cls):
-                if name in _MOVES and traced is args[0]:
-                    return result if isinstance(result, cls) else cls.of(result, traced.uses)
-                if name not in _LOOKS:
-                    traced.uses.append(name)
-        return result
-
-
-def _last_scaling(loss: Any, operation: str) -> float:
-    """The plain number that a loss was last divided or multiplied by, else 1."""
-    node = getattr(loss, "grad_fn", None)
-    if node is None or not node.name().startswith(operation) or any(edge for edge, _ in node.next_functions[1:]):
-        return 1
-    other = node._saved_other
-    return float(other) if not isinstance(other, torch.Tensor) or (other.is_cpu and other.dim() == 0) else 1
 
 
 class LossWeight(Part):
@@ -107,7 +73,7 @@ class LossWeight(Part):
             self._probe = (copy.copy(inputs), items, uses)  # a copy, since compute_loss may pop the labels
             # The compiler would compile once more for another type, and nn.DataParallel strips the type.
             if items is not None and self.trainer.args.n_gpu <= 1 and not is_compiled(model):
-                kwargs["num_items_in_batch"] = _Traced.of(items, uses)
+                kwargs["num_items_in_batch"] = Traced.of(items, uses)
         self._loss = call(model, inputs, *args, **kwargs)
         return self._loss
 
@@ -123,7 +89,7 @@ class LossWeight(Part):
         averaged = args.n_gpu > 1 and given.grad_fn.name().startswith("Mean")
         if given is not self._loss and not averaged:  # Trainer, or a subclass, has scaled it
             self._ignores_items = self._ignores_items or False
-            if window == accumulation or _last_scaling(given, "Div") != accumulation:
+            if window == accumulation or last_scaling(given, "Div") != accumulation:
                 return None
             message = (
                 f"Trainer divides the loss of a last window of {window} by {accumulation}, so it counts too little."
@@ -133,7 +99,7 @@ class LossWeight(Part):
         if self._ignores_items is None:
             self._ignores_items = self._is_plain_mean()
         devices = max(args.world_size, args.n_gpu)
-        excess = window * (devices if _last_scaling(self._loss, "Mul") == devices else 1)
+        excess = window * (devices if last_scaling(self._loss, "Mul") == devices else 1)
         if not self._ignores_items or excess == 1:
             return None
         message = (
@@ -148,7 +114,7 @@ class LossWeight(Part):
         trainer, (_, _, uses) = self.trainer, self._probe
         function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
-        is_clear = bool(uses or declared or (accumulation > 1 and _last_scaling(self._loss, "Div") == accumulation))
+        is_clear = bool(uses or declared or (accumulation > 1 and is_divided_by(self._loss, accumulation)))
         if adapter.is_sharded(trainer):
             return self._test_together(is_clear)
         return not is_clear and self._test()
@@ -162,39 +128,34 @@ class LossWeight(Part):
         return ranks.first_verdict(f"{key}/tested", self._test())
 
     def _test(self) -> bool | None:
-        """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""
+        """A tensor can be read without its knowing, so the suspicion is tested with a few more forward passes."""
         inputs, items, _ = self._probe
+        trials = Trials(self.trainer, self.session.buffers, items, self._window)
         smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
         for batch in (inputs, smallest):
             try:
-                first, second = (float(self._loss_in_window(batch, items, scale)) for scale in (1, 2))
+                return trials.is_plain_mean(batch)
             except Exception as error:
-                if not is_oom(error):
-                    raise
-            else:
-                return math.isclose(first, second, rel_tol=1e-3) if math.isfinite(first) and first else None
-        if self.first_time("untested"):
-            message = "The loss seems not to depend on num_items_in_batch, but there was no memory to make sure."
-            self.say("correction-unavailable", message, "It is left as it is.", advice=CATALOG[_INFLATED].advice)
+                if not is_oom(error):  # as where compute_loss takes a gradient
+                    self._untested(f"a trial without gradients failed: {describe(error)}")
+                    return False
+        self._untested("there was no memory to make sure")
         return None
 
-    def _loss_in_window(self, batch: Any, items: Any, scale: int) -> torch.Tensor:
-        """As if the window were `scale` times as long."""
-        trainer, args = self.trainer, self.trainer.args
-        random = capture_random(args.device)
-        try:
-            with (
-                self.session.buffers.preserved(),
-                temporarily(args, gradient_accumulation_steps=args.gradient_accumulation_steps * scale),
-                temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
-            ):
-                count = None if items is None else torch.as_tensor(items).flatten()[0] * scale
-                return adapter.loss_without_trace(trainer, copy.copy(batch), count)
-        finally:
-            random.restore()
+    def _untested(self, cause: str) -> None:
+        if self.first_time("untested"):
+            message = f"The loss seems not to depend on num_items_in_batch, but {cause}."
+            self.say("correction-unavailable", message, "It is left as it is.", advice=self._advice)
+
+    @property
+    def _advice(self) -> str:
+        if self.trainer.compute_loss_func is None:
+            return CATALOG[_INFLATED].advice
+        return "In compute_loss_func, sum the loss and divide it by num_items_in_batch."
 
     def _name(self, code: str, message: str, action: str, **evidence: Any) -> bool:
         fixes = self.settings.allows(_SWITCH)
         if self.first_time(code):
-            self.say(code, message, action if fixes else self.settings.why_not(_SWITCH), **evidence)
+            advice = self._advice if code == _INFLATED else None
+            self.say(code, message, action if fixes else self.settings.why_not(_SWITCH), advice=advice, **evidence)
         return fixes

@@ -12,6 +12,7 @@ from observatory.remedies.checkpointing import Checkpointing
 from observatory.remedies.reclaim import Reclaimed
 from observatory.remedies.rung import Failure, Rung
 from observatory.remedies.streamed_weights import STREAMED
+from observatory.trainer import adapter
 from observatory.trainer.memory.split import has_own_loss
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ class Retries:
             )
         if part.window and not part.window.buffers_restored:
             return "a buffer that the model changes could not be restored"
+        if part.window and part.window.changes_inputs:
+            return "the step writes to its batch, and got it again as it had left it"
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None
 
     def _report(self, failures: list[Failure], tried: list[Rung | None]) -> None:
@@ -110,6 +113,8 @@ class Retries:
         means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
         cause = self._why_inexact()
         exact, effect = cause is None, f"This is inexact: {cause}." if cause else "The weights are unaffected."
+        if exact and adapter.overrides(part.trainer, "training_step"):
+            effect += " Whatever else this Trainer's training_step changes, such as an EMA, was changed again."
         if part.streaming in tried:
             part.say("offload-fallback", part.what_happened(first), f"{STREAMED} {effect}", streamed=True, exact=exact)
         part.say(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -41,6 +42,10 @@ class Window:
         self._is_stock = adapter.steps_as_stock(session.trainer)
         self.is_running = False
         self.buffers_restored = True
+        self.changes_inputs = False  # in place, so that a replay gets them as the last attempt left them
+        self._is_past_backward = False  # in a training_step that has not returned
+        if adapter.overrides(session.trainer, "training_step"):
+            patches.wrap(session.trainer.accelerator, "backward", self._backward)
         self.before_fetch = capture_random(self._device)  # what a checkpoint of the step before would hold
         wrapper = ddp.find_wrapper(session.trainer.model_wrapped)
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
@@ -74,7 +79,9 @@ class Window:
         attributes = None if self._is_stock else Attributes(self._session.trainer)
         fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes
         self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
-        if rungs or self._redo or type(inputs) is not dict:
+        if self._session.is_sampled:
+            return self._run_watching(batch, rungs)
+        if rungs or attributes or self._redo or type(inputs) is not dict:
             return self.run(batch, rungs)
         self.is_running = True
         try:
@@ -82,10 +89,21 @@ class Window:
         finally:
             self.is_running = False
 
+    def _run_watching(self, batch: _MicroBatch, rungs: list[Rung]) -> Any:
+        values = batch.inputs.values() if isinstance(batch.inputs, Mapping) else ()
+        tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_inference()]
+        versions = [tensor._version for tensor in tensors]
+        try:
+            return self.run(batch, rungs)
+        finally:
+            self.changes_inputs |= versions != [tensor._version for tensor in tensors]
+
     def rewind(self) -> str | None:
         """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
         if self._stepped_inside:
             return "an optimizer has stepped inside training_step"
+        if self._is_past_backward:
+            return "this training_step had made a backward pass already, and may have changed the weights since"
         if obstacle := self._redo and self._redo.obstacle():
             return obstacle
         trainer = self._session.trainer
@@ -136,6 +154,7 @@ class Window:
                     if split and len(parts) > 1:
                         self._weigh(stack.enter_context(Patches()), split, weight, len(parts))
                     loss = batch.call(batch.model, copy.copy(inputs), *batch.args, **batch.kwargs)
+                    self._is_past_backward = False
                 losses.append(loss if weight == 1 else loss * weight)
             return sum(losses[1:], losses[0])
         finally:
@@ -151,6 +170,12 @@ class Window:
             return call(loss, *args, **kwargs)
 
         patches.wrap(self._session.trainer.accelerator, "backward", backward)
+
+    def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """An adversarial step perturbs the weights between its two passes, through `.data`, which leaves no trace."""
+        result = call(*args, **kwargs)
+        self._is_past_backward = self.is_running
+        return result
 
     def _optimizer_stepped(self, *hook_arguments: object) -> None:
         if self.is_running and self._session.is_on_this_thread():

@@ -1,0 +1,35 @@
+"""Sees what a model returns, for the length of one call."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_HOOK_ID = -1  # torch's own count from 0
+
+
+class OutputHook(functools.partial[None]):
+    """A model that is copied or pickled in mid-call, as for an EMA, gets a hook that does nothing."""
+
+    def put_on(self, model: Any) -> dict[int, Any] | None:
+        """Returns what `take_off` needs."""
+        if not isinstance(model, torch.nn.Module) or model._compiled_call_impl:  # which would trace it
+            return None
+        model._forward_hooks[_HOOK_ID] = self
+        return model._forward_hooks
+
+    @staticmethod
+    def take_off(hooks: dict[int, Any]) -> None:
+        hooks.pop(_HOOK_ID, None)
+
+    def __deepcopy__(self, memo: object) -> Callable[..., None]:
+        return _ignore
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (sys.audit, "observatory.ignored")  # which loads without this package
+
+
+def _ignore(module: object, inputs: object, output: object) -> None:
+    return None

@@ -1,0 +1,103 @@
+"""What shows whether a loss takes account of its window: its graph, its use of a number, and a few more passes."""
+
+import math
+from typing import Any
+
+import torch
+
+from observatory.core.patching import temporarily
+from observatory.probes.models import without_dropout
+from observatory.remedies import splitting
+from observatory.remedies.buffers import BufferBackup
+from observatory.remedies.random_state import capture_random
+from observatory.trainer import adapter
+
+_MOVES = {"to", "clone", "detach", "contiguous", "cuda", "cpu"}
+_LOOKS = {"__get__", "dim", "size", "numel", "is_floating_point", "is_complex", "__repr__", "__hash__", "record_stream"}
+
+
+class Traced(torch.Tensor):
+    uses: list[str]
+
+    @classmethod
+    def of(cls, value: Any, uses: list[str]) -> "Traced":
+        traced = torch.as_tensor(value).as_subclass(cls)
+        traced.uses = uses
+        return traced
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        for traced in torch.utils._pytree.tree_leaves((args, kwargs)):
+            if isinstance(traced, cls):
+                if name in _MOVES and traced is args[0]:
+                    return result if isinstance(result, cls) else cls.of(result, traced.uses)
+                if name not in _LOOKS:
+                    traced.uses.append(name)
+        return result
+
+
+def last_scaling(loss: Any, operation: str) -> float:
+    """The plain number that a loss was last divided or multiplied by, else 1."""
+    return _scaling(getattr(loss, "grad_fn", None), operation)
+
+
+def _scaling(node: Any, operation: str) -> float:
+    if node is None or not node.name().startswith(operation) or any(edge for edge, _ in node.next_functions[1:]):
+        return 1
+    other = node._saved_other
+    return float(other) if not isinstance(other, torch.Tensor) or (other.is_cpu and other.dim() == 0) else 1
+
+
+def is_divided_by(loss: Any, divisor: int) -> bool:
+    """As a whole, or in each of its terms."""
+    terms = [getattr(loss, "grad_fn", None)]
+    while terms:
+        node = terms.pop()
+        if node is not None and node.name().startswith(("AddBackward", "SubBackward")):
+            terms += [edge for edge, _ in node.next_functions if edge]
+        elif _scaling(node, "Div") != divisor and not math.isclose(_scaling(node, "Mul") * divisor, 1, rel_tol=1e-6):
+            return False
+    return True
+
+
+class Trials:
+    """Further forward passes, which leave no trace."""
+
+    def __init__(self, trainer: Any, buffers: BufferBackup, items: Any, window: int) -> None:
+        self._trainer, self._buffers, self._items, self._window = trainer, buffers, items, window
+
+    def is_plain_mean(self, batch: Any) -> bool | None:
+        """None if this batch cannot tell. It makes the same passes whatever they show, as other ranks do."""
+        first, second = (self._loss(batch, scale) for scale in (1, 2))
+        if self._is_sum(batch):
+            return False
+        return math.isclose(first, second, rel_tol=1e-3) if math.isfinite(first) and first else None
+
+    def _is_sum(self, batch: Any) -> bool:
+        """A sum over rows adds up rightly over a window, whatever constant it is divided by."""
+        if splitting.obstacle(batch) not in (None, splitting.SINGLE_ROW):
+            return False
+        try:
+            with without_dropout(self._trainer.model):
+                once, twice = (self._loss(splitting.first_row(batch, times), 1) for times in (1, 2))
+        except Exception:  # a row may be half a pair
+            return False
+        return bool(once) and math.isclose(twice, 2 * once, rel_tol=2e-2)
+
+    def _loss(self, batch: Any, scale: int) -> float:
+        """As if the window were `scale` times as long."""
+        trainer, args = self._trainer, self._trainer.args
+        random = capture_random(args.device)
+        try:
+            with (
+                self._buffers.preserved(),
+                temporarily(args, gradient_accumulation_steps=args.gradient_accumulation_steps * scale),
+                temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
+            ):
+                count = None if self._items is None else torch.as_tensor(self._items).flatten()[0] * scale
+                return float(adapter.loss_without_trace(trainer, batch, count))
+        finally:
+            random.restore()

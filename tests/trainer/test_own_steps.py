@@ -1,0 +1,68 @@
+"""Steps that do more than a forward and a backward pass."""
+
+import copy
+import io
+
+import pytest
+import torch
+from transformers import Trainer
+
+from tests.support.toys import Toy, distance, finding, rows, trained
+
+
+def failing_in_call(nth):
+    calls = []
+
+    def spoil(model, x, loss):
+        calls.append(1)
+        return torch.empty(1 << 60, dtype=torch.uint8) if len(calls) == nth else loss
+
+    return spoil
+
+
+class Adversarial(Trainer):
+    def training_step(self, model, *args):
+        loss, weight = super().training_step(model, *args), model.hidden.weight
+        kept = weight.data.clone()
+        weight.data.add_(weight.grad.sign())
+        super().training_step(model, *args)
+        weight.data.copy_(kept)
+        return loss
+
+
+def test_an_adversarial_step_is_replayed_only_before_it_has_perturbed_the_weights(tmp_path):
+    right = trained(Toy(), rows(8), kind=Adversarial, ours=False)
+    assert distance(trained(Toy(failing_in_call(3)), rows(8), kind=Adversarial), right) == 0
+    assert "was changed again" in finding("oom-recovered")["action"]
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        trained(Toy(failing_in_call(4)), rows(8), kind=Adversarial, out=tmp_path / "run")
+    assert "had made a backward pass" in finding("oom-fatal")["action"]
+    assert not list(tmp_path.glob("run/checkpoint-*"))
+
+
+class Halving(Toy):
+    def forward(self, x, labels=None):
+        return super().forward(x.div_(2), labels)
+
+
+@pytest.mark.parametrize("step", [1, 100])
+def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
+    trained(Halving(failing_in_call(step)), rows(204))
+    assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+def through_a_pickle(model):
+    torch.save(model, file := io.BytesIO())
+    assert b"observatory.probes" not in file.getvalue()
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_pickle])
+def test_a_teacher_can_be_made_of_the_model_in_mid_step(duplicate):
+    class Distilling(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            self.teacher = getattr(self, "teacher", None) or duplicate(model).requires_grad_(False)
+            output = model(**inputs)
+            return output["loss"] + (output["logits"] - self.teacher(**inputs)["logits"]).pow(2).mean()
+
+    assert distance(*(trained(Toy(), rows(8), kind=Distilling, ours=ours) for ours in (False, True))) == 0
