@@ -73,6 +73,12 @@ class Fallback:
                     raise
                 self.failure_of(error, "move")
 
+    def step_down_to(self, height: int) -> None:
+        """Rungs that did not save a call would only slow the next."""
+        self.reclaim()
+        while self.ladder.height > height:
+            self.ladder.step_down()
+
     def before_call(self) -> None:
         """The last call's need, on top of what is in use now."""
         memory = self.allocator.read(fresh=True) if self.allocator and self._need else None

@@ -55,11 +55,20 @@ def remove(model: nn.Module) -> None:
     for module in model.modules():
         if registry := vars(module).get("_diffusers_hook"):
             for name in _ALL_HOOKS:
-                registry.remove_hook(name, recurse=False)
+                _remove_hook(registry, name)
             if not registry.hooks:
                 del vars(module)["_diffusers_hook"]
                 tidy_forward(module)
     _repairs.pop(model, Patches()).undo()
+
+
+def _remove_hook(registry: Any, name: str) -> None:
+    """diffusers joins the chain up wrongly below a hook that replaces `forward`, as a cache's does."""
+    later = registry._fn_refs[registry._hook_order.index(name) + 1 :] if name in registry.hooks else []
+    replaced = later[0].forward if later and later[0].original_forward is not None else None
+    registry.remove_hook(name, recurse=False)
+    if replaced is not None and later[0].forward is not replaced:
+        later[0].original_forward, later[0].forward = later[0].forward, replaced
 
 
 def send_home(model: nn.Module) -> None:

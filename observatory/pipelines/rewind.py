@@ -9,6 +9,8 @@ from torch import nn
 from observatory.pipelines import components
 from observatory.remedies.random_state import capture_random
 
+_SWITCHES = ("scale", "_disable_adapters", "_active_adapter")  # of an IP-Adapter's processors and of peft's layers
+
 
 class Rewind:
     def __init__(self, pipe: Any, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -25,11 +27,15 @@ class Rewind:
         modules = components.working(pipe).values()
         self._dtypes = [(module, w.dtype) for module in modules if (w := components.first_weight(module)) is not None]
         self._mappings += [(scales, dict(scales)) for module in modules for scales in _lora_scales(module)]
+        has_callback = any(name.startswith("callback") and value for name, value in kwargs.items())
+        self._switches = [found for module in modules for found in _switches(module)] if has_callback else []
 
     def restore(self, pipe: Any) -> None:
         for mapping, saved in self._mappings:
             mapping.clear()
             mapping.update(_one_deep(saved))
+        for attributes, saved in self._switches:
+            attributes.update(_one_deep(saved))
         if self._latents:
             self._latents[0].copy_(self._latents[1])
         for module, dtype in self._dtypes:  # a VAE is cast up for decoding
@@ -45,6 +51,12 @@ class Rewind:
 def _one_deep(attributes: dict[str, Any]) -> dict[str, Any]:
     """Multistep schedulers keep their last outputs in lists."""
     return {name: copy.copy(value) if type(value) is list else value for name, value in attributes.items()}
+
+
+def _switches(model: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """A step callback may turn an adapter off part of the way."""
+    found = ((own, {name: own[name] for name in _SWITCHES if name in own}) for own in map(vars, model.modules()))
+    return [(own, _one_deep(saved)) for own, saved in found if saved]
 
 
 def _lora_scales(model: nn.Module) -> list[dict[str, float]]:

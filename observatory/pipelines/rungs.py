@@ -17,7 +17,14 @@ from observatory.placement.offload_traffic import away_from_host
 from observatory.remedies.rung import Failure, Gauges, Rung
 
 MODES = ("model offload", "group offload", "sequential offload")
-_Slot = tuple[dict[str, Any], str, torch.Tensor]
+# The last is by single layers. accelerate's way leaves weights on meta between calls, where an edit is silently lost.
+_GROUPS: dict[str | None, dict[str, Any]] = {
+    MODES[1]: {"offload_type": "block_level", "num_blocks_per_group": 1},
+    MODES[2]: {"offload_type": "leaf_level"},
+}
+# Pipelines share components, as after from_pipe.
+_offloaded_by_us: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()
 
 
 class VaeSlicing(Rung):
@@ -71,7 +78,7 @@ class Offload(Rung):
         self._next: str | None = None
         self._below: list[str | None] = []
         self._modules: dict[str, nn.Module] = {}
-        self._originals: list[_Slot] = []
+        _offloads.add(self)
 
     def describe(self) -> str:
         return self.mode or self.label
@@ -117,32 +124,24 @@ class Offload(Rung):
         pipe, modules, self._modules = self._pipe(), self._modules, {}
         with moves.unreported():
             for module in modules.values():
-                group_offload.remove(module)
-                _remove_accelerate_hooks(module)
-            for home, name, tensor in self._originals:
-                home[name] = tensor
-            for module in modules.values():
-                if not components.is_parked(module):
-                    module.to("cpu")
-        self._originals = []
+                _strip(module)
         if modules and pipe is not None:
             vars(pipe)["_all_hooks"] = []
 
     def put_on(self) -> None:
         pipe = self._pipe()
         working = components.working(pipe)
+        release(pipe)
         with moves.unreported(), components.without(pipe, components.parked(pipe)):
             for module in working.values():
                 module.to("cpu" if self.mode else self.device)
             self._modules = working if self.mode else {}
+            _offloaded_by_us.update(self._modules.values())
             if self.mode == MODES[0]:
                 pipe.enable_model_cpu_offload(device=self.device)
-            elif self.mode == MODES[1]:
+            elif self.mode:
                 for module in working.values():
-                    apply_group_offloading(module, self.device, offload_type="block_level", num_blocks_per_group=1)
-            elif self.mode == MODES[2]:
-                self._originals = [slot for module in working.values() for slot in _slots(module)]
-                pipe.enable_sequential_cpu_offload(device=self.device)
+                    apply_group_offloading(module, self.device, **_GROUPS[self.mode])
 
     def note_places(self) -> None:
         if self.mode is None:
@@ -178,6 +177,8 @@ def users_mode(pipe: Any) -> str | None:
     if getattr(pipe, "hf_device_map", None):
         return "a device_map"
     for module in components.modules_of(pipe).values():
+        if module in _offloaded_by_us:
+            continue
         if group_offload.hooks_in(module):
             return MODES[1]
         if "_hf_hook" in vars(module):
@@ -185,13 +186,23 @@ def users_mode(pipe: Any) -> str | None:
     return None
 
 
-def _slots(model: nn.Module) -> list[_Slot]:
-    homes: list[dict[str, Any]] = [home for module in model.modules() for home in (module._parameters, module._buffers)]
-    return [(home, name, tensor) for home in homes for name, tensor in home.items() if tensor is not None]
-
-
-def _remove_accelerate_hooks(model: nn.Module) -> None:
+def _strip(model: nn.Module) -> None:
+    _offloaded_by_us.discard(model)
+    group_offload.remove(model)
     for module in model.modules():
         if "_hf_hook" in vars(module):
             remove_hook_from_module(module)
             components.tidy_forward(module)
+    if not components.is_parked(model):
+        model.to("cpu")
+
+
+def release(pipe: Any) -> None:
+    """Takes off what we put on for other pipelines. Each puts it on again at its next call."""
+    shared = set(components.modules_of(pipe).values()) & set(_offloaded_by_us)
+    for offload in list(_offloads):
+        if shared & set(offload._modules.values()):
+            offload.take_off()
+    with moves.unreported():
+        for module in shared & set(_offloaded_by_us):  # for a pipeline that is gone
+            _strip(module)

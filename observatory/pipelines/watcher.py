@@ -14,7 +14,7 @@ from observatory.core.findings import Finding, FirstTime, finding
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.settings import Settings
-from observatory.pipelines import components, group_offload
+from observatory.pipelines import components, group_offload, rungs
 from observatory.pipelines.call_trace import CallTrace, Peaks
 from observatory.pipelines.fallback import Fallback
 from observatory.pipelines.rewind import Rewind
@@ -157,7 +157,7 @@ class Watcher:
         return components.parked(pipe) if self.settings.allows("execution-device") else []
 
     def on_host(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """For saving and casting, which must see the weights without our offload."""
+        """For saving, casting and loading, which must see the weights without our offload."""
         offload = self._fallback.offload
         if offload.mode is None:
             return call(pipe, *args, **kwargs)
@@ -174,6 +174,7 @@ class Watcher:
         try:
             if not was_busy:
                 self._fallback.reset()
+                rungs.release(pipe)
             with components.without(pipe, self._left_out(pipe)):
                 return call(pipe, *args, **kwargs)
         finally:
@@ -220,7 +221,7 @@ class Watcher:
     def _until_it_fits(self, attempt: Call, trace: CallTrace, run: Run, device: torch.device, arguments: Any) -> Any:
         pipe, fallback = self._pipe(), self._fallback
         rewind = run.probe(_PART, Rewind, pipe, device, *arguments) if self.settings.allows("replay") else None
-        story, climbed, last = None, False, None
+        story, climbed, last, height = None, False, None, fallback.ladder.height
         while True:
             at_rest = fallback.offload.gauges.used()
             try:
@@ -238,6 +239,7 @@ class Watcher:
                 trace.begin_again()
                 if not (rewind and run.probe(_PART, self._prepare_retry, rewind, last, is_first)):
                     fallback.give_up(story)
+                    run.probe(_PART, fallback.step_down_to, height)
                     raise
                 climbed |= not is_first
                 self._peaks.transient.clear()

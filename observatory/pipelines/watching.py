@@ -25,6 +25,8 @@ _METHODS = {
     "__call__": "call",
     "to": "move",
     "save_pretrained": "on_host",
+    "load_lora_weights": "on_host",  # these two would put the offload on again, as if the user had
+    "load_textual_inversion": "on_host",
     "enable_model_cpu_offload": "users_offload",
     "enable_sequential_cpu_offload": "users_offload",
     "enable_group_offload": "users_offload",

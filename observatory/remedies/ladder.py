@@ -29,6 +29,10 @@ class Ladder:
         self._room_that_sufficed: int | None = None
         self._on_trial = False
 
+    @property
+    def height(self) -> int:
+        return len(self._taken)
+
     def _hold(self, taken: list[_Taken]) -> None:
         self._taken, self.engaged = taken, list(dict.fromkeys(each.rung for each in taken))
 
@@ -72,7 +76,10 @@ class Ladder:
         if self._calm < self._patience:
             return None
         self._calm = 0
-        top.rung.lift()
-        self._hold(self._taken[:-1])
+        self.step_down()
         self._on_trial = True
         return top.rung
+
+    def step_down(self) -> None:
+        self._taken[-1].rung.lift()
+        self._hold(self._taken[:-1])

@@ -1,0 +1,118 @@
+"""What users do with a pipeline works as before, once a remedy is on."""
+
+import diffusers
+import peft
+import pytest
+import torch
+from diffusers.hooks import HookRegistry, ModelHook
+
+import observatory
+from observatory import watch
+from tests.device.test_pipelines import DEVICE, hold, remedies, roomy
+from tests.support import simdev
+from tests.support.pipelines import generate, image_pipeline
+from tests.support.toys import finding, findings
+
+pytestmark = pytest.mark.usefixtures("uninstalled")
+
+
+def with_lora():
+    pipe = image_pipeline()
+    pipe.unet.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False))
+    return pipe
+
+
+def fuse(pipe):
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+    return pipe
+
+
+def load_other_weights(pipe):
+    pipe.unet.load_state_dict({name: 0.9 * value.cpu() for name, value in with_lora().unet.state_dict().items()})
+    return pipe
+
+
+@pytest.mark.parametrize("edit", [fuse, load_other_weights])
+def test_an_edit_of_the_weights_is_kept_under_the_last_rung(edit):
+    right, at_rest, _ = roomy(lambda: edit(with_lora()))
+    simdev.reset(0.2 * at_rest)
+    pipe = watch(with_lora()).to(DEVICE)
+    generate(pipe, DEVICE)
+    assert remedies() == ["sequential offload"]
+    assert torch.equal(generate(edit(pipe), DEVICE), right)
+
+
+def test_a_call_that_nothing_saves_leaves_no_rung_behind():
+    right, pipe = roomy()[0], watch(image_pipeline().to(DEVICE))
+    with pytest.raises(torch.OutOfMemoryError):
+        generate(pipe, DEVICE, callback_on_step_end=lambda *_: hold(1 << 40))
+    assert {weight.device for weight in pipe.unet.parameters()} == {DEVICE}
+    assert (torch.equal(generate(pipe, DEVICE), right), has_hooks(pipe)) == (True, False)
+
+
+def has_hooks(pipe):
+    return any("_diffusers_hook" in vars(layer) or "_hf_hook" in vars(layer) for layer in pipe.unet.modules())
+
+
+def test_a_retry_turns_on_again_what_the_callback_turned_off():
+    def run(pipe, armed):
+        def cut_off(pipe, index, timestep, tensors):
+            if index == 1:
+                pipe.disable_lora()
+                armed and simdev.fail_allocation(armed.pop())
+            return tensors
+
+        return generate(pipe.to(DEVICE), DEVICE, callback_on_step_end=cut_off)
+
+    assert torch.equal(run(watch(with_lora()), [40]), run(with_lora(), []))
+    assert finding("oom-recovered")["evidence"]["exact"]
+
+
+class Halving(ModelHook):
+    """It replaces `forward`, as the caches' hooks do."""
+
+    def new_forward(self, module, *args, **kwargs):
+        return self.fn_ref.original_forward(*args, **kwargs) / 2
+
+
+def halving(pipe):
+    HookRegistry.check_if_exists_or_initialize(pipe.unet.conv_in).register_hook(Halving(), "halving")
+    return pipe
+
+
+def test_a_hook_that_was_put_on_over_our_offload_outlasts_it():
+    right, at_rest, _ = roomy(lambda: halving(image_pipeline()))
+    simdev.reset(0.2 * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    generate(pipe, DEVICE)
+    halving(pipe).to("cpu")
+    simdev.reset()
+    assert torch.equal(generate(pipe.to(DEVICE), DEVICE), right)
+
+
+def test_loading_a_lora_does_not_make_our_offload_the_users():
+    right, at_rest, _ = roomy(with_lora)
+    lora = peft.get_peft_model_state_dict(with_lora().unet)
+    simdev.reset(0.85 * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    pipe.load_lora_weights({f"unet.{name}": value for name, value in lora.items()})
+    neighbour = hold(0.4 * at_rest)
+    assert torch.equal(generate(pipe, DEVICE), right)
+    assert remedies() != ["model offload"]
+    del neighbour
+
+
+@pytest.mark.parametrize("first_is_kept", [True, False])
+def test_pipelines_that_share_components_can_each_climb(first_is_kept):
+    right, at_rest, _ = roomy()
+    simdev.reset(0.85 * at_rest)
+    observatory.install()
+    first = image_pipeline().to(DEVICE)
+    second = diffusers.StableDiffusionPipeline(**first.components, requires_safety_checker=False)
+    second.set_progress_bar_config(disable=True)
+    pipes, neighbour = [second, first, second] if first_is_kept else [second], hold(0.4 * at_rest)
+    del first
+    assert all(torch.equal(generate(pipe, DEVICE), right) for pipe in pipes)
+    assert findings("oom-fatal") == []
+    del neighbour
