@@ -17,14 +17,14 @@ TESTS_4.48.3 := tests/trainer $(DEVICE)
 TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
 TESTS_4.56.1 := tests/trainer --ignore=tests/trainer/test_exports.py tests/pipelines $(DEVICE) $(addprefix tests/device/test_,loading.py pipelines.py pipeline_habits.py streaming.py)
 
-.PHONY: prepare demo test test-releases test-deepspeed lint docs bench
+.PHONY: prepare demo test test-releases test-add-ons lint docs bench
 .SECONDARY:
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # What the tests would otherwise wait for on one core. `make -j` does it side by side.
-prepare: .venv/simulated-device .venv/deepspeed $(addprefix .venv/releases/,$(RELEASES))
+prepare: .venv/simulated-device .venv/add-ons $(addprefix .venv/releases/,$(RELEASES))
 
 test: .venv/installed-dev
 	$(PYTEST)
@@ -32,9 +32,9 @@ test: .venv/installed-dev
 
 test-releases: $(addprefix test-,$(RELEASES))
 
-# DeepSpeed is laid over too, since accelerate imports it wherever it is installed.
-test-deepspeed: .venv/deepspeed
-	PYTHONPATH=$(CURDIR)/$< $(PYTEST) tests/with_deepspeed
+# These are laid over too, since accelerate works otherwise wherever they are installed.
+test-add-ons: .venv/add-ons
+	PYTHONPATH=$(CURDIR)/$< $(PYTEST) tests/add_ons
 
 test-%: ON_CPU = $(filter-out tests/device%,$(TESTS_$*))
 test-%: .venv/releases/%
@@ -76,9 +76,9 @@ bench: .venv/installed-bench
 	$(BIN)/python -c 'from tests.support import simdev; simdev.install(); import tests.support.toys'
 	touch $@
 
-.venv/deepspeed: | .venv/installed-dev
+.venv/add-ons: | .venv/installed-dev
 	rm -rf $@.part
-	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@.part deepspeed hjson msgpack py-cpuinfo
+	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@.part deepspeed hjson msgpack py-cpuinfo lomo-optim
 	mv $@.part $@
 
 .venv/releases/%: | .venv/installed-dev

@@ -1,4 +1,4 @@
-"""DeepSpeed on two ranks. `make test-deepspeed` runs these, since with it installed all else would import it too."""
+"""DeepSpeed on two ranks."""
 
 import time
 
@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from observatory import NonFiniteError
+from tests.add_ons.zero import Mean, Plain, trained, trainer, weights
 from tests.support import toys
 from tests.support.processes import on_ranks
 from tests.support.toys import distance, finding, findings, llama, logged, recorded, report, rows, text, warnings
 from tests.trainer.test_updates import ONE_SGD_STEP, is_finite
-from tests.with_deepspeed.jobs import Mean, Plain, trained, trainer, weights
 
 NAN = float("nan")
 

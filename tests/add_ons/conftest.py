@@ -1,0 +1,3 @@
+from tests.support import processes
+
+processes.preload("tests.add_ons.zero")

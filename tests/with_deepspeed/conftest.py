@@ -1,3 +1,0 @@
-from tests.support import processes
-
-processes.preload("tests.with_deepspeed.jobs")
