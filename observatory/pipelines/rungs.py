@@ -115,6 +115,11 @@ class Offload(Rung):
         is_lowest = self._below[-1:] == [None]
         return sum(census.bytes_of(module.parameters()) for module in self._modules.values()) if is_lowest else 0
 
+    @property
+    def is_on(self) -> bool:
+        """It has a mode, and is not suspended."""
+        return bool(self._modules)
+
     def is_stale(self) -> bool:
         """Whether it is suspended, or components have come or gone since the hooks were put on."""
         return self.mode is not None and self._modules != components.working(self._pipe())

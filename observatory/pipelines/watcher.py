@@ -159,7 +159,7 @@ class Watcher:
     def on_host(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For saving, casting and loading, which must see the weights without our offload."""
         offload = self._fallback.offload
-        if offload.mode is None:
+        if not offload.is_on:
             return call(pipe, *args, **kwargs)
         self.is_busy = True
         try:

@@ -11,7 +11,6 @@ from observatory.core.oom import is_oom
 from observatory.probes.batches import rows_of
 
 IGNORED_LABEL = -100
-SINGLE_ROW = "the batch is a single row"
 Batch = Mapping[str, Any]
 
 
@@ -24,20 +23,12 @@ def obstacle(batch: object) -> str | None:
     for name, value in batch.items():
         if isinstance(value, Mapping) or (_has_rows(value) and len(value) != rows):
             return f"{name} does not have one entry for each row"
-    return SINGLE_ROW if rows == 1 else None
+    return "the batch is a single row" if rows == 1 else None
 
 
 def rows(batch: Batch, start: int, stop: int) -> Any:
     part: Any = copy.copy(batch)
     part.update({name: value[start:stop] for name, value in batch.items() if _has_rows(value)})
-    return part
-
-
-def first_row(batch: Batch, times: int) -> Any:
-    part = rows(batch, 0, 1)
-    for name, value in list(part.items()):
-        if _has_rows(value):
-            part[name] = torch.cat([value] * times) if isinstance(value, torch.Tensor) else value * times
     return part
 
 

@@ -25,7 +25,7 @@ def agree(key: str, proposal: str) -> str:
 
 
 def first_verdict(key: str, own: bool | None) -> bool | None:
-    """The same on all ranks, and None if none has one. Only a rank without one waits, and takes silence for False."""
+    """The same on all ranks, and None if none has one. A rank without one waits; if in vain, all raise TimeoutError."""
     store = _store()
     if store is None:
         return own
@@ -34,7 +34,9 @@ def first_verdict(key: str, own: bool | None) -> bool | None:
             agree(key, "None")
         with contextlib.suppress(RuntimeError):
             store.wait([f"observatory/{key}"], _VERDICT_WAIT)
-    return {"True": True, "False": False}.get(agree(key, str(bool(own))))
+    if (verdict := agree(key, "silence" if own is None else str(own))) == "silence":
+        raise TimeoutError(key)
+    return {"True": True, "False": False}.get(verdict)
 
 
 def look_up(key: str) -> str | None:

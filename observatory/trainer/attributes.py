@@ -27,6 +27,10 @@ class Attributes:
                 for key in container.keys() - saved.keys():
                     del container[key]
 
+    def forget_containers(self) -> None:
+        """They may hold tensors."""
+        self._containers = []
+
     def _copy_containers(self, holder: dict[Any, Any], depth: int) -> None:
         for value in holder.values():
             if type(value) in _CONTAINERS and len(value) <= _LONGEST:

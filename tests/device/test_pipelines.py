@@ -166,13 +166,14 @@ def test_a_pipeline_under_our_offload_saves_whole_and_keeps_its_parameter_object
     assert all(a is b for a, b in zip(pipe.to("cpu").unet.parameters(), objects, strict=True))
 
 
-def test_within_training_the_weights_are_back_on_the_device_after_each_call():
+def test_within_training_the_weights_are_back_on_the_device_after_each_call(tmp_path):
     right, at_rest, peak = roomy()
     simdev.reset(at_rest + 0.5 * (peak - at_rest))
     pipe, seen = watch(image_pipeline().to(DEVICE)), []
 
     def validate(step, control):
         output = generate(pipe, DEVICE)
+        pipe.save_pretrained(tmp_path)
         seen.append((torch.equal(output, right), next(pipe.unet.parameters()).device, hasattr(pipe.unet, "_hf_hook")))
 
     trained(Toy(), rows(4), AfterStep(validate))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -49,6 +50,20 @@ class Halving(Toy):
 def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
     trained(Halving(failing_in_call(step)), rows(204))
     assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+def test_what_a_subclass_keeps_of_each_batch_is_not_held_for_the_whole_window():
+    alive, most = weakref.WeakSet(), []
+
+    class Keeping(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            vars(self).setdefault("features", {})["last"] = features = torch.ones(1)
+            alive.add(features)
+            most.append(len(alive))
+            return super().compute_loss(model, inputs, **kwargs)
+
+    trained(Toy(), rows(64), kind=Keeping, accumulate=16)
+    assert max(most) <= 3
 
 
 def through_a_pickle(model):

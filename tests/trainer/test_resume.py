@@ -122,6 +122,7 @@ KINDS = {
     "unprepared loader": (NoisyRows, {"kind": PlainLoader}),
     "unseeded order": (NoisyRows, {"accelerator_config": {"use_seedable_sampler": False}}),
     "sampler with a generator": (lambda: rows(13), {"kind": OwnGenerator}),
+    "sampler with a generator, and a worker": (lambda: rows(13), {"kind": OwnGenerator, "dataloader_num_workers": 1}),
     "batch sampler with a generator": (lambda: rows(13), {"kind": OwnBatches}),
     "grouped by length": (with_lengths, BY_LENGTH),
     "evaluated by epoch": (NoisyRows, {"eval_strategy": "epoch", "init": {"eval_dataset": NoisyRows()}}),

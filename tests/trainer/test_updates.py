@@ -160,6 +160,14 @@ def sum_over_a_constant(outputs, labels, num_items_in_batch=None):
     return (outputs["logits"] - labels).pow(2).sum() / 8
 
 
+def plain_sum(outputs, labels, num_items_in_batch=None):
+    return torch.nn.functional.mse_loss(outputs["logits"], labels, reduction="sum")
+
+
+def sum_over_its_rows(outputs, labels, num_items_in_batch=None):
+    return (outputs["logits"] - labels).pow(2).sum() / len(labels)
+
+
 def mean_of(outputs, labels, num_items_in_batch=None):
     return (outputs["logits"] - labels).pow(2).mean()
 
@@ -177,6 +185,7 @@ class Unlabelled(Toy):
         (TakesKeywords, rows(8), {"kind": OwnMean}),
         (WritesToItsBatch, rows(8), {}),
         (Unlabelled, rows(8), {"init": {"compute_loss_func": mean_of}}),
+        (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_its_rows}}),
     ],
 )
 def test_accumulation_does_not_inflate_the_gradient(model, data, options):
@@ -197,7 +206,7 @@ def test_accumulation_does_not_inflate_the_gradient(model, data, options):
         (TakesKeywords, rows(8), {"kind": DividesItself}),
         (TakesKeywords, rows(8), {"kind": DividesEachTerm}),
         (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_a_constant}}),
-        (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_a_constant}, "batch": 1}),
+        (Unlabelled, rows(8), {"init": {"compute_loss_func": plain_sum}}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")

@@ -1,4 +1,4 @@
-"""What shows whether a loss takes account of its window: its graph, its use of a number, and a few more passes."""
+"""What shows whether a loss takes account of its window: its graph, its use of a number, and two more passes."""
 
 import math
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from observatory.core.patching import temporarily
-from observatory.probes.models import without_dropout
-from observatory.remedies import splitting
 from observatory.remedies.buffers import BufferBackup
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 
+_SUM = 2  # among the reductions of torch's losses
 _MOVES = {"to", "clone", "detach", "contiguous", "cuda", "cpu"}
 _LOOKS = {"__get__", "dim", "size", "numel", "is_floating_point", "is_complex", "__repr__", "__hash__", "record_stream"}
 
@@ -51,16 +50,37 @@ def _scaling(node: Any, operation: str) -> float:
     return float(other) if not isinstance(other, torch.Tensor) or (other.is_cpu and other.dim() == 0) else 1
 
 
-def is_divided_by(loss: Any, divisor: int) -> bool:
-    """As a whole, or in each of its terms."""
-    terms = [getattr(loss, "grad_fn", None)]
+def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> bool:
+    """Whether each term is divided by the accumulation, or is a sum: plain, or divided by the rows of an update."""
+    root = getattr(loss, "grad_fn", None)
+    if root is not None and root.name().startswith("Mul") and _scaling(root, "Mul") == world:
+        root = root.next_functions[0][0]  # Trainer's own, against DDP's mean
+    terms = [root]
     while terms:
         node = terms.pop()
         if node is not None and node.name().startswith(("AddBackward", "SubBackward")):
             terms += [edge for edge, _ in node.next_functions if edge]
-        elif _scaling(node, "Div") != divisor and not math.isclose(_scaling(node, "Mul") * divisor, 1, rel_tol=1e-6):
+        elif not _is_among(_divisor(node), accumulation) and not _is_sum_over(node, rows * accumulation, world):
             return False
     return True
+
+
+def _is_sum_over(node: Any, rows: int, world: int) -> bool:
+    divisor = 1.0
+    while (own := _divisor(node)) != 1:
+        divisor, node = divisor * own, node.next_functions[0][0]
+    if node is None or not (node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM):
+        return False
+    return _is_among(divisor, 1, rows, rows * world)
+
+
+def _divisor(node: Any) -> float:
+    factor = _scaling(node, "Mul")
+    return _scaling(node, "Div") / factor if factor else math.inf
+
+
+def _is_among(value: float, *candidates: float) -> bool:
+    return any(math.isclose(value, candidate, rel_tol=1e-6) for candidate in candidates)
 
 
 class Trials:
@@ -70,22 +90,9 @@ class Trials:
         self._trainer, self._buffers, self._items, self._window = trainer, buffers, items, window
 
     def is_plain_mean(self, batch: Any) -> bool | None:
-        """None if this batch cannot tell. It makes the same passes whatever they show, as other ranks do."""
+        """None if this batch cannot tell."""
         first, second = (self._loss(batch, scale) for scale in (1, 2))
-        if self._is_sum(batch):
-            return False
         return math.isclose(first, second, rel_tol=1e-3) if math.isfinite(first) and first else None
-
-    def _is_sum(self, batch: Any) -> bool:
-        """A sum over rows adds up rightly over a window, whatever constant it is divided by."""
-        if splitting.obstacle(batch) not in (None, splitting.SINGLE_ROW):
-            return False
-        try:
-            with without_dropout(self._trainer.model):
-                once, twice = (self._loss(splitting.first_row(batch, times), 1) for times in (1, 2))
-        except Exception:  # a row may be half a pair
-            return False
-        return bool(once) and math.isclose(twice, 2 * once, rel_tol=2e-2)
 
     def _loss(self, batch: Any, scale: int) -> float:
         """As if the window were `scale` times as long."""

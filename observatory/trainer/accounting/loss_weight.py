@@ -14,15 +14,17 @@ from observatory.core.findings import CATALOG
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.text import describe
+from observatory.probes.batches import rows_of
 from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
 from observatory.trainer import adapter
-from observatory.trainer.accounting.loss_signs import Traced, Trials, is_divided_by, last_scaling
+from observatory.trainer.accounting.loss_signs import Traced, Trials, adds_up_over_window, last_scaling
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
 _INFLATED = "gradient-inflated"
+_MOST_ROUNDS = 3
 
 
 class LossWeight(Part):
@@ -111,10 +113,11 @@ class LossWeight(Part):
 
     def _is_plain_mean(self) -> bool | None:
         """Whether the loss takes no account of its window. None if this batch cannot tell: the next is asked."""
-        trainer, (_, _, uses) = self.trainer, self._probe
+        trainer, (inputs, _, uses) = self.trainer, self._probe
         function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
-        is_clear = bool(uses or declared or (accumulation > 1 and is_divided_by(self._loss, accumulation)))
+        shape = accumulation, rows_of(inputs) or 1, trainer.args.world_size
+        is_clear = bool(uses or declared or (accumulation > 1 and adds_up_over_window(self._loss, *shape)))
         if adapter.is_sharded(trainer):
             return self._test_together(is_clear)
         return not is_clear and self._test()
@@ -123,12 +126,19 @@ class LossWeight(Part):
         """A forward pass gathers the shards, so either all ranks make the test or none does."""
         self._rounds += 1
         key = f"loss-weight/{self.session.run.info.id}/{self._rounds}"
-        if ranks.first_verdict(key, False if is_clear else None) is False:
+        try:
+            if ranks.first_verdict(key, False if is_clear else None) is False:
+                return False
+            return ranks.first_verdict(f"{key}/tested", self._test())
+        except TimeoutError:
+            if self._rounds < _MOST_ROUNDS:
+                return None
+            if not is_clear:
+                self._untested("another rank did not answer")
             return False
-        return ranks.first_verdict(f"{key}/tested", self._test())
 
     def _test(self) -> bool | None:
-        """A tensor can be read without its knowing, so the suspicion is tested with a few more forward passes."""
+        """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""
         inputs, items, _ = self._probe
         trials = Trials(self.trainer, self.session.buffers, items, self._window)
         smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)

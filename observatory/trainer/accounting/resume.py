@@ -188,8 +188,8 @@ class ExactResume(Part):
             bookmarks.note_pass_start()
             return
         bookmarks.pass_start = resumption.saved.pass_start
-        bookmarks.rewind_sampler(resumption.saved.sampler_state)
         forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position, ledger.shape)
+        bookmarks.rewind_sampler(resumption.saved.sampler_state)  # only now, since FastForward may draw from it
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)
         if steps := self.session.part(StepAccounting):

@@ -83,6 +83,6 @@ def _unsaved_state(args: Any, position: Position) -> Iterator[str]:
     if "layerwise" in adapter.optimizer_name(args):
         yield "a checkpoint does not hold the state of a layer-wise optimizer"
     # trl's online trainers train on each set of completions for this many batches.
-    reused = (getattr(args, "steps_per_generation", None) or 1) * getattr(args, "num_iterations", 1)
-    if position.batches % reused:
+    per_generation = getattr(args, "steps_per_generation", None)
+    if per_generation and position.batches % (per_generation * getattr(args, "num_iterations", 1)):
         yield "a checkpoint does not hold the completions that were in use, so new ones are generated"

@@ -8,7 +8,6 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from observatory.probes.batches import rows_of
-from observatory.probes.models import without_dropout
 from observatory.remedies import splitting
 from observatory.remedies.random_state import capture_random
 from observatory.remedies.rung import Failure, Gauges, Rung
@@ -29,13 +28,15 @@ def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tenso
     coarse = args.bf16 or args.fp16 or any(weight.itemsize < 4 for weight in model.parameters())
     coarse = coarse or (args.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest")
     random = capture_random(args.device)
+    modes = {module: module.training for module in model.modules()}
     try:
-        with without_dropout(model):
-            return splitting.find_weighing(
-                batch, lambda part: float(loss_of(part)), shifts, coarse, has_own_loss(trainer)
-            )
+        for module in modes:
+            module.training = False
+        return splitting.find_weighing(batch, lambda part: float(loss_of(part)), shifts, coarse, has_own_loss(trainer))
     finally:
         random.restore()
+        for module, training in modes.items():
+            module.training = training
 
 
 class Split(Rung):

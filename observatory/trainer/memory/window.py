@@ -76,7 +76,7 @@ class Window:
             self._redo.begin_window()
 
     def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any, rungs: list[Rung]) -> Any:
-        attributes = None if self._is_stock else Attributes(self._session.trainer)
+        attributes = None if self._is_stock else self._note_attributes()
         fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes
         self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
         if self._session.is_sampled:
@@ -88,6 +88,11 @@ class Window:
             return call(model, inputs.copy(), *args, **kwargs)  # a copy, since compute_loss may pop the labels
         finally:
             self.is_running = False
+
+    def _note_attributes(self) -> Attributes:
+        if len(self._batches) > 1 and (last := self._batches[-1].attributes):
+            last.forget_containers()  # a replay fills them again from those of the first
+        return Attributes(self._session.trainer)
 
     def _run_watching(self, batch: _MicroBatch, rungs: list[Rung]) -> Any:
         values = batch.inputs.values() if isinstance(batch.inputs, Mapping) else ()
