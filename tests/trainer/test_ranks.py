@@ -96,6 +96,24 @@ def test_the_gradient_is_not_inflated_by_the_number_of_ranks_either():
     assert distance(got, trained(Toy(), rows(8), batch=8, ours=False, **ONE_SGD_STEP)) < 1e-6
 
 
+class AsksTheOthers(TakesKeywords):
+    """With a collective in its loss, as a contrastive one has. Rank 1's first loss is 0, which shows nothing."""
+
+    def forward(self, x, labels=None, **kwargs):
+        dist.all_reduce(total := x.sum())
+        is_masked = dist.get_rank() == 1 and x[0, 0] == vars(self).setdefault("first", x[0, 0])
+        return {"loss": super().forward(x, labels)["loss"] * total * (not is_masked)}
+
+
+def with_a_collective_in_the_loss():
+    return trained(AsksTheOthers(), rows(16), accumulate=2, **DDP).state.global_step
+
+
+def test_no_rank_tries_a_loss_more_often_than_the_others():
+    assert on_ranks(with_a_collective_in_the_loss) == [2, 2]
+    assert finding("gradient-inflated")["ranks"] == [0, 1]
+
+
 def nan_on_one_rank():
     def spoil(model, x, loss):
         return loss * float("nan") if dist.get_rank() == 1 and len(model.seen) >= 4 else loss

@@ -18,7 +18,6 @@ from observatory.probes.batches import rows_of
 from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
-from observatory.trainer import adapter
 from observatory.trainer.accounting.loss_signs import Traced, Trials, adds_up_over_window, last_scaling
 from observatory.trainer.part import Part
 
@@ -118,12 +117,12 @@ class LossWeight(Part):
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
         shape = accumulation, rows_of(inputs) or 1, trainer.args.world_size
         is_clear = bool(uses or declared or (accumulation > 1 and adds_up_over_window(self._loss, *shape)))
-        if adapter.is_sharded(trainer):
+        if trainer.args.world_size > 1:
             return self._test_together(is_clear)
         return not is_clear and self._test()
 
     def _test_together(self, is_clear: bool) -> bool | None:
-        """A forward pass gathers the shards, so either all ranks make the test or none does."""
+        """A forward pass may gather shards, or have a collective of its own, so all ranks test it or none does."""
         self._rounds += 1
         key = f"loss-weight/{self.session.run.info.id}/{self._rounds}"
         try:
