@@ -82,7 +82,9 @@ def _move(kind: str | None, call: Call, module: nn.Module, /, *args: Any, **kwar
     if torch.compiler.is_compiling() or _inside.depth or (target := _target(kind, args, kwargs)) is None:
         return call(module, *args, **kwargs)
     by_peft = str(sys._getframe(2).f_globals.get("__name__")).startswith("peft.")
-    sources = ambient.observing(_PART, _before, module, target, by_peft)
+    if by_peft and target.type == "meta":
+        ambient.observing(_PART, _keep_first_values, module, args, kwargs)
+    sources = ambient.observing(_PART, _before, module, target)
     began, failure = time.time(), None
     try:
         with unreported():
@@ -107,7 +109,7 @@ def _target(kind: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return None
 
 
-def _before(module: nn.Module, target: torch.device, by_peft: bool) -> Counter[str]:
+def _before(module: nn.Module, target: torch.device) -> Counter[str]:
     """The bytes that will move, by where they are."""
     sources: Counter[str] = Counter()
     for tensor in (*module.parameters(), *module.buffers()):
@@ -115,9 +117,13 @@ def _before(module: nn.Module, target: torch.device, by_peft: bool) -> Counter[s
             sources[census.place_of(tensor.device)] += census.bytes_of([tensor])
     if sources and target.type == "meta":
         parked_at[module] = users_line()
-        if by_peft:
-            first_values[module] = {name: w.detach() for name, w in module.named_parameters() if not w.is_meta}
     return sources
+
+
+def _keep_first_values(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    dtype = torch._C._nn._parse_to(*args, **kwargs)[1]
+    if values := {name: w.detach().to(dtype) for name, w in module.named_parameters() if not w.is_meta}:
+        first_values[module] = values
 
 
 def _after(module: nn.Module, sources: Counter[str], target: torch.device, began: float, error: Any) -> None:

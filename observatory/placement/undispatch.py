@@ -1,6 +1,7 @@
 """Undoes accelerate's offload, which is for inference: its parameters are placeholders on meta, and never train."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ def undispatch(model: nn.Module) -> list[str]:
         for name, value in moves.first_values.get(module, {}).items():
             values.setdefault(module.get_parameter(name), value)
     lost = {name: w for name, w in model.named_parameters() if w.is_meta and w not in values}
-    tied = _tied_names(model)
+    tied, loose = _tied_names(model), _come_untied(model)
+    if resized := [name for name, w in model.named_parameters() if w in values and values[w].shape != w.shape]:
+        raise PlacementError(f"The shape of {listed(resized)} was changed on meta, where there are no values.")
     if unknown := [name for name in lost if name not in tied and not _is_plain_lora(model, name)]:
         raise PlacementError(f"The values of {listed(unknown)} were lost when they were moved to meta.")
     for weight, value in values.items():
@@ -39,8 +42,8 @@ def undispatch(model: nn.Module) -> list[str]:
             remove_hook_from_module(module)
         for name in ("hf_device_map", "to", "cuda", "npu", "xpu"):  # older releases leave their refusal to move
             vars(module).pop(name, None)
-        if hasattr(type(module), "tie_weights") and hasattr(module, "config"):
-            module.tie_weights()  # type: ignore[operator]
+    for module in loose:
+        module.tie_weights()  # type: ignore[operator]
     return [name for name in lost if name not in tied]
 
 
@@ -90,6 +93,18 @@ def _tied_names(model: nn.Module) -> set[str]:
         if getattr(getattr(module, "config", None), "tie_word_embeddings", False)
         for name in getattr(type(module), "_tied_weights_keys", None) or ()
     }
+
+
+def _come_untied(model: nn.Module) -> list[nn.Module]:
+    """Models whose tied weight the offload has parted from its twin. One that the user has replaced is not on meta."""
+    loose = []
+    for module in model.modules():
+        if names := hasattr(type(module), "tie_weights") and getattr(type(module), "_tied_weights_keys", None):
+            weights = dict(module.named_parameters(remove_duplicate=False))
+            uses = Counter(weights.values())
+            if any(name in weights and weights[name].is_meta and uses[weights[name]] == 1 for name in names):
+                loose.append(module)
+    return loose
 
 
 def _is_plain_lora(model: nn.Module, name: str) -> bool:

@@ -1,6 +1,8 @@
 """Activation checkpointing, put on for one micro-batch at a time, so that the model is left as it was."""
 
 import contextlib
+import functools
+from collections import OrderedDict
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -15,6 +17,14 @@ from observatory.remedies.buffers import BufferBackup
 from observatory.remedies.rung import Failure, Gauges, Rung
 
 _PLAIN = (torch.Tensor, int, float, bool, str, type(None), torch.dtype, torch.device)
+_IN_THE_CACHE = ("PREFIX_TUNING", "CARTRIDGE")  # peft's methods whose weights enter as keys and values
+_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
 
 
 class Checkpointing(Rung):
@@ -31,6 +41,8 @@ class Checkpointing(Rung):
     def obstacle(self, failure: Failure) -> str | None:
         if self._engaged or any(getattr(module, "gradient_checkpointing", False) for module in self._model.modules()):
             return "it is on already"
+        if any(vars(module).get("peft_type") in _IN_THE_CACHE for module in self._model.modules()):
+            return "it leaves out the cache, through which the prefix is trained"
         self._flagged, self._blocks = _flagged_modules(self._model), list(_repeated_blocks(self._model))
         return None if self._flagged or self._blocks else "the model has no repeated blocks"
 
@@ -46,20 +58,20 @@ class Checkpointing(Rung):
         with Patches() as patches:
             for module in self._flagged:
                 patches.set(module, "gradient_checkpointing", True)
-                patches.set(module, "_gradient_checkpointing_func", self._checkpoint)
+                patches.set(module, "_gradient_checkpointing_func", functools.partial(self._checkpoint, module))
             for block in self._blocks:
-                patches.wrap(block, "forward", self._block_forward)
+                patches.wrap(block, "forward", functools.partial(self._block_forward, block))
             yield
         self.has_worked = True
         self.saved_bytes = sum(self._rebuilt) - max(self._rebuilt, default=0)
 
-    def _block_forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def _block_forward(self, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Any other argument, such as a cache, may be changed by the call, and would be changed twice.
         leaves = pytree.tree_leaves((args, kwargs))
         if not all(isinstance(leaf, _PLAIN) for leaf in leaves):
             return call(*args, **kwargs)
         versions = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-        output = self._checkpoint(lambda *inputs: call(*inputs, **kwargs), *args)
+        output = self._checkpoint(block, lambda *inputs: call(*inputs, **kwargs), *args)
         for tensor, version in versions:
             if tensor._version != version:
                 # Its graph now holds the checkpoint that holds it, in a cycle that gc cannot see.
@@ -67,20 +79,28 @@ class Checkpointing(Rung):
                 raise RuntimeError("a block changes its input in place, so it cannot be computed again")
         return output
 
-    def _checkpoint(self, function: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(
-            function, *args, use_reentrant=False, context_fn=lambda: (contextlib.nullcontext(), self._again()), **kwargs
-        )
+    def _checkpoint(self, block: nn.Module, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        contexts = contextlib.nullcontext(), self._again(block, _hooks_in(block))
+        return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
     @contextlib.contextmanager
-    def _again(self) -> Iterator[None]:
+    def _again(self, block: nn.Module, hooks: dict[nn.Module, dict[str, Any]]) -> Iterator[None]:
+        """`hooks` are those of the first pass, which may have been set for that pass alone."""
         start, before = perf_counter(), self.gauges.used()
         try:
-            with self._buffers.preserved():  # or BatchNorm would count the batch twice
+            with self._buffers.preserved(), Patches() as patches:  # or BatchNorm would count the batch twice
+                for module in hooks.keys() | _hooks_in(block).keys():
+                    for name in _HOOKS:
+                        patches.set(module, name, hooks[module][name] if module in hooks else OrderedDict())
                 yield
         finally:
             self._rebuilt.append(max(self.gauges.used() - before, 0))
             self.seconds += perf_counter() - start
+
+
+def _hooks_in(block: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    hooked = (module for module in block.modules() if module._forward_hooks or module._forward_pre_hooks)
+    return {module: {name: vars(module)[name].copy() for name in _HOOKS} for module in hooked}
 
 
 def _knows_how(module: nn.Module) -> bool:

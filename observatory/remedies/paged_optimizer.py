@@ -50,6 +50,7 @@ class PagedOptimizer(Rung):
         self.engaged = False
         self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
         self.pages_done = self.largest_page = 0  # in bytes of weights
+        self._has_begun = False  # the step whose pages are under way
         self._pages = Pages(optimizer, is_elementwise=type(optimizer) in _PAGEABLE)
         if handle := vars(optimizer).pop(_RETURN_HOOK, None):
             handle.remove()
@@ -66,8 +67,6 @@ class PagedOptimizer(Rung):
         if not self.is_possible:
             return f"{type(self._optimizer).__name__} is not known to step each parameter on its own"
         needed, room = self.resting_bytes(), self.gauges.host_room()
-        if not needed and failure.phase != "optimizer":
-            return "there is no optimizer state yet"
         needed = needed or 2 * sum(weight.nbytes for weight in _weights(self._optimizer) if weight.requires_grad)
         return f"the host has {size(room)} free, and it needs {size(needed)}" if room < 1.2 * needed else None
 
@@ -94,11 +93,24 @@ class PagedOptimizer(Rung):
 
     def step(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
         """After a failure outside `is_applying`, a second call goes on with the page that failed."""
-        for open_page in itertools.islice(self._pages, self.pages_done, None):
-            with open_page() as page:
-                self._step_page(page, functools.partial(call, *args, **kwargs))
-            self.pages_done += 1
-        self.pages_done, self.saved_bytes = 0, self.resting_bytes()
+        optimizer = self._optimizer
+        if not self._has_begun:
+            self._run_hooks(optimizer._optimizer_step_pre_hooks, args, kwargs)
+        self._has_begun = True
+        with temporarily(optimizer, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):
+            for open_page in itertools.islice(self._pages, self.pages_done, None):
+                with open_page() as page:
+                    self._step_page(page, functools.partial(call, *args, **kwargs))
+                self.pages_done += 1
+        self._run_hooks(optimizer._optimizer_step_post_hooks, args, kwargs)
+        self.pages_done, self.saved_bytes, self._has_begun = 0, self.resting_bytes(), False
+
+    def _run_hooks(self, hooks: dict[int, Call], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Once a step, where the optimizer would run them for each page."""
+        self.is_applying = True
+        for hook in list(hooks.values()):
+            hook(self._optimizer, (self._optimizer, *args), kwargs)
+        self.is_applying = False
 
     def _step_page(self, page: dict[str, Any], step: Call) -> None:
         optimizer, start = self._optimizer, perf_counter()

@@ -65,22 +65,34 @@ def find_weighing(
     Rows with equal losses fit any mean, so with `needs_spread` they prove nothing.
     """
     singles = cut(batch, rows_of(batch) or 1)
-    labelled = [
-        index for index, single in enumerate(singles) if _count(single, "shifted" if shifts_labels else "tokens")
-    ]
-    first = min(labelled[0] if labelled else 0, len(singles) - 2)
-    for length in (4, 2):
+    telling = _telling_rows([_count(single, "shifted" if shifts_labels else "tokens") for single in singles])
+    for indices in (telling[:4], telling[:2]):
         try:
-            whole = loss_of(rows(batch, first, first + length))
-            losses = [loss_of(single) for single in singles[first : first + length]]
+            whole = loss_of(_taken(batch, indices))
+            losses = [loss_of(singles[index]) for index in indices]
         except Exception as error:
             if not is_oom(error):
                 return None
         else:
             if needs_spread and all(math.isclose(loss, whole, rel_tol=1e-6) for loss in losses):
                 return None
-            return _best_fit(whole, losses, singles[first : first + length], shifts_labels, coarse)
+            return _best_fit(whole, losses, [singles[index] for index in indices], shifts_labels, coarse)
     return None
+
+
+def _telling_rows(labels: list[int]) -> list[int]:
+    """Where one row has nearly all the labels, a sum looks like a mean. So such a row is taken twice."""
+    most, *others = sorted(range(len(labels)), key=lambda index: -labels[index])
+    second = others.pop(0) if others and 2 * labels[others[0]] >= labels[most] else most
+    return [most, second, *reversed(others)]
+
+
+def _taken(batch: Batch, indices: list[int]) -> Any:
+    part: Any = copy.copy(batch)
+    for name, value in batch.items():
+        if _has_rows(value):
+            part[name] = value[indices] if isinstance(value, torch.Tensor) else [value[index] for index in indices]
+    return part
 
 
 def _best_fit(whole: float, losses: list[float], singles: list[Batch], shifts_labels: bool, coarse: bool) -> str | None:

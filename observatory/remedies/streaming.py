@@ -49,15 +49,37 @@ class _StandingIn(nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             if owner and attribute in ("device", "is_cpu", "is_cuda"):
                 return getattr(owner.on_device, attribute)
+            writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+            if owner and (writes or name == "__set__" or attribute == "data"):
+                owner.uploads.forget_ahead()
             is_question = name in _ASKS and len(args) + len(kwargs) <= 1 + (name in ("size", "stride"))
             if is_question or name in _KEEPS or (attribute is not None and attribute not in _COMPUTED_ATTRIBUTES):
                 return func(*args, **kwargs)
-            if owner and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))):
+            if owner and writes:
                 on_host: Any = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
                 return func(*on_host[0], **on_host[1])
-            args, kwargs = pytree.tree_map_only(cls, lambda weight: _owners[id(weight)].copy_of(weight), (args, kwargs))
-        with FollowCasts() if torch.is_grad_enabled() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-            return func(*args, **kwargs)
+        return _with_copies(func, args, kwargs)
+
+
+def _with_copies(func: Call, args: Any, kwargs: Any) -> Any:
+    """What it writes to a copy goes home, as when an embedding renormalises its rows."""
+    copies: list[tuple[nn.Parameter, torch.Tensor, int]] = []
+
+    def copy_of(weight: nn.Parameter) -> torch.Tensor:
+        copy = _owners[id(weight)].copy_of(weight)
+        if not copy.is_inference():
+            copies.append((weight, copy, copy._version))
+        return copy
+
+    with torch._C.DisableTorchFunctionSubclass():
+        args, kwargs = pytree.tree_map_only(_StandingIn, copy_of, (args, kwargs))
+    with FollowCasts() if torch.is_grad_enabled() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+        result = func(*args, **kwargs)
+    while copies:
+        weight, copy, version = copies.pop()
+        if copy._version != version:
+            weight.data.copy_(copy.detach())
+    return result
 
 
 class Streamer:
@@ -70,7 +92,10 @@ class Streamer:
         self.met_autocast = False
         self._largest = 0
         self._allocator = AllocatorProbe.of(self.device)
-        self._model, self._depth, self._patches = weakref.ref(model), 0, Patches()
+        # A model within may outlive its wrapper, as after peft's merge_and_unload().
+        wholes = [module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")]
+        self._wholes, self._patches = [weakref.ref(whole) for whole in wholes], Patches()
+        self._depth = self._calls = 0
         self._streamed: list[nn.Parameter] = []
         self.evict(model.parameters())
         for module in model.modules():
@@ -78,8 +103,9 @@ class Streamer:
             # Not `forward`: libraries read its signature, and replace it.
             for name in ("_call_impl", "generate") if hasattr(type(module), "generate") else ("_call_impl",):
                 self._patches.hook(module, name, self._compute)
-        self._patches.hook(model, "_apply", self._apply)
-        _streamers[model] = self
+        for whole in wholes:
+            self._patches.hook(whole, "_apply", self._apply)
+            _streamers[whole] = self
 
     @staticmethod
     def of(model: nn.Module) -> "Streamer | None":
@@ -91,8 +117,10 @@ class Streamer:
 
     @property
     def weights(self) -> list[nn.Parameter]:
-        model = self._model()
-        return list(model.parameters()) if model else []
+        return list(dict.fromkeys(weight for model in self._models() for weight in model.parameters()))
+
+    def _models(self) -> list[nn.Module]:
+        return [model for whole in self._wholes if (model := whole()) is not None]
 
     def evict(self, weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:
@@ -112,7 +140,7 @@ class Streamer:
     def release(self) -> None:
         """The weights stay where they are."""
         self._patches.undo()
-        if model := self._model():
+        for model in self._models():
             _streamers.pop(model, None)
 
     def copy_of(self, weight: nn.Parameter) -> torch.Tensor:
@@ -158,14 +186,22 @@ class Streamer:
                 torch.accelerator.empty_cache()  # before a small tensor splits the block that a bulky one has left
 
     def _compute(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        to_host = False
         if not self._depth:  # outside, model.device may well say "cpu"
+            to_host = {leaf.is_cpu for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)} == {True}
             args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), (args, kwargs))
         # In each module, so that these hooks lie inside activation checkpointing's in both of its passes.
         saved = SavedWeights(self._upload)
-        with self.computing(), saved if saved.is_needed and torch.is_grad_enabled() else contextlib.nullcontext():
-            output = call(*args, **kwargs)
+        if not self._calls:  # a step of two passes may have changed weights between them
+            self.uploads.forget_ahead()
+        self._calls += 1
+        try:
+            with self.computing(), saved if saved.is_needed and torch.is_grad_enabled() else contextlib.nullcontext():
+                output = call(*args, **kwargs)
+        finally:
+            self._calls -= 1
         self._measure()
-        return output
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, output) if to_host else output
 
     def _apply(self, call: Call, convert: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Under to(), cpu() and their like. A move to our device only changes the dtype, and any other ends us."""

@@ -26,8 +26,12 @@ class Uploads:
 
     def end_pass(self) -> None:
         """Nothing is fetched across passes, since the optimizer changes the weights between them."""
-        self._take_ahead()
+        self.forget_ahead()
         self._expected, self._seen = self._seen or [], None
+
+    def forget_ahead(self) -> None:
+        """For when a weight may be written to."""
+        self._take_ahead()
 
     def upload(self, weight: nn.Parameter) -> torch.Tensor:
         start = perf_counter()

@@ -173,8 +173,12 @@ def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
 
 def has_callback_before_update(trainer: Any) -> bool:
     """Between clipping and the optimizer's step."""
+    return has_callback_for(trainer, "on_pre_optimizer_step")
+
+
+def has_callback_for(trainer: Any, event: str) -> bool:
     return any(
-        type(callback).on_pre_optimizer_step is not TrainerCallback.on_pre_optimizer_step
+        getattr(type(callback), event) is not getattr(TrainerCallback, event)
         for callback in trainer.callback_handler.callbacks
         if isinstance(callback, TrainerCallback)
     )

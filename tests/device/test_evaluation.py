@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.device.test_recovery import roomy, run
+from tests.device.test_recovery import heavy, roomy, run
 from tests.support import simdev
 from tests.support.toys import MIB, distance, finding, findings, llama, text, trainer
 
@@ -45,3 +45,15 @@ def test_an_evaluation_in_parts_leaves_the_training_as_it_was():
     simdev.reset(0.6 * peak)
     assert distance(run(**options()), right) == 0
     assert [found["evidence"]["phase"] for found in findings("oom-recovered")] == ["evaluate"]
+
+
+def test_the_optimizers_state_makes_way_for_a_row_that_does_not_fit():
+    def options():
+        plan = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 1, "batch": 1}
+        return plan | {"model": heavy, "data": text(8, 8), "init": {"eval_dataset": text(2, 640)}}
+
+    right, peak = roomy(**options())
+    simdev.reset(0.85 * peak)
+    assert distance(run(**options()), right) == 0
+    evidence = finding("oom-recovered")["evidence"]
+    assert (evidence["phase"], evidence["remedies"][:2]) == ("evaluate", ["reclaim", "offload-optimizer"])

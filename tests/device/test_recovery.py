@@ -160,6 +160,22 @@ def test_a_split_batch_is_weighed_by_its_labelled_tokens(model):
     assert (found["evidence"]["exact"], "inexact" in found["action"]) == (False, True)
 
 
+def test_a_sum_is_not_taken_for_a_mean_where_one_row_has_all_the_labels():
+    data = [row | {"labels": row["input_ids"].clone()} for row in text(4)]
+    data[1]["labels"][:] = -100
+    options = {"model": lambda: llama(4), "data": data, "batch": 2, "accumulate": 1, "kind": InOrder, "bf16": True}
+    options |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 2}
+    right, peak = roomy(**options)
+    simdev.reset(0.85 * peak)
+    assert distance(run(ours=only("split"), **options), right) < 0.05 * distance(llama(4), right)
+    assert remedies() == ["split"]
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
 class PlainMean(Trainer):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)

@@ -116,12 +116,16 @@ def test_a_model_larger_than_the_device_ends_bit_identical(options):
 
 
 def test_the_more_room_the_more_stays_resident():
-    uploads = []
+    def on_the_device(model):
+        return sum(weight.nbytes for weight in model.parameters() if not weight.is_cpu)
+
+    uploads, resident = [], []
     for size in (3 * MIB, 9 * MIB):
         on_a_small_device(size)
-        resident = sum(weight.nbytes for weight in run().model.parameters() if not weight.is_cpu)
+        model = heavy()
+        run(AfterStep(lambda *_, model=model: resident.append(on_the_device(model))), model=lambda model=model: model)
         uploads.append(moved("weights", "onload"))
-    assert 0.5 * size < 2 * resident < size
+    assert 0.5 * size < 2 * resident[-1] < size
     assert uploads[1] < 0.75 * uploads[0]
 
 

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from tests.support.toys import Toy, distance, finding, rows, trained
 
@@ -50,6 +50,18 @@ class Halving(Toy):
 def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
     trained(Halving(failing_in_call(step)), rows(204))
     assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+@pytest.mark.parametrize(("clips", "failing", "exact"), [(True, 4, False), (True, 3, True), (False, 4, True)])
+def test_a_replay_that_loses_a_callbacks_edit_of_the_gradients_is_called_inexact(clips, failing, exact):
+    class BetweenBatches(TrainerCallback):
+        def on_substep_end(self, args, state, control, model, **kwargs):
+            if clips:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    right = trained(Toy(), rows(8), BetweenBatches(), accumulate=2, ours=False)
+    got = trained(Toy(failing_in_call(failing)), rows(8), BetweenBatches(), accumulate=2)
+    assert (finding("oom-recovered")["evidence"]["exact"], distance(got, right) == 0) == (exact, exact)
 
 
 def test_what_a_subclass_keeps_of_each_batch_is_not_held_for_the_whole_window():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from observatory.core.patching import Call, Patches
 from observatory.probes.batches import rows_of
 from observatory.remedies import splitting
 from observatory.remedies.random_state import capture_random
-from observatory.remedies.rung import Failure
+from observatory.remedies.rung import Failure, Rung
 from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.memory.recovery import OomRecovery
@@ -34,6 +35,7 @@ class EvaluationRecovery(MemoryPart):
         self._weighing: str | None = None
         self._piles: weakref.WeakSet[Any] = weakref.WeakSet()
         self._piles_on_host = False
+        self._rungs: list[Rung] = []
         if not self.settings.allows("replay"):
             self.obstacle = "the settings forbid a retry"
         elif adapter.is_sharded(self.trainer) or self.trainer.args.n_gpu > 1:
@@ -122,7 +124,11 @@ class EvaluationRecovery(MemoryPart):
         if not self.obstacle and not self._weighing:
             self._weighing = self._find_weighing(batch, predict)
             self.obstacle = None if self._weighing else NO_WEIGHING
-        self._parts *= 1 if self.obstacle else 2
+        if not self.obstacle:
+            self._parts *= 2
+        elif recovery and (rung := recovery.prevent(replace(failure, phase="optimizer"))):  # last, as it slows training
+            self.obstacle = None
+            self._rungs.append(rung)
         return not self.obstacle
 
     def _find_weighing(self, batch: Any, predict: Call) -> str | None:
@@ -153,21 +159,24 @@ class EvaluationRecovery(MemoryPart):
         return 2 * sum(leaf.nbytes for leaf in pytree.tree_leaves(outputs) if torch.is_tensor(leaf)) < self.room()
 
     def _report(self, failure: Failure) -> None:
-        if not self.first_time(f"in {self._parts} parts"):
+        if not self.first_time(f"in {self._parts} parts, on {len(self._rungs)} rungs"):
             return
         action = "The outputs are kept on the host. The metrics are unaffected."
         if self._parts > 1:
             action = (
                 f"Each batch is evaluated in {self._parts} parts, and the outputs are joined on the host. This is "
-                "inexact only in that the loss and the outputs may round otherwise."
+                "inexact only in that the loss and the outputs may round otherwise, and that sampling draws other "
+                "tokens."
             )
+        if self._rungs:
+            action += f" Training goes on with {' and '.join(rung.describe() for rung in self._rungs)}."
         self.say(
             "oom-recovered",
             self.what_happened(failure),
             action,
             advice=self.advice_for(failure, self._parts),
             phase="evaluate",
-            remedies=["reclaim", "split"] if self._parts > 1 else ["reclaim"],
+            remedies=["reclaim", *(rung.switch for rung in self._rungs)] + ["split"] * (self._parts > 1),
             exact=self._parts == 1,
             requested_bytes=failure.requested,
         )

@@ -101,6 +101,8 @@ class Retries:
             return "a buffer that the model changes could not be restored"
         if part.window and part.window.changes_inputs:
             return "the step writes to its batch, and got it again as it had left it"
+        if part.window and part.window.loses_edits:
+            return "a callback changes the gradients in on_substep_end, which a replay does not call"
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None
 
     def _report(self, failures: list[Failure], tried: list[Rung | None]) -> None:

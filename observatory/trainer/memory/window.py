@@ -43,6 +43,9 @@ class Window:
         self.is_running = False
         self.buffers_restored = True
         self.changes_inputs = False  # in place, so that a replay gets them as the last attempt left them
+        self._edits_gradients = False  # a callback does, between micro-batches
+        if adapter.has_callback_for(session.trainer, "on_substep_end"):
+            patches.wrap(session.trainer.callback_handler, "on_substep_end", self._on_substep_end)
         self._is_past_backward = False  # in a training_step that has not returned
         if adapter.overrides(session.trainer, "training_step"):
             patches.wrap(session.trainer.accelerator, "backward", self._backward)
@@ -61,6 +64,10 @@ class Window:
     @property
     def elements(self) -> int:
         return max((elements_of(batch.inputs) for batch in self._batches), default=0)
+
+    @property
+    def loses_edits(self) -> bool:
+        return self._edits_gradients and len(self._batches) > 1
 
     def newest(self) -> tuple[Any, Any]:
         batch = self._batches[-1]
@@ -181,6 +188,18 @@ class Window:
         result = call(*args, **kwargs)
         self._is_past_backward = self.is_running
         return result
+
+    def _on_substep_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._edits_gradients or not self._session.is_sampled:
+            return call(*args, **kwargs)
+        before = self._gradient_versions()
+        control = call(*args, **kwargs)
+        self._edits_gradients = before != self._gradient_versions()
+        return control
+
+    def _gradient_versions(self) -> list[tuple[int, int]]:
+        gradients = (weight.grad for weight in adapter.optimized_parameters(self._session.trainer))
+        return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
 
     def _optimizer_stepped(self, *hook_arguments: object) -> None:
         if self.is_running and self._session.is_on_this_thread():

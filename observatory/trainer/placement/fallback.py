@@ -13,7 +13,7 @@ from observatory.placement.undispatch import undispatch
 from observatory.remedies.paged_optimizer import is_pageable
 from observatory.remedies.streamed_weights import STREAMED
 from observatory.remedies.streaming import Streamer
-from observatory.runtime import ranks
+from observatory.runtime import installed, ranks
 from observatory.trainer import adapter
 from observatory.trainer.memory.scene import MemoryPart
 from observatory.trainer.placement import plan
@@ -67,9 +67,10 @@ class OffloadFallback(MemoryPart):
             try:
                 renewed = undispatch(model)
             except PlacementError as error:
-                self._refuse(
-                    model, f"{str(error)[0].lower()}{str(error)[1:-1]}; call observatory.install() before loading"
-                )
+                remedy = "load it without device_map"
+                if installed.keywords is None:
+                    remedy += ", and call observatory.install() before"
+                self._refuse(model, f"{str(error)[0].lower()}{str(error)[1:-1]}; {remedy}")
             trainer.is_model_parallel = False
         with moves.unreported():
             if streams:

@@ -1,5 +1,6 @@
-"""The parts of a step that must know of weights on the host: clipping, resuming, and the work of DDP."""
+"""The parts of a step that must know of weights on the host: clipping, resuming, evaluating, and the work of DDP."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -14,11 +15,24 @@ from observatory.trainer.part import Part
 class StreamedSteps(Part):
     title = "Stepping with streamed weights"
     depth = 3
+    in_evaluation = True
 
     def attach(self) -> None:
         if self.trainer.args.device.type != "cpu":
             self.patches.wrap(self.trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
             self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+            self.patches.wrap(self.trainer, "prediction_step", self._prediction_step)
+
+    def finish(self) -> None:
+        """What follows, such as merging an adapter, expects all weights in one place."""
+        if streamer := Streamer.of(self.trainer.model):
+            streamer.evict(streamer.weights)
+
+    def _prediction_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """A loss may use a weight outside the model's call."""
+        streamer = Streamer.of(self.trainer.model)
+        with streamer.computing() if streamer else contextlib.nullcontext():
+            return call(*args, **kwargs)
 
     def _clip_grad_norm(self, call: Call, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if streamer := Streamer.of(self.trainer.model):

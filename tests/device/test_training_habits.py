@@ -1,0 +1,180 @@
+"""What people combine with training must come out the same under each rung."""
+
+import gc
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer
+
+from observatory import PlacementError
+from tests.device.test_recovery import remedies
+from tests.device.test_streaming import PLAN, SMALL, heavy, on_a_small_device, run
+from tests.support import simdev
+from tests.support.toys import MIB, RELEASE, bert, classified, distance, finding, llama, logged, text, trainer, weights
+
+pytestmark = pytest.mark.usefixtures("uninstalled")
+with_peft = pytest.mark.skipif(RELEASE < (5, 0), reason="the newest peft needs the newest transformers")
+PROMPT = torch.tensor([[5, 6, 7]])
+
+
+def lora(model, **options):
+    import peft
+
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"]} | options))
+
+
+def on_both(work, size=SMALL):
+    """Its result on a large device under a stock Trainer, and on a small one with us. Below 1, `size` is a share."""
+    right = work()
+    on_a_small_device(size if size > 1 else size * torch.accelerator.max_memory_allocated())
+    return right, work()
+
+
+def training(**options):
+    return lambda: weights(run(ours=False, **options))
+
+
+class Steering(Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        with model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda module, inputs, output: output + 0.05):
+            return super().compute_loss(model, inputs, **kwargs)
+
+
+def test_checkpointing_computes_again_with_the_hooks_of_the_first_pass():
+    assert distance(*on_both(training(model=lambda: llama(4), data=text(32), batch=8, kind=Steering), 0.7)) == 0
+    assert remedies() == ["checkpointing"]
+
+
+@with_peft
+def test_a_prefix_is_not_checkpointed_away():
+    import peft
+
+    def prefixed():
+        return peft.get_peft_model(bert(4, 32), peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=4))
+
+    data = [row | {"attention_mask": torch.ones(64, dtype=torch.long)} for row in classified(32, 64)]
+    assert distance(*on_both(training(model=prefixed, data=data, batch=8, accumulate=1), 0.7)) == 0
+    assert remedies() == ["offload-activations"]
+
+
+@with_peft
+def test_a_model_that_only_just_fits_is_streamed_in_its_first_step():
+    assert distance(*on_both(training(model=lambda: lora(llama(6, 128)), data=text(8), accumulate=1), 4.7 * MIB)) == 0
+    assert finding("offload-fallback")["evidence"].keys() == {"streamed", "exact"}, "it was streamed before the run"
+
+
+def test_a_paged_optimizers_hooks_run_once_a_step():
+    def work():
+        built, calls = trainer(heavy(), text(16, 16), ours=False, **PLAN), []
+        built.create_optimizer()
+        built.optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+        built.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+        built.train()
+        return calls
+
+    assert on_both(work) == (["before", "after"] * 4,) * 2
+
+
+class Adversarial(Trainer):
+    def training_step(self, model, inputs, *args):
+        weight = model.get_input_embeddings().weight.data
+        loss, kept = super().training_step(model, dict(inputs), *args), weight.clone()
+        weight.add_(0.5)
+        super().training_step(model, dict(inputs), *args)
+        weight.copy_(kept)
+        return loss
+
+
+def renormalising():
+    model = heavy()
+    model.model.embed_tokens.max_norm = 0.1
+    return model
+
+
+def clamping():
+    model = heavy()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.register_forward_pre_hook(lambda module, inputs: (module.weight.data.mul_(0.5), None)[1])
+    return model
+
+
+@pytest.mark.parametrize("options", [{"kind": Adversarial}, {"model": renormalising}, {"model": clamping}])
+def test_a_streamed_weight_may_be_written_to_within_a_step(options):
+    assert distance(*on_both(training(**options))) == 0
+
+
+class OwnHead(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits = model.model(inputs["input_ids"]).last_hidden_state @ model.lm_head.weight.T
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten())
+        return (loss, {"logits": logits}) if return_outputs else loss
+
+
+def test_a_loss_may_use_a_streamed_weight_in_evaluation():
+    def work():
+        plan = {"eval_strategy": "steps", "eval_steps": 2, "accumulate": 1, "per_device_eval_batch_size": 1}
+        built = run(ours=False, kind=OwnHead, init={"eval_dataset": text(2, 16)}, **plan)
+        return logged(built, "eval_loss"), built.evaluate()["eval_loss"]
+
+    right, got = on_both(work)
+    assert got == right
+
+
+@with_peft
+def test_a_merged_model_serves_without_its_wrapper():
+    def work():
+        model = run(model=lambda: lora(heavy()), ours=False).model.merge_and_unload().eval()
+        gc.collect()
+        prompt = PROMPT.to(model.device)
+        with torch.no_grad():
+            scores = model(prompt).logits.gather(-1, prompt[..., None]).cpu()
+        return scores.tolist(), model.cpu()(PROMPT).logits.is_cpu, any("_call_impl" in vars(m) for m in model.modules())
+
+    right, got = on_both(work)
+    assert got == right
+
+
+def tied_llama():
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(**heavy().config.to_dict() | {"tie_word_embeddings": True}))
+
+
+def with_a_new_head(model):
+    torch.manual_seed(0)
+    model.lm_head = torch.nn.Linear(128, 256, bias=False)
+    return model
+
+
+def in_16_bits():
+    return heavy().bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("base", "change", "size"),
+    [
+        (tied_llama, with_a_new_head, SMALL),
+        pytest.param(
+            tied_llama, lambda m: lora(m, modules_to_save=["lm_head", "embed_tokens"]), SMALL, marks=with_peft
+        ),
+        pytest.param(in_16_bits, lora, 2 * MIB, marks=with_peft),
+    ],
+)
+def test_a_model_may_be_changed_after_device_map_has_offloaded_it(tmp_path, base, change, size):
+    base().save_pretrained(tmp_path)
+
+    def loaded():
+        return change(AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto", attn_implementation="eager"))
+
+    assert distance(*on_both(training(model=loaded), size)) == 0
+    assert "device_map left" in finding("offload-fallback")["message"]
+
+
+def test_a_head_that_was_resized_on_meta_is_refused(tmp_path):
+    heavy().save_pretrained(tmp_path)
+    on_a_small_device()
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto")
+    model.resize_token_embeddings(264, mean_resizing=False)
+    simdev.resize(64 * MIB)
+    with pytest.raises(PlacementError, match=r"shape of lm_head.weight was changed.*without device_map\. "):
+        run(model=lambda: model, ours=False)
