@@ -40,7 +40,7 @@ def places(model: nn.Module) -> dict[str, int]:
     for module in model.modules():
         for hook in offload_hooks(module):
             for name, weight in module.named_parameters(recurse=hook.place_submodules):
-                kept.setdefault(weight, _kept_at(hook.weights_map, name))
+                kept.setdefault(weight, kept_at(hook.weights_map, name))
     found: Counter[str] = Counter()
     for weight in model.parameters():
         place = kept[weight] if weight.is_meta and weight in kept else place_of(own_part(weight).device)
@@ -54,7 +54,7 @@ def table(model: nn.Module, states_per_weight: float | None = None, capacity: in
     return Placement(type(model).__name__, places(model), trained, state, capacity)
 
 
-def _kept_at(weights: Any, name: str) -> str:
+def kept_at(weights: Any, name: str) -> str:
     while hasattr(weights, "prefix"):
         weights, name = weights.dataset, weights.prefix + name
     return "host" if name in getattr(weights, "state_dict", weights) else "disk"

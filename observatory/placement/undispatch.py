@@ -24,8 +24,9 @@ def undispatch(model: nn.Module) -> list[str]:
             values.setdefault(module.get_parameter(name), value)
     lost = {name: w for name, w in model.named_parameters() if w.is_meta and w not in values}
     tied, loose = _tied_names(model), _come_untied(model)
-    if resized := [name for name, w in model.named_parameters() if w in values and values[w].shape != w.shape]:
-        raise PlacementError(f"The shape of {listed(resized)} was changed on meta, where there are no values.")
+    changed = _written_to(model) | {weight for weight, value in values.items() if value.shape != weight.shape}
+    if names := [name for name, weight in model.named_parameters() if weight in changed]:
+        raise PlacementError(f"What was done to {listed(names)} on meta was lost.")
     if unknown := [name for name in lost if name not in tied and not _is_plain_lora(model, name)]:
         raise PlacementError(f"The values of {listed(unknown)} were lost when they were moved to meta.")
     for weight, value in values.items():
@@ -59,6 +60,17 @@ def _stored(model: nn.Module) -> tuple[dict[nn.Parameter, torch.Tensor], dict[tu
                     path, _, leaf = name.rpartition(".")
                     buffers[module.get_submodule(path), leaf] = value
     return values, buffers
+
+
+def _written_to(model: nn.Module) -> set[nn.Parameter]:
+    """Only the placeholder of a weight on the host is known to begin at version 0."""
+    return {
+        weight
+        for module in model.modules()
+        for hook in census.offload_hooks(module)
+        for name, weight in module.named_parameters(recurse=hook.place_submodules)
+        if weight.is_meta and weight._version and census.kept_at(hook.weights_map, name) == "host"
+    }
 
 
 def _load(hook: Any, name: str) -> torch.Tensor | None:

@@ -170,11 +170,17 @@ def test_a_model_may_be_changed_after_device_map_has_offloaded_it(tmp_path, base
     assert "device_map left" in finding("offload-fallback")["message"]
 
 
-def test_a_head_that_was_resized_on_meta_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.resize_token_embeddings(264, mean_resizing=False),
+        lambda model: torch.nn.init.zeros_(model.lm_head.weight),
+    ],
+)
+def test_a_change_that_was_lost_on_meta_is_refused(tmp_path, change):
     heavy().save_pretrained(tmp_path)
     on_a_small_device()
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto")
-    model.resize_token_embeddings(264, mean_resizing=False)
+    change(model := AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto"))
     simdev.resize(64 * MIB)
-    with pytest.raises(PlacementError, match=r"shape of lm_head.weight was changed.*without device_map\. "):
+    with pytest.raises(PlacementError, match=r"done to lm_head.weight on meta was lost; load it without device_map\. "):
         run(model=lambda: model, ours=False)
