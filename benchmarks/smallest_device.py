@@ -48,8 +48,13 @@ def main():
     sizes = {}
     print("| | Smallest device | Of stock's | Time, of stock's | Largest weight difference |\n|---|---|---|---|---|")
     for name, options in CONTENDERS.items():
-        size = sizes[name] = smallest(options, roomy)
-        pairs = [(run(size, options), run(roomy, CONTENDERS["stock"])) for _ in range(3)]
+        size, pairs = smallest(options, roomy), []
+        while len(pairs) < 3:
+            if theirs := run(size, options):
+                pairs.append((theirs, run(roomy, CONTENDERS["stock"])))
+            else:  # so near the edge, a run that has finished once may not again
+                size, pairs = 1.02 * size, []
+        sizes[name] = size
         slowdown = statistics.median(theirs[1] / stock[1] for theirs, stock in pairs)
         figures = f"{size / toys.MIB:.1f} MiB | {size / sizes['stock']:.1%} | {slowdown:.2f}"
         print(f"| {name} | {figures} | {toys.distance(pairs[0][0][0], right):.1g} |", flush=True)
