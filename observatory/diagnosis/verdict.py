@@ -23,7 +23,8 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
         cause = "host-memory"
         detail = f"likely for lack of host memory: {size(host.used)} of {size(host.limit)} were in use"
     else:
-        cause, detail = "unknown", "by SIGKILL, a crash in native code, or the loss of its machine"
+        signal = "a signal" if rank.info.kind == "load" else "SIGKILL"  # a load does not listen for SIGTERM
+        cause, detail = "unknown", f"by {signal}, a crash in native code, or the loss of its machine"
     return {
         "cause": cause,
         "detail": detail,

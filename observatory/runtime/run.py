@@ -47,7 +47,8 @@ class Run:
         self.host = inbox.probe("The host memory probe", HostProbe, settings.host_memory_limit)
         self.worker = Worker(info, settings, folder, device, self.timeline, self.host, inbox, uses_wandb)
         _open.append(self)
-        inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)
+        if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
+            inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)
 
     @property
     def is_open(self) -> bool:
@@ -97,7 +98,7 @@ class Run:
         self.worker.finish(RunEnd(time.perf_counter() - timeline.origin, status, cause, epochs, phase))
         with contextlib.suppress(ValueError):
             _open.remove(self)
-        if not _open:
+        if all(run.info.kind == "load" for run in _open):
             self.probe("Hearing SIGTERM", sigterm.stop_listening)
         return True
 

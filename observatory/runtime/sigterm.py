@@ -1,7 +1,4 @@
-"""Lets the record be finished at a SIGTERM, which then has the effect it would have had.
-
-Python runs a handler only on the main thread, which may hang in a collective. So a thread listens too.
-"""
+"""Lets the record be finished at a SIGTERM, which then has the effect it would have had."""
 
 import contextlib
 import ctypes
@@ -11,70 +8,95 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
 _MAIN_THREAD_WAIT = 0.3
 _LONGEST_DELAY = 3.0
+_unconverted = import_module("_signal")  # `signal` turns any handler that is an int into SIG_DFL or SIG_IGN
 _heard = 0.0
-_listener: "_Listener | None" = None
+_listener: "_BeforeHandler | _BeforeDefault | None" = None
+
+Before = Callable[[bool], None]
 
 
-class _Listener:
-    def __init__(self, previous: Any, before: Callable[[bool], None]) -> None:
-        self.previous, self._before = previous, before
-        self._dying = threading.Lock()
-        self._pipe: tuple[int, int] | None = None
+class _BeforeHandler:
+    """Stands in front of the user's handler."""
+
+    def __init__(self, handler: Any, before: Before) -> None:
+        # One of an earlier run, which somebody saved and has put back.
+        self._handler: Any = handler._handler if isinstance(handler, _BeforeHandler) else handler
+        self._before = before
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        global _heard
-        _heard = time.time()
-        if callable(self.previous):
-            self._before(False)
-            self.previous(number, frame)
-        elif self._is_handler():  # else a later handler calls us, and would not have called the default
-            self._die()
+        _note(self._before)
+        self._handler(number, frame)
 
     def start(self) -> bool:
-        if not callable(self.previous):
-            reader, writer = self._pipe = os.pipe()
-            os.set_blocking(writer, False)
-            if (taken := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) != -1:  # as by asyncio
-                signal.set_wakeup_fd(taken)
-                self.close_pipe()
-                return False
-            threading.Thread(target=self._listen, args=(reader,), name="observatory-signal", daemon=True).start()
         signal.signal(signal.SIGTERM, self)
         return True
 
-    def stop(self) -> None:
-        if self._is_handler():
-            signal.signal(signal.SIGTERM, self.previous)
-        if self._pipe and (other := signal.set_wakeup_fd(-1)) != self._pipe[1]:
+    def stop(self, in_child: bool = False) -> None:
+        if _is_handler(self):
+            signal.signal(signal.SIGTERM, self._handler)
+
+
+class _BeforeDefault(int):
+    """Stands in for the default action.
+
+    It is the int 0, so `signal` shows it as SIG_DFL. Code that asks whether there is a handler, chains to the previous
+    one or puts it back therefore does as it would without us.
+
+    Python runs a handler only on the main thread, which may hang in a collective. So a thread listens too.
+    """
+
+    def __new__(cls, before: Before) -> "_BeforeDefault":
+        return super().__new__(cls, signal.SIG_DFL)
+
+    def __init__(self, before: Before) -> None:
+        self._before = before
+        self._dying = threading.Lock()
+        self._reader, self._writer = os.pipe()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._die()
+
+    def start(self) -> bool:
+        os.set_blocking(self._writer, False)
+        if (taken := signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)) != -1:  # as by asyncio
+            signal.set_wakeup_fd(taken)
+            self._close_pipe()
+            return False
+        threading.Thread(target=self._listen, name="observatory-signal", daemon=True).start()
+        _unconverted.signal(signal.SIGTERM, self)
+        return True
+
+    def stop(self, in_child: bool = False) -> None:
+        if _is_handler(self):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if (other := signal.set_wakeup_fd(-1)) != self._writer:
             signal.set_wakeup_fd(other)
-
-    def wake(self) -> None:
-        """Ends the thread. A forked worker may hold the pipe open, so closing it would not do."""
-        if self._pipe:
+        if in_child:
+            self._close_pipe()
+        else:  # ends the thread. A forked worker may hold the pipe open, so closing it would not do.
             with contextlib.suppress(OSError):
-                os.write(self._pipe[1], b"\0")
+                os.write(self._writer, b"\0")
 
-    def close_pipe(self) -> None:
-        pipe, self._pipe = self._pipe, None
-        for descriptor in pipe or ():
-            os.close(descriptor)
+    def _close_pipe(self) -> None:
+        os.close(self._reader)
+        os.close(self._writer)
 
-    def _is_handler(self) -> bool:
-        return signal.getsignal(signal.SIGTERM) is self
-
-    def _listen(self, reader: int) -> None:
-        while (number := os.read(reader, 1)[0]) != 0:
-            if number == signal.SIGTERM and self._is_handler():
+    def _listen(self) -> None:
+        while (number := os.read(self._reader, 1)[0]) != 0:
+            if number == signal.SIGTERM and _is_handler(self):
                 time.sleep(_MAIN_THREAD_WAIT)
                 self._die()
                 time.sleep(_LONGEST_DELAY)
                 _kill()
-        self.close_pipe()
+            elif number == signal.SIGTERM:  # a handler has been set since
+                _note(self._before)
+        self._close_pipe()
 
     def _die(self) -> None:
         if self._dying.acquire(blocking=False):
@@ -84,27 +106,36 @@ class _Listener:
                 _kill()
 
 
-def listen(before: Callable[[bool], None]) -> None:
+def listen(before: Before) -> None:
     """`before` is told whether the process is about to end."""
     global _listener
-    previous = signal.getsignal(signal.SIGTERM)
-    # The kernel spares process 1 the default.
-    has_effect = callable(previous) or (previous == signal.SIG_DFL and os.getpid() != 1)
-    if _listener is None and has_effect and _can_set_handlers():
-        listener = _Listener(previous, before)
-        _listener = listener if listener.start() else None
+    if _listener is None and _can_set_handlers():
+        previous = signal.getsignal(signal.SIGTERM)
+        # The kernel spares process 1 the default.
+        if callable(previous) or (previous == signal.SIG_DFL and os.getpid() != 1):
+            listener = _BeforeHandler(previous, before) if callable(previous) else _BeforeDefault(before)
+            _listener = listener if listener.start() else None
 
 
 def stop_listening() -> None:
     global _listener
-    if _listener and _can_set_handlers():
+    if _listener is not None and _can_set_handlers():
         listener, _listener = _listener, None
         listener.stop()
-        listener.wake()
 
 
 def heard_since(moment: float) -> bool:
     return _heard >= moment
+
+
+def _note(before: Before) -> None:
+    global _heard
+    _heard = time.time()
+    before(False)
+
+
+def _is_handler(listener: object) -> bool:
+    return _unconverted.getsignal(signal.SIGTERM) is listener
 
 
 def _can_set_handlers() -> bool:
@@ -119,9 +150,8 @@ def _kill() -> None:
 def _leave_forked_child() -> None:
     global _listener
     listener, _listener = _listener, None
-    if listener:
-        listener.stop()
-        listener.close_pipe()
+    if listener is not None:
+        listener.stop(in_child=True)
 
 
 if hasattr(os, "register_at_fork"):

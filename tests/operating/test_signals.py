@@ -1,0 +1,71 @@
+"""A signal does what it would do without Observatory, whatever handlers the script has."""
+
+import signal
+import sys
+
+import pytest
+import torch
+
+import observatory
+from tests.support import processes
+from tests.support.toys import AfterStep, Toy, report, rows, trained, trainer
+
+TERM = signal.SIGTERM
+
+
+def exit_code(work, *args):
+    _, [process] = processes.start(work, *args)
+    process.join()
+    return process.exitcode
+
+
+def chain_or_exit():
+    previous = signal.signal(TERM, lambda *args: previous(*args) if callable(previous) else sys.exit(143))
+
+
+def chain_and_go_on():
+    previous = signal.signal(TERM, lambda *args: callable(previous) and previous(*args))
+
+
+def only_if_there_is_none():
+    if signal.getsignal(TERM) is signal.SIG_DFL:
+        signal.signal(TERM, lambda *_: sys.exit(7))
+
+
+def set_a_handler_in_training(install):
+    def act(step, _):
+        if step == 2:
+            install()
+            signal.raise_signal(TERM)
+
+    trained(Toy(), rows(8), AfterStep(act))
+
+
+@pytest.mark.parametrize(("install", "code"), [(chain_or_exit, 143), (chain_and_go_on, 0), (only_if_there_is_none, 7)])
+def test_a_handler_that_is_set_in_a_run_finds_the_default(install, code):
+    assert exit_code(set_a_handler_in_training, install) == code
+
+
+def restore_what_an_earlier_run_had():
+    """As Trainer's just-in-time checkpoint does."""
+    saved = []
+    built = trainer(Toy(), rows(2), AfterStep(lambda *_: saved.append(signal.signal(TERM, print))))
+    built.train()
+    signal.signal(TERM, saved[0])
+    built.model.spoil = lambda model, x, loss: signal.raise_signal(TERM) or loss
+    built.evaluate(rows(2))
+
+
+def test_a_handler_that_is_put_back_after_its_run_still_ends_the_process():
+    assert (exit_code(restore_what_an_earlier_run_had), report()["death"]["cause"]) == (-TERM, "sigterm")
+
+
+def the_handler_after_a_move():
+    signal.signal(TERM, print)
+    observatory.install()
+    torch.nn.Linear(1, 1).to("meta")
+    return signal.getsignal(TERM) is print
+
+
+def test_loading_leaves_the_handler_alone():
+    assert (processes.apart(the_handler_after_a_move), report()["kind"]) == (True, "load")
