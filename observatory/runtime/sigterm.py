@@ -16,6 +16,7 @@ _MAIN_THREAD_WAIT = 0.3
 _LONGEST_DELAY = 3.0
 _unconverted = import_module("_signal")  # `signal` turns any handler that is an int into SIG_DFL or SIG_IGN
 _heard = 0.0
+_forking = threading.local()
 _listener: "_BeforeHandler | _BeforeDefault | None" = None
 
 Before = Callable[[bool], None]
@@ -147,12 +148,26 @@ def _kill() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _hold_back_for_fork() -> None:
+    """Until a child has let go of our pipe, a SIGTERM for it would be heard by the parent's thread."""
+    listens = isinstance(_listener, _BeforeDefault)
+    _forking.held = listens and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _let_through() -> None:
+    if vars(_forking).pop("held", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
 def _leave_forked_child() -> None:
     global _listener
     listener, _listener = _listener, None
-    if listener is not None:
-        listener.stop(in_child=True)
+    try:
+        if listener is not None:
+            listener.stop(in_child=True)
+    finally:
+        _let_through()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_forked_child)
+    os.register_at_fork(before=_hold_back_for_fork, after_in_parent=_let_through, after_in_child=_leave_forked_child)

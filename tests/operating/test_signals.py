@@ -1,7 +1,9 @@
 """A signal does what it would do without Observatory, whatever handlers the script has."""
 
+import multiprocessing
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -69,3 +71,21 @@ def the_handler_after_a_move():
 
 def test_loading_leaves_the_handler_alone():
     assert (processes.apart(the_handler_after_a_move), report()["kind"]) == (True, "load")
+
+
+def terminate_new_children():
+    def act(step, _):
+        child = multiprocessing.Process(target=time.sleep, args=(5,))
+        child.start()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+        time.sleep(0.1)
+
+    codes = []
+    trained(Toy(), rows(16), AfterStep(act))
+    return codes, signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_terminating_a_child_that_was_just_forked_ends_that_child_alone():
+    assert processes.apart(terminate_new_children) == ([-TERM] * 8, set())
