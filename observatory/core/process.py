@@ -28,6 +28,10 @@ def is_alive(writer: Writer) -> bool | None:
         return None
 
 
+def is_same_process(one: Writer, other: Writer) -> bool:
+    return (one.machine, one.pid) == (other.machine, other.pid) and abs(one.created - other.created) < 2
+
+
 def _age_mark(process: psutil.Process) -> float:
     # On Linux the start time moves with the wall clock; its distance from the boot does not.
     return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)

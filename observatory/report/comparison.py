@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from observatory.core.errors import RecordError
 from observatory.core.text import duration, printable, size
 from observatory.diagnosis.summary import Summary
 
@@ -38,14 +39,17 @@ def changes(before: Summary, after: Summary) -> list[Change]:
 
 
 def regressions(before: Summary, after: Summary, threshold: float) -> list[str]:
-    worse = [c for c in changes(before, after) if c.is_gated and (c.growth or 0) > threshold]
-    reasons = [f"{change.name} grew by {change.growth:.0%}" for change in worse]
-    errors = _codes(after, "error") - _codes(before, "error")
-    return (
-        reasons
-        + [f"new error {code}" for code in sorted(errors)]
-        + [f"the second run {after['status']}"] * bool(after["death"])
-    )
+    """Raises rather than pass two runs that it could not compare."""
+    gated = [change for change in changes(before, after) if change.is_gated and change.growth is not None]
+    reasons = [f"{change.name} grew by {change.growth:.0%}" for change in gated if (change.growth or 0) > threshold]
+    reasons += [f"new error {code}" for code in sorted(_codes(after, "error") - _codes(before, "error"))]
+    reasons += [f"the second run {after['status']}"] * bool(after["death"])
+    if not reasons and not (gated and before["kind"] == after["kind"]):
+        raise RecordError(
+            f"--threshold has nothing to compare in A ({before['run']}) and B ({after['run']}). It needs two runs of "
+            "one kind, with a device peak or with steps after the first. Name their folders."
+        )
+    return reasons
 
 
 def render(before: Summary, after: Summary) -> str:

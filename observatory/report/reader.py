@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from observatory.core.errors import RecordError
+from observatory.core.process import is_same_process
 from observatory.core.record_format import FILE_PATTERN
 from observatory.diagnosis.summary import Summary, summarize
 from observatory.diagnosis.totals import RankTotals
@@ -67,14 +68,25 @@ def find_run(path: Path) -> Path:
         head = heads[folder]
         return head.info.started if head else min(folder.glob(FILE_PATTERN)).stat().st_mtime
 
-    busy = {head.writer.pid for head in heads.values() if head and head.info.kind != "load"}
     newest_first = sorted(heads, key=started, reverse=True)
-    return next(folder for folder in newest_first if not _is_afterthought(heads[folder], busy))
+    runs = [head for folder in newest_first if (head := heads[folder])]
+    return next(folder for folder in newest_first if not _is_afterthought(heads[folder], runs))
 
 
-def _is_afterthought(head: RankFile | None, busy: set[int]) -> bool:
-    """Such as a model.cpu() after training, which should not hide the training."""
-    return bool(head and head.info.kind == "load" and head.writer.pid in busy and not head.catch_up().findings)
+def _is_afterthought(head: RankFile | None, newest_first: list[RankFile]) -> bool:
+    """Such as an evaluate() or a model.cpu() after training, which should not hide the training."""
+    if head is None or head.info.kind not in ("load", "evaluate", "predict"):
+        return False
+    siblings = [other for other in newest_first if is_same_process(other.writer, head.writer)]
+    if head.info.kind == "load":
+        return any(other.info.kind != "load" for other in siblings) and not head.catch_up().findings
+    training = next((other for other in siblings if other.info.kind == "train"), None)
+    return training is not None and (not any(urgency := _urgency(head)) or urgency <= _urgency(training))
+
+
+def _urgency(head: RankFile) -> tuple[bool, bool, bool]:
+    run = head.catch_up()
+    return run.status == "running", run.status != "finished", any(found.severity != "info" for found in run.findings)
 
 
 def _run_folders(folder: Path, depth: int) -> Iterator[Path]:

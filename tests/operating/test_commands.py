@@ -14,7 +14,7 @@ from tests.support import processes
 from tests.support.cli import command, observatory
 from tests.support.programs import chromium
 from tests.support.servers import eventually
-from tests.support.toys import AWKWARD, AfterStep, Toy, nan_at, report, rows, slowly, trained
+from tests.support.toys import AWKWARD, AfterStep, Toy, nan_at, report, rows, slowly, trained, trainer
 
 HOSTILE = f"{AWKWARD}\x1b[2J[bold]</title><script>document.body.append('r'+'an')</script><img src=x>"
 
@@ -96,3 +96,22 @@ def test_what_cannot_be_read_gets_one_clear_line(tmp_path):
     file.write_text(file.read_text().replace('{"format":1', '{"format":2'))
     [line] = observatory("report", code=2).stderr.splitlines()
     assert "has format 2, and this release reads up to 1" in line
+
+
+def test_an_evaluation_hides_its_training_only_with_more_to_tell():
+    built = trained(Toy(), rows(8))
+    built.evaluate(rows(2))
+    built.predict(rows(2))
+    assert report()["kind"] == "train"
+    built.model.spoil = lambda model, x, loss: loss * float("nan")
+    built.evaluate(rows(2))
+    assert report()["kind"] == "evaluate"
+    built.train()
+    built.evaluate(rows(2))
+    assert report()["kind"] == "train"
+
+
+def test_a_gate_with_nothing_to_compare_does_not_pass():
+    trainer(Toy(), rows(2)).evaluate(rows(2))
+    folder = report()["path"]
+    assert "nothing to compare" in observatory("compare", folder, folder, "--threshold", "5%", code=2).stderr
