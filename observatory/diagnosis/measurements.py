@@ -45,7 +45,7 @@ class Measurements:
         self._observations: list[Point] = []
         self._totals: dict[Metric, float] = defaultdict(float)
         self._names: set[str] = set()
-        self._set(m.RUNNING, 1)
+        self._ended = False
         for code in m.ALERTED:
             self._add(m.FINDINGS, 0, code, CATALOG[code].severity)
 
@@ -72,7 +72,9 @@ class Measurements:
             elif isinstance(event, RunEnd):
                 self._set(m.STALLED, 0)
                 self._set(m.RUNNING, 0)
-                final_epochs = event.epochs
+                self._ended, final_epochs = True, event.epochs
+        if not self._ended:  # each time, since a run of the same name may have ended inside this one
+            self._set(m.RUNNING, 1)
         if steps:
             self._steps(steps)
         self._set(m.EPOCHS, final_epochs)

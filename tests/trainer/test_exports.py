@@ -157,6 +157,24 @@ def test_the_endpoint_is_live_valid_and_on_loopback():
     assert value_of(scrape(), "optimizer_steps_total") == 12
 
 
+def test_a_run_is_still_running_after_another_of_its_name_has_ended_inside_it():
+    ours, running = {"prometheus_port": free_port(), "run_name": "r"}, []
+
+    def scrape():
+        return servers.get(f"http://127.0.0.1:{ours['prometheus_port']}/metrics")
+
+    def act(step, _):
+        if step == 1:
+            eventually(lambda: "observatory_running" in scrape())
+            trainer(Toy(), None, ours=ours).evaluate(rows(2))
+        if step == 4:
+            eventually(lambda: re.search(r"optimizer_steps_total{.*} 3\.0", scrape()))
+            running.append(value_of(scrape(), "running"))
+
+    trained(Toy(), rows(8), AfterStep(act), ours=ours)
+    assert (running, value_of(scrape(), "running")) == ([1], 0)
+
+
 def port_is_free_in_a_forked_worker(port):
     class Rows(list):
         def __getitem__(self, i):
