@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 
-from observatory.core import metrics
 from observatory.core.events import Event
 from observatory.core.findings import Finding
 from observatory.core.metrics import Point
@@ -20,7 +19,6 @@ class WandbSink:
         self._on_failure, self._required = on_failure, required
         self._lock = threading.Lock()
         self._values: dict[str, float] = {}
-        self._step: int | None = None
         self._changed = False
         self._alerts: deque[Finding] = deque(maxlen=1000)
         self._found_run = False
@@ -33,9 +31,7 @@ class WandbSink:
                 key = "/".join(("observatory", metric.name.removeprefix("observatory_"), *labels))
                 if metric.type != "histogram":
                     self._values[key] = value + (self._values.get(key, 0) if metric.type == "counter" else 0)
-                if metric is metrics.GLOBAL_STEP:
-                    self._step = int(value)
-                self._changed |= metric in (metrics.STEPS, metrics.RUNNING)
+                self._changed = True
 
     def close(self) -> None:
         self._sender.close()
@@ -48,10 +44,11 @@ class WandbSink:
             return
         self._found_run = True
         with self._lock:
-            row = self._values | {"train/global_step": self._step} if self._changed and self._step else None
+            row = dict(self._values) if self._changed else None
             self._changed = False
         if row:
-            run.log(row)  # never step=: wandb drops rows whose step is behind its own
+            # A row of our own would advance wandb's step, and it drops the user's rows whose step is behind.
+            run.log(row, commit=False)
         while self._alerts:
             found = self._alerts.popleft()
             text = f"{found.message}\n{found.action}\n{found.advice}"

@@ -108,9 +108,19 @@ def test_a_real_fine_tune_is_read_back_from_prometheus_otlp_and_wandb(tmp_path):
     assert [span.name for span in collector.spans].count("train.step") == 3
     assert collector.last_points("observatory_optimizer_steps_total")[0].as_double == 3
     ours = [row for row in history(records) if "observatory/optimizer_steps_total" in row]
-    assert (ours[-1]["observatory/optimizer_steps_total"], ours[-1]["train/global_step"]) == (3, 3)
+    assert (ours[-1]["observatory/optimizer_steps_total"], ours[-1]["observatory/global_step"]) == (3, 3)
     losses = [row["train/loss"] for row in history(records) if "train/loss" in row]
     assert (len(losses), losses[-1] < losses[0], warnings()) == (3, True, [])
+
+
+def test_rows_that_the_user_logs_to_wandb_by_step_are_all_kept(tmp_path):
+    with offline_wandb(tmp_path) as records:
+        for step in (1, 2):
+            wandb.log({"before": step}, step=step)
+            trained(Toy(), rows(4), ours={"wandb": True})
+            wandb.log({"after": step}, step=step)
+    keys = ("before", "after", "observatory/global_step")
+    assert [[row.get(key) for key in keys] for row in history(records)] == [[1, 1, 2], [2, 2, 2]]
 
 
 def test_findings_become_wandb_alerts(tmp_path):
