@@ -5,6 +5,7 @@ Until the next one begins, such events are a run of their own, of the kind `load
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import threading
 from collections import deque
@@ -18,10 +19,11 @@ from observatory.core.events import Event, Move
 from observatory.core.findings import Finding
 from observatory.core.oom import is_oom
 from observatory.core.settings import Settings
+from observatory.report.terminal import render_finding
 from observatory.runtime import installed
 from observatory.runtime.identity import Seat, open_run, script_name
 from observatory.runtime.inbox import failure_of
-from observatory.runtime.run import Run, open_runs
+from observatory.runtime.run import Run, open_runs, was_forked_in_a_run
 
 T = TypeVar("T")
 logger = logging.getLogger("observatory")
@@ -57,7 +59,12 @@ def settings() -> Settings:
 def tell(event: Event) -> None:
     global _prelude
     with _lock:
-        if (run := current()) is None:
+        if (run := current()) is None and _prelude is None and _is_helper():
+            _kept.append(event)
+            if isinstance(event, Finding) and event.severity != "info":
+                logger.warning("Observatory: %s", render_finding(vars(event) | {"ranks": [0]}, 1))
+            return
+        if run is None:
             if _prelude is None or not _prelude.is_open:
                 _kept.clear()
                 _prelude = open_run("load", script_name(), settings(), torch.device("cpu"), Seat.from_launcher())
@@ -109,12 +116,19 @@ def report_failure(part: str, error: Exception) -> None:
         logger.warning("Observatory: %s", found.message)
 
 
+def _is_helper() -> bool:
+    """Such as a DataLoader's worker. It ends without a word, so a run of its own would pass for the job, killed."""
+    return multiprocessing.current_process().daemon or was_forked_in_a_run()
+
+
 def _end_prelude() -> list[Event]:
     global _prelude
     with _lock:
         prelude, _prelude, events = _prelude, None, list(_kept)
         _kept.clear()
-    if prelude is None or not prelude.is_open:
+    if prelude is None:
+        return events
+    if not prelude.is_open:
         return []
     prelude.worker.discards_record = True
     prelude.end("finished")
@@ -124,8 +138,9 @@ def _end_prelude() -> list[Event]:
 
 
 def _leave_forked_child() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _prelude
+    _lock, _prelude = threading.RLock(), None
+    _kept.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -120,6 +120,10 @@ def open_runs() -> list[Run]:
     return [run for run in _open if run.is_open]
 
 
+def was_forked_in_a_run() -> bool:
+    return any(run._pid != os.getpid() for run in _open)
+
+
 def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
     deadline = time.monotonic() + _CLOSE_WAIT
     for run in [run for run in open_runs() if run.end(*outcome(run))]:

@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import observatory as product
+from tests.support import processes
 from tests.support.cli import ROOT, command, observatory
 from tests.support.servers import Collector, free_port
 from tests.support.toys import Toy, llama, report, rows, trained
@@ -60,6 +62,22 @@ def test_each_trainer_gets_the_callback_unless_it_has_one_of_ours():
     assert (report()["name"], report()["steps"]) == ("installed", 4)
     built = trained(Toy(), rows(8), ours={"mode": "watch"})
     assert (report()["mode"], sum(hasattr(c, "settings") for c in built.callback_handler.callbacks)) == ("watch", 1)
+
+
+class RowsThatMoveAModel(list):
+    def __getitem__(self, i):
+        torch.nn.Linear(1, 1).to("meta")
+        return super().__getitem__(i)
+
+
+def train_with_a_worker():
+    product.install()
+    trained(Toy(), RowsThatMoveAModel(rows(4)), ours=False, dataloader_num_workers=1)
+
+
+def test_a_loaders_worker_opens_no_run_of_its_own():
+    processes.apart(train_with_a_worker)
+    assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["verdict"]) == (1, "Finished, healthy.")
 
 
 def test_a_wrong_setting_installs_nothing():
