@@ -1,5 +1,6 @@
 """Follows a live run in the terminal."""
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from observatory.core.errors import RecordError
 from observatory.core.text import duration, printable
 from observatory.diagnosis.summary import Summary
 from observatory.diagnosis.totals import RankTotals
@@ -15,6 +17,7 @@ from observatory.report.facts import facts
 from observatory.report.reader import Record
 from observatory.report.terminal import render_finding
 
+_SUCCESSOR_WAIT = 10.0
 _RECENT = 10
 _FINDINGS = 3
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,7 +28,13 @@ def follow(folder: Path, interval: float, once: bool) -> None:
     record, console = Record(folder), Console()
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
-            summary = record.summary()
+            try:
+                summary = record.summary()
+            except RecordError:
+                if not (record.ranks and record.ranks[0].info.kind == "load"):
+                    raise
+                record = _successor(folder, record.ranks[0].info.started)
+                continue
             frame = _frame(summary, record.ranks[0], console.encoding)
             if once or summary["status"] != "running":
                 break
@@ -36,6 +45,17 @@ def follow(folder: Path, interval: float, once: bool) -> None:
             time.sleep(interval)
         live.update("")
     console.print(frame)
+
+
+def _successor(folder: Path, started: float) -> Record:
+    """The record of a load is deleted when the run that it precedes takes over its events."""
+    deadline = time.monotonic() + _SUCCESSOR_WAIT
+    while time.monotonic() < deadline:
+        with contextlib.suppress(RecordError):
+            if (record := Record(folder)).summary()["started"] > started:
+                return record
+        time.sleep(0.2)
+    raise RecordError(f"The loading has ended, and the run that follows it is not under {folder}. Name its output_dir.")
 
 
 def _frame(summary: Summary, rank: RankTotals, encoding: str) -> RenderableType:

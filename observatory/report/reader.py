@@ -66,7 +66,7 @@ def find_run(path: Path) -> Path:
 
     def started(folder: Path) -> float:
         head = heads[folder]
-        return head.info.started if head else min(folder.glob(FILE_PATTERN)).stat().st_mtime
+        return head.info.started if head else min(folder.glob(FILE_PATTERN), default=folder).stat().st_mtime
 
     newest_first = sorted(heads, key=started, reverse=True)
     runs = [head for folder in newest_first if (head := heads[folder])]
@@ -101,7 +101,7 @@ def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
 def _head(folder: Path, kept_through: int | None = None) -> RankFile | None:
     """None for a record that cannot be read, which must not stand in the way of its neighbours."""
     try:
-        return RankFile.open(min(folder.glob(FILE_PATTERN)), kept_through)
+        return RankFile.open(min(folder.glob(FILE_PATTERN), default=folder), kept_through)
     except (RecordError, OSError):
         return None
 

@@ -113,13 +113,13 @@ class Worker:
 
     def _finish(self, end: RunEnd) -> None:
         deadline = time.monotonic() + EXPORT_WAIT
+        if self.discards_record:  # first, or whoever follows it could read that the job has finished
+            self.delivery.discard_record()
         self._deliver_adopted()
         events = [*self._drain_all(), *self._drain(wait_for_device=False), self._reading()]
         self._fold([*events, end])
         self._deliver(events)
         self.delivery.write([*self._new_bottlenecks(), end])  # not logged, since the summary follows
-        if self.discards_record:
-            self.delivery.discard_record()
         self.recorded.set()
         if self._nvml:
             self._nvml.close()

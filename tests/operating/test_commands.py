@@ -8,6 +8,7 @@ from pathlib import Path
 
 import matplotlib.image
 import pytest
+import torch
 
 import observatory as library
 from tests.support import processes
@@ -61,6 +62,24 @@ def test_top_follows_a_live_run_to_its_end(tmp_path):
         rest = top.stdout.read()
     process.join()
     assert (top.returncode, "Finished, healthy." in rest, "step 10 of 10" in rest) == (0, True, True)
+
+
+def load_then_train(file):
+    library.install()
+    torch.nn.Linear(1, 1).to("meta")
+    eventually(file.exists)
+    trained(Toy(), rows(20), ours=False)
+
+
+def test_top_goes_on_from_a_load_to_the_training(tmp_path):
+    _, [process] = processes.start(load_then_train, tmp_path / "go")
+    eventually(lambda: any(b'"move"' in file.read_bytes() for file in tmp_path.rglob("rank-0.jsonl")))
+    with subprocess.Popen(command("top", "--interval", "100ms"), stdout=subprocess.PIPE, text=True) as top:
+        assert top.stdout.readline().startswith("Running")
+        (tmp_path / "go").touch()
+        rest = top.stdout.read()
+    process.join()
+    assert (top.returncode, "step 10 of 10" in rest) == (0, True)
 
 
 def test_compare_is_a_gate_on_the_time_of_the_same_work():
