@@ -283,6 +283,9 @@ CATALOG: dict[str, Kind] = {
         "No step has ended for far longer than is usual for this run.",
         "Read the stacks in `observatory report`. Among ranks, look for the one that is not in a collective.",
     ),
+    "sigterm-handled": Kind(
+        "info", "A SIGTERM came, and the script's own handler took it.", "Nothing needs to change.", True
+    ),
     "export-failed": Kind(
         "warning",
         "The record or an exporter could not be written to.",

@@ -8,6 +8,7 @@ from observatory.core.text import counted, duration, size
 from observatory.diagnosis.totals import RankTotals
 
 _NEAR_THE_LIMIT = 0.9
+_SIGTERM = "sigterm-handled"
 
 
 def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
@@ -22,6 +23,8 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
     elif host and host.used >= _NEAR_THE_LIMIT * host.limit:
         cause = "host-memory"
         detail = f"likely for lack of host memory: {size(host.used)} of {size(host.limit)} were in use"
+    elif any(found.code == _SIGTERM for found in rank.findings):
+        cause, detail = "sigterm", "after a SIGTERM"
     else:
         signal = "a signal" if rank.info.kind == "load" else "SIGKILL"  # a load does not listen for SIGTERM
         cause, detail = "unknown", f"by {signal}, a crash in native code, or the loss of its machine"
@@ -51,6 +54,10 @@ def verdict(summary: Mapping[str, Any]) -> str:
 
 def _outcome(summary: Mapping[str, Any]) -> str:
     if not (death := summary["death"]):
+        step, last = summary["global_step"] or 0, summary["planned_steps"] or 0
+        terminated = any(found["code"] == _SIGTERM for found in summary["findings"])
+        if terminated and summary["status"] == "finished" and step < last:
+            return f"Stopped at step {step} of {last} after a SIGTERM"
         return "Stalled" if summary["stalled"] else str(summary["status"].capitalize())
     when = f"after step {death['step']}" if death["step"] else "before its first step"
     when = when if summary["kind"] == "train" else f"in its {summary['kind']} run"

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from observatory.core.events import DeviceMemory, Event, RunEnd, RunInfo
-from observatory.core.findings import Finding
+from observatory.core.findings import Finding, finding
 from observatory.core.frames import origin
 from observatory.core.settings import Settings
 from observatory.diagnosis.summary import summarize
@@ -77,11 +77,12 @@ class Run:
 
     def close(self, error: BaseException | None = None, epochs: float | None = None) -> None:
         """Returns with the record whole, and within three seconds whatever an exporter or the disk does."""
-        if error is None:
+        terminated = sigterm.heard_since(self.info.started)
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0) and not terminated):
             ended = self.end("finished", None, epochs)
         else:
             cause = f"{type(error).__name__} at {origin(error)}"
-            ended = self.end("failed", "SIGTERM" if sigterm.heard_since(self.info.started) else cause, epochs)
+            ended = self.end("failed", "SIGTERM" if terminated else cause, epochs)
         if ended:
             self._await(time.monotonic() + _CLOSE_WAIT)
 
@@ -133,7 +134,9 @@ def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
 def _before_sigterm(is_fatal: bool) -> None:
     if is_fatal:
         _end_all(lambda run: ("killed", "SIGTERM"))
-    for run in open_runs():
+    for run in open_runs():  # on disk before the handler runs, since that may end the process
+        found = finding("sigterm-handled", run.step(), "A SIGTERM came.", "It was left to the script's own handler.")
+        run._inbox.once(found.code, found)
         run.flush()
 
 

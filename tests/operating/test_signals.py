@@ -89,3 +89,38 @@ def terminate_new_children():
 
 def test_terminating_a_child_that_was_just_forked_ends_that_child_alone():
     assert processes.apart(terminate_new_children) == ([-TERM] * 8, set())
+
+
+def send_it_again():
+    def handler(number, frame):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    signal.signal(TERM, handler)
+    trained(Toy(), rows(8), AfterStep(lambda *_: signal.raise_signal(TERM)))
+
+
+def test_a_sigterm_that_a_handler_sends_again_is_named():
+    assert (exit_code(send_it_again), report()["death"]["cause"]) == (-TERM, "sigterm")
+
+
+def stop_in_good_order():
+    def act(step, control):
+        if step == 2:
+            signal.raise_signal(TERM)
+            control.should_training_stop = True
+
+    signal.signal(TERM, lambda *_: None)
+    trained(Toy(), rows(8), AfterStep(act))
+
+
+def test_a_run_that_a_handler_stops_early_says_so():
+    processes.apart(stop_in_good_order)
+    assert report()["verdict"] == "Stopped at step 2 of 4 after a SIGTERM, healthy."
+
+
+@pytest.mark.parametrize(("code", "status"), [(0, "finished"), (None, "finished"), (1, "failed")])
+def test_an_exit_fails_the_run_by_its_code(code, status):
+    with pytest.raises(SystemExit):
+        trained(Toy(), rows(8), AfterStep(lambda *_: sys.exit(code)))
+    assert report()["status"] == status
