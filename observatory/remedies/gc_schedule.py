@@ -5,28 +5,34 @@ import gc
 import os
 import threading
 from collections.abc import Iterator
+from time import perf_counter
 
 # Collection is not disabled, only made rare, so that a step which makes garbage without end is still collected.
 _SAFETY_THRESHOLD = 500_000
 _IMMORTAL = 1000  # Python 3.12 starts with some hundred frozen objects
+_THAWING_SHARE = 0.01  # of the time
 
 _lock = threading.RLock()
 _holders: set[object] = set()
-_thresholds = gc.get_threshold()
+_theirs = _ours = gc.get_threshold()
 _frozen = False
+_settled = 0  # full collections that were ours, or that a thaw has followed
+_next_thaw = 0.0
 
 
 def take_over(holder: object) -> None:
     """Freezes what lives now, so that later collections pass over it. Several runs may hold this at once."""
-    global _thresholds, _frozen
+    global _theirs, _ours, _frozen, _settled, _next_thaw
     with _lock:
         if not _holders:
-            _thresholds = gc.get_threshold()
-            gc.set_threshold(max(_SAFETY_THRESHOLD, _thresholds[0]), *_thresholds[1:])
+            _theirs = gc.get_threshold()
+            _ours = (max(_SAFETY_THRESHOLD, _theirs[0]), *_theirs[1:])
+            gc.set_threshold(*_ours)
             _frozen = gc.get_freeze_count() < _IMMORTAL  # unfreezing would undo the user's own freeze too
             if _frozen:
                 gc.collect()
                 gc.freeze()
+            _settled, _next_thaw = _full_collections(), 0.0
         _holders.add(holder)
 
 
@@ -35,14 +41,30 @@ def give_back(holder: object) -> None:
         if holder in _holders:
             _holders.remove(holder)
             if not _holders:
-                gc.set_threshold(*_thresholds)
+                _replace_thresholds(_ours, _theirs)
                 if _frozen:
                     gc.unfreeze()
+
+
+def collect_unfrozen() -> int:
+    global _settled
+    _settled += 1
+    return gc.collect()
+
+
+def complete_other_collections() -> None:
+    """Whoever else collected in full may have meant to free what is frozen. Doing so is slow, so it is rationed."""
+    global _next_thaw
+    if _frozen and (start := perf_counter()) >= _next_thaw and _full_collections() > _settled:
+        with thawed():
+            gc.collect()
+        _next_thaw = start + (perf_counter() - start) / _THAWING_SHARE
 
 
 @contextlib.contextmanager
 def thawed() -> Iterator[None]:
     """For a collection that must reach all garbage: a frozen object stays even when it is dead."""
+    global _settled
     with _lock:
         frozen = bool(_holders) and _frozen
         if frozen:
@@ -50,21 +72,29 @@ def thawed() -> Iterator[None]:
         yield
         if frozen:
             gc.freeze()
+            _settled = _full_collections()
 
 
 @contextlib.contextmanager
 def automatic() -> Iterator[None]:
     """For a stretch without step boundaries, such as an evaluation."""
-    if not _holders:
-        yield
-        return
-    ours = gc.get_threshold()
-    gc.set_threshold(*_thresholds)
+    replaced = bool(_holders) and _replace_thresholds(_ours, _theirs)
     try:
         yield
     finally:
-        if _holders:
-            gc.set_threshold(*ours)
+        if replaced and _holders:
+            _replace_thresholds(_theirs, _ours)
+
+
+def _replace_thresholds(old: tuple[int, int, int], new: tuple[int, int, int]) -> bool:
+    """Unless the user has set others since."""
+    if untouched := gc.get_threshold() == old:
+        gc.set_threshold(*new)
+    return untouched
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 def _leave_forked_child() -> None:
@@ -73,7 +103,7 @@ def _leave_forked_child() -> None:
     _lock = threading.RLock()
     if _holders:
         _holders.clear()
-        gc.set_threshold(*_thresholds)
+        _replace_thresholds(_ours, _theirs)
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import resource
 import time
+import weakref
 
 import psutil
 import pytest
@@ -182,6 +183,33 @@ def test_costly_collections_move_to_step_boundaries_and_the_settings_come_back(f
 def test_watching_names_costly_collections_and_leaves_them():
     assert apart(gc_heavy_run, "watch", False) == (False, True)
     assert len(findings("gc-scheduled")) == 1
+
+
+def manage_gc_under_a_schedule():
+    def act(step, _):
+        if step < 20:
+            makes_garbage(model, None, None)
+        if step == 20:
+            assert gc.get_freeze_count() > 1000
+            teachers.clear()
+            gc.set_threshold(5000, 20, 20)
+        if step >= 20:
+            freed.append(teacher() is None)
+            gc.collect()
+
+    gc.unfreeze()
+    model, teachers, freed = Toy(), [Toy()], []
+    teacher = weakref.ref(teachers[0])
+    teacher().cycle = teacher().forward
+    trained(model, rows(60), AfterStep(act), eval_strategy="steps", eval_steps=25, init={"eval_dataset": rows(2)})
+    return freed[:2], gc.get_threshold()
+
+
+@pytest.mark.newest_only
+def test_the_users_own_collection_and_thresholds_hold_under_a_schedule():
+    assert apart(manage_gc_under_a_schedule) == ([False, True], (5000, 20, 20))
+    full = [sum(each[2] for each in line["gc"] if each[0] == 2) for line in recorded("step")[21:]]
+    assert full == [1] * 9, "only the first of the user's collections is followed by one of ours"
 
 
 def test_collections_in_callbacks_count_too():

@@ -45,6 +45,7 @@ class GcPacing(Part):
         """Steps count up to here, with their callbacks, unless a recovery was in them."""
         if self._scheduling:
             gc.collect(1)
+            gc_schedule.complete_other_collections()
             if self.trainer.state.global_step % self._full_every == 0:
                 self._collect_all()
             return
@@ -72,7 +73,7 @@ class GcPacing(Part):
     def _collect_all(self) -> None:
         """Beside short steps, full collections could cost more than those that they replace."""
         start = perf_counter()
-        if gc.collect():
+        if gc_schedule.collect_unfrozen():
             self._full_every = _FULL_EVERY
         elif perf_counter() - start > _SHARE / 2 * self._full_every * self._seconds / self._steps:
             self._full_every *= 2
