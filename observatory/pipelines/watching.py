@@ -9,6 +9,7 @@ import torch
 
 from observatory.core.patching import Call, Patches, Shared
 from observatory.core.settings import Settings
+from observatory.core.signals import reraise_if_signalled
 from observatory.runtime import ambient, installed
 
 try:
@@ -75,6 +76,7 @@ def _hold(shared: Shared, patches: Patches) -> None:
     try:
         shared.hold(patches)
     except Exception as error:
+        reraise_if_signalled(error)
         ambient.report_failure("Hooking diffusers", error)
 
 

@@ -19,6 +19,7 @@ from observatory.core.events import Event, Move
 from observatory.core.findings import Finding
 from observatory.core.oom import is_oom
 from observatory.core.settings import Settings
+from observatory.core.signals import reraise_if_signalled
 from observatory.report.terminal import render_finding
 from observatory.runtime import installed
 from observatory.runtime.identity import Seat, open_run, script_name
@@ -102,6 +103,7 @@ def observing(part: str, work: Callable[..., T], *args: object) -> T | None:
     try:
         return work(*args)
     except Exception as error:
+        reraise_if_signalled(error)
         if not is_oom(error):
             _broken.add(part)
             report_failure(part, error)

@@ -10,6 +10,7 @@ from observatory.core.events import Event, RunEnd
 from observatory.core.findings import Finding, finding
 from observatory.core.frames import origin
 from observatory.core.oom import is_oom
+from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class Inbox:
         except ObservatoryError:
             raise
         except Exception as error:
+            reraise_if_signalled(error)
             if not is_oom(error):
                 self.turn_off(name, error)
             return None

@@ -10,6 +10,7 @@ import wrapt
 
 from observatory.core.patching import Patches
 from observatory.core.settings import Settings
+from observatory.core.signals import reraise_if_signalled
 
 keywords: dict[str, object] | None = None  # those of install(), while it is in force
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
@@ -30,6 +31,7 @@ def when_imported(patches: Patches, library: str, ours: str) -> None:
         try:
             getattr(import_module(f"observatory.{name}"), function)(module, patches)
         except Exception as error:
+            reraise_if_signalled(error)
             import_module("observatory.runtime.ambient").report_failure(f"Hooking {library}", error)
 
     is_first = library not in _waiting

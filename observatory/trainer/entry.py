@@ -13,6 +13,7 @@ from typing import Any
 
 from observatory.core.patching import Call
 from observatory.core.settings import Settings
+from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
@@ -28,6 +29,7 @@ def before_run(parts: Iterable[type[Part]], settings: Settings) -> None:
         try:
             part.before_run(settings)
         except Exception as error:
+            reraise_if_signalled(error)
             logger.warning("Observatory: %s failed: %s", part.title, describe(error))
 
 
@@ -64,6 +66,7 @@ def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
     try:
         return Session(trainer, kind, late) if wanted_parts(trainer) else None
     except Exception as error:
+        reraise_if_signalled(error)
         logger.warning("Observatory could not start, and this call runs without it: %s", describe(error))
         return None
 

@@ -6,6 +6,7 @@ from typing import Any
 from observatory.core.errors import ObservatoryError
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
+from observatory.core.signals import reraise_if_signalled
 from observatory.trainer.part import Part
 
 
@@ -27,6 +28,7 @@ class Roster:
             except ObservatoryError:
                 raise
             except Exception as error:
+                reraise_if_signalled(error)
                 self._turn_off(listener.__self__, error)
 
     def guarded(self, part: Part, work: Call, *args: object) -> Any:
@@ -36,6 +38,7 @@ class Roster:
         except ObservatoryError:
             raise
         except Exception as error:
+            reraise_if_signalled(error)
             self._turn_off(part, error)
             return None
 

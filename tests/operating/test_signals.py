@@ -1,5 +1,6 @@
 """A signal does what it would do without Observatory, whatever handlers the script has."""
 
+import functools
 import multiprocessing
 import signal
 import sys
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import observatory
+from observatory.probes.batches import BatchCounter
+from observatory.trainer.memory.gc_pacing import GcPacing
 from tests.support import processes
 from tests.support.toys import AfterStep, Toy, report, rows, trained, trainer
 
@@ -124,3 +127,32 @@ def test_an_exit_fails_the_run_by_its_code(code, status):
     with pytest.raises(SystemExit):
         trained(Toy(), rows(8), AfterStep(lambda *_: sys.exit(code)))
     assert report()["status"] == status
+
+
+class Preemption:
+    def __call__(self, *_):
+        raise TimeoutError
+
+
+def preempt(*_):
+    raise TimeoutError
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "number", "handler"),
+    [
+        (GcPacing, "boundary", signal.SIGUSR1, preempt),
+        (GcPacing, "boundary", TERM, preempt),
+        (BatchCounter, "count", signal.SIGUSR1, functools.partial(preempt, None)),
+        (BatchCounter, "count", signal.SIGUSR1, Preemption()),
+        (GcPacing, "choose_checkpoint", signal.SIGUSR1, Preemption().__call__),
+    ],
+)
+def test_what_a_handler_raises_inside_our_code_reaches_the_user(monkeypatch, owner, method, number, handler):
+    monkeypatch.setattr(owner, method, lambda *_: signal.raise_signal(number))
+    before = signal.signal(number, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            trained(Toy(), rows(4))
+    finally:
+        signal.signal(number, before)

@@ -13,6 +13,7 @@ from observatory.accounting.ledger import Ledger, Position
 from observatory.accounting.plan import Shape
 from observatory.accounting.resume import Progress, position_from_epoch
 from observatory.core.errors import CheckpointError
+from observatory.core.signals import reraise_if_signalled
 from observatory.remedies.random_state import RandomState
 from observatory.trainer.accounting import checkpoint_files
 
@@ -123,7 +124,8 @@ def _packed(state: Any) -> str | None:
     try:
         torch.save(state, buffer := io.BytesIO())
         text = base64.b64encode(buffer.getvalue()).decode()
-    except Exception:
+    except Exception as error:
+        reraise_if_signalled(error)
         return None
     return None if _unpacked(text) is None else text
 
@@ -131,5 +133,6 @@ def _packed(state: Any) -> str | None:
 def _unpacked(text: str) -> Any:
     try:
         return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
-    except Exception:
+    except Exception as error:
+        reraise_if_signalled(error)
         return None

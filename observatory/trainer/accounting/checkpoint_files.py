@@ -8,6 +8,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from observatory.core.signals import reraise_if_signalled
+
 STATE = "trainer_state.json"
 _UNFINISHED = "checkpoint-is-incomplete.txt"  # lies there while a just-in-time checkpoint is written
 _WEIGHTS = re.compile(r"(adapter_)?model.*\.(safetensors|bin)|pytorch_model.*\.bin|.*model_states\.pt")
@@ -59,7 +61,8 @@ def saved_arguments(checkpoint: Path) -> dict[str, Any]:
             data = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
         saved = _InertUnpickler(io.BytesIO(data)).load().saved
         return {name: value for name, value in saved.items() if isinstance(value, int | float | str)}
-    except Exception:
+    except Exception as error:
+        reraise_if_signalled(error)
         return {}
 
 

@@ -12,6 +12,7 @@ import torch
 
 from observatory.core.errors import CheckpointError
 from observatory.core.patching import Call
+from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import counted, describe, listed
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
@@ -51,6 +52,7 @@ class LoadedWeights(Part):
         try:
             self.trainer.model.load_state_dict(self._converted(folder, missed), False)
         except Exception as error:
+            reraise_if_signalled(error)
             self._give_up(folder, missed, describe(error))
             return False
         self._name(folder, missed, "They were converted and loaded, as from_pretrained does.", mended=True)

@@ -13,6 +13,7 @@ from observatory.core import patching
 from observatory.core.findings import CATALOG
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
+from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 from observatory.probes.batches import rows_of
 from observatory.probes.models import is_compiled
@@ -145,6 +146,7 @@ class LossWeight(Part):
             try:
                 return trials.is_plain_mean(batch)
             except Exception as error:
+                reraise_if_signalled(error)
                 if not is_oom(error):  # as where compute_loss takes a gradient
                     self._untested(f"a trial without gradients failed: {describe(error)}")
                     return False

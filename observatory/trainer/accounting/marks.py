@@ -7,6 +7,7 @@ from typing import Any
 
 from observatory.accounting.ledger import Ledger
 from observatory.core.patching import Call, Patches
+from observatory.core.signals import reraise_if_signalled
 from observatory.probes.timeline import Timeline
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting.fast_forward import FastForward
@@ -58,6 +59,7 @@ class ReadAhead:
     def _stream_state(self) -> Any:
         try:
             return copy.deepcopy(self._loader.holder.dataset.state_dict())
-        except Exception:  # the stream is then read again on a resume
+        except Exception as error:  # the stream is then read again on a resume
+            reraise_if_signalled(error)
             self._with_state = False
             return None
