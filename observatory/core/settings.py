@@ -74,7 +74,7 @@ class Settings:
     prometheus_port: int | None = _setting(None, parsing.port, "Serve `/metrics` on this port plus the local rank.")
     prometheus_host: str = _setting("127.0.0.1", parsing.text, "The address that the endpoint listens on.")
     prometheus_textfile: Path | None = _setting(
-        None, parsing.path, "Write metrics to this file, or into this folder, for node_exporter's textfile collector."
+        None, parsing.path, "Write metrics to this `.prom` file, or into this folder, for node_exporter."
     )
     pushgateway_url: str | None = _setting(None, parsing.url, "Push metrics to this Pushgateway.")
     traces_per_second: float = _setting(20.0, parsing.positive, "Above this many steps a second, traces are sampled.")

@@ -2,9 +2,12 @@
 
 import base64
 import contextlib
+import hashlib
 import os
+import re
 import socket
 import threading
+import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +22,7 @@ from observatory.core.metrics import BUCKETS, CATALOG, COMMON_LABELS, Metric, Po
 from observatory.sinks.base import OnFailure, Sender
 
 _SEND_EVERY = 5.0
+_STALE_AFTER = 3600.0
 _RUNS_KEPT = 8
 _DESTINATIONS_KEPT = 64
 
@@ -96,8 +100,11 @@ def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:
 
 
 def textfile(info: RunInfo, path: Path, on_failure: OnFailure) -> PrometheusSink:
-    path = path / "observatory.prom" if path.is_dir() else path
-    if info.world_size > 1:
+    if path.is_dir() or not (path.suffix == ".prom" or path.exists()):
+        if info.local_rank == 0:
+            _remove_stale_files(path)
+        path = path / _file_name(info)
+    elif info.world_size > 1:
         path = path.with_stem(f"{path.stem}-rank{info.rank}")
     series = _series_of(path)
 
@@ -125,6 +132,22 @@ def pushgateway(info: RunInfo, url: str, on_failure: OnFailure) -> PrometheusSin
         urllib.request.urlopen(request, timeout=10).close()
 
     return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure))
+
+
+def _file_name(info: RunInfo) -> str:
+    """One file for each set of labels: jobs keep their own, and node_exporter never meets a series twice."""
+    name, rank = _labels(info)
+    readable, digest = re.sub(r"[^A-Za-z0-9]+", "_", name)[:40], hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"observatory-{readable}-{digest}-rank{rank}.prom"
+
+
+def _remove_stale_files(folder: Path) -> None:
+    """A live run writes its file every few seconds."""
+    with contextlib.suppress(OSError):
+        for file in folder.glob(f"observatory-*-{'[0-9a-f]' * 8}-rank*.prom"):
+            with contextlib.suppress(OSError):  # another user's, or another job was quicker
+                if time.time() - file.stat().st_mtime > _STALE_AFTER:
+                    file.unlink()
 
 
 def _series_of(destination: object) -> _Series:

@@ -27,7 +27,7 @@ def test_series_are_bounded_and_the_ranks_between_strides_export_the_core_alone(
         os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, OBSERVATORY_PROMETHEUS_TEXTFILE=str(tmp_path))
         os.environ["OBSERVATORY_RANK_STRIDE"] = "2"
         on_ranks(job)
-    texts = [(tmp_path / f"observatory-rank{rank}.prom").read_text() for rank in (0, 1)]
+    texts = [next(tmp_path.glob(f"observatory-*-rank{rank}.prom")).read_text() for rank in (0, 1)]
     detailed, core = ([s.name for f in text_string_to_metric_families(text) for s in f.samples] for text in texts)
     assert (detailed.count("observatory_loss"), len(detailed) < 250) == (1 + 64, True)
     assert {"observatory_samples_total"} < set(core) <= {metric.name for metric in metrics.CORE}

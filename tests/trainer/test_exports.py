@@ -217,10 +217,31 @@ def test_a_gateways_password_is_sent_and_never_shown():
     assert "s3cret" not in str(report())
 
 
-@pytest.mark.parametrize(("setting", "file"), [("new/job.prom", "new/job.prom"), (".", "observatory.prom")])
+@pytest.mark.parametrize(
+    ("setting", "file"), [("new/job.prom", "new/job.prom"), (".", "*.prom"), ("new/", "new/*.prom")]
+)
 def test_a_short_job_leaves_a_text_file(tmp_path, setting, file):
-    trained(Toy(), rows(10), ours={"prometheus_textfile": tmp_path / setting})
-    assert value_of((tmp_path / file).read_text(), "optimizer_steps_total") == 5
+    trained(Toy(), rows(10), ours={"prometheus_textfile": f"{tmp_path}/{setting}"})
+    [written] = tmp_path.glob(file)
+    assert value_of(written.read_text(), "optimizer_steps_total") == 5
+
+
+def job_named(name, folder):
+    trained(Toy(), rows(2), ours={"prometheus_textfile": folder, "run_name": name})
+
+
+def test_jobs_that_share_a_folder_keep_their_own_text_files_until_those_are_stale(tmp_path):
+    def runs_after(*names):
+        for name in names:
+            processes.apart(job_named, name, tmp_path)
+        found = [sample for file in tmp_path.glob("*.prom") for sample in samples(file.read_text())]
+        return sorted(sample.labels["run"] for sample in found if sample.name == "observatory_running")
+
+    (tmp_path / "observatory-theirs.prom").write_text('observatory_running{run="theirs"} 0\n')
+    assert runs_after("a/b", "a b", "a/b") == ["a b", "a/b", "theirs"]
+    for file in tmp_path.glob("*.prom"):
+        os.utime(file, (0, time.time() - 4000))
+    assert runs_after("c") == ["c", "theirs"]
 
 
 def test_each_step_is_a_trace_with_its_phases_below_it():
