@@ -40,7 +40,7 @@ Each setting is a keyword of the callbacks, `install()` and `watch()`, and a var
 | Flag | `true`, `yes`, `on`, `1`, in any case |
 | Share | `0.85`, `85%` |
 | Size | `8GiB` (powers of 1,024), `8 gb` (powers of 1,000) |
-| Time | `5`, `5s`, `500ms`, `2 min` |
+| Time | `5`, `5s`, `500ms`, `2 min`, `5 minutes`, `1h` |
 | Factor | `1.5`, `2x` |
 | Rate | `312e12`, `312 TFLOPS` |
 

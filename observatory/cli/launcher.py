@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ def launch(command: list[str]) -> NoReturn:
     try:
         if sys.platform == "win32":  # where exec returns to the shell at once
             sys.exit(subprocess.call(command, env=environment))
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
+            signal.signal(number, signal.SIG_DFL)
         os.execve(command[0], command, environment)
     except OSError as error:
         raise ObservatoryError(f"Cannot run {command[0]}: {error.strerror}.") from None

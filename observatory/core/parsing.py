@@ -12,6 +12,13 @@ from observatory.core.text import nearest
 _TRUE = ("true", "yes", "on", "y", "1")
 _FALSE = ("false", "no", "off", "n", "0")
 _PREFIXES = "kmgtp"
+_TIME_UNITS = {
+    0.001: "ms msec msecs millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
 
 
 def flag(value: object) -> bool:
@@ -85,9 +92,9 @@ def factor(value: object) -> float:
 
 def seconds(value: object) -> float:
     number, unit = _split_unit(value)
-    scale = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 0.001, "m": 60, "min": 60}.get(unit)
+    scale = next((scale for scale, names in _TIME_UNITS.items() if (unit or "s") in names.split()), None)
     if scale is None:
-        raise ValueError("expected a time, such as 5, 5s or 500ms")
+        raise ValueError("expected a time, such as 5, 500ms, 5s, 2 min or 1h")
     return number * scale
 
 

@@ -105,6 +105,10 @@ def test_the_launcher_keeps_signals(tmp_path):
     assert process.returncode == -signal.SIGTERM
 
 
+def test_the_launcher_does_not_pass_on_that_python_ignores_sigpipe():
+    observatory("run", "sh", "-c", "kill -PIPE $$", code=-signal.SIGPIPE)
+
+
 @pytest.mark.parametrize(("word", "cause"), [("missing.py", "does not exist"), ("no-such-program", "neither")])
 def test_the_launcher_names_what_it_cannot_run(word, cause):
     assert cause in observatory("run", word, code=2).stderr

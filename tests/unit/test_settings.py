@@ -23,6 +23,7 @@ VARIABLES = sorted(name for name, option in OPTIONS.items() if option.metadata["
         *[("summary", typed, False) for typed in ("False", "no", "0")],
         *[("max_slowdown", typed, 2) for typed in ("2", "2x", "2.0 X")],
         *[("sample_interval", typed, 0.5) for typed in ("0.5", "500ms", "0.5 s")],
+        *[("stall_after", typed, 3600) for typed in ("1h", "1 Hour", "60 minutes", "60m", "3600 secs")],
         *[("peak_flops", typed, 312e12) for typed in ("312e12", "312 TFLOPS", "312 TFLOP/s")],
         *[("disable", typed, {"split", "gc-schedule"}) for typed in ("split,gc-schedule", "Split; gc_schedule ")],
         ("mode", " Watch ", "watch"),
