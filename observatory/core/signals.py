@@ -9,7 +9,7 @@ from typing import Any
 
 def reraise_if_signalled(error: Exception) -> None:
     """For each place that swallows errors: a handler runs in whatever code the main thread is in, ours too."""
-    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    handlers = {_code_of(handler) for handler in map(signal.getsignal, signal.valid_signals()) if callable(handler)}
     if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
         raise error
 

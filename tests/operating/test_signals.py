@@ -156,3 +156,9 @@ def test_what_a_handler_raises_inside_our_code_reaches_the_user(monkeypatch, own
             trained(Toy(), rows(4))
     finally:
         signal.signal(number, before)
+
+
+@pytest.mark.breaks_a_part
+def test_a_fault_of_ours_in_an_enum_is_not_taken_for_the_default_handlers(monkeypatch):
+    monkeypatch.setattr(GcPacing, "boundary", lambda _: signal.Handlers("no such member"))
+    assert trained(Toy(), rows(4)).state.global_step == 2
