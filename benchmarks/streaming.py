@@ -19,10 +19,11 @@ def run(capacity, ours):
     simdev.reset(capacity)
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
     options = {"batch": 4, "optim": "adamw_torch_fused", "learning_rate": 1e-4}
-    built, start = toys.trainer(model, toys.text(4 * STEPS, 32), ours=ours, **options), time.perf_counter()
+    resident = []
+    weigh = toys.AfterStep(lambda *_: resident.append(sum(w.nbytes for w in model.parameters() if not w.is_cpu)))
+    built, start = toys.trainer(model, toys.text(4 * STEPS, 32), weigh, ours=ours, **options), time.perf_counter()
     built.train()
-    resident = sum(weight.nbytes for weight in model.parameters() if not weight.is_cpu)
-    return toys.weights(built), time.perf_counter() - start, sum(w.nbytes for w in model.parameters()), resident
+    return toys.weights(built), time.perf_counter() - start, sum(w.nbytes for w in model.parameters()), resident[-1]
 
 
 def main():

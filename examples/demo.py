@@ -47,7 +47,7 @@ def overflow_once(module, inputs, output):
 
 
 def keep_embeddings(module, inputs, output):
-    kept.append(module.weight[:12_000].detach().clone())
+    kept.append(module.weight[:24_000].detach().clone())
 
 
 model.transformer.ln_f.register_forward_hook(overflow_once)

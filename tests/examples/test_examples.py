@@ -15,7 +15,8 @@ def run(script, *arguments):
     return done.stdout
 
 
-def test_the_demo_finds_what_it_plants_and_the_model_learns(tmp_path):
+def test_the_demo_finds_what_it_plants_and_the_model_learns(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")  # or glibc's heap now and then hides so short a leak
     run("demo.py", "--output-dir", tmp_path)
     assert [found["step"] for found in findings("nonfinite-gradients")] == [12]
     assert findings("memory-leak")

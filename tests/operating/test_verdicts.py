@@ -77,7 +77,7 @@ WAYS = [
     {"accumulate": 2, "logging_steps": 1},
     {"save_steps": 10, "save_total_limit": 1},
     {"eval_strategy": "steps", "eval_steps": 5, "max_grad_norm": 0.0},
-    {"dataloader_num_workers": 1, "warmup_steps": 5, "optim": "adafactor"},
+    {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "warmup_steps": 5, "optim": "adafactor"},
 ]
 
 
