@@ -21,7 +21,7 @@ def is_alive(writer: Writer) -> bool | None:
         return None
     try:
         process = psutil.Process(writer.pid)
-        return abs(_age_mark(process) - writer.created) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return _is_same_age(_age_mark(process), writer.created) and process.status() != psutil.STATUS_ZOMBIE
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         return False
     except psutil.AccessDenied:
@@ -29,7 +29,11 @@ def is_alive(writer: Writer) -> bool | None:
 
 
 def is_same_process(one: Writer, other: Writer) -> bool:
-    return (one.machine, one.pid) == (other.machine, other.pid) and abs(one.created - other.created) < 2
+    return (one.machine, one.pid) == (other.machine, other.pid) and _is_same_age(one.created, other.created)
+
+
+def _is_same_age(one: float, other: float) -> bool:
+    return abs(one - other) < 2
 
 
 def _age_mark(process: psutil.Process) -> float:

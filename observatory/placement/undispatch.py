@@ -87,7 +87,7 @@ def _load(hook: Any, name: str) -> torch.Tensor | None:
     finally:
         if device is not None:
             loader.device = device
-    on_disk = name not in getattr(loader, "state_dict", loader)
+    on_disk = census.kept_at(loader, name) == "disk"
     return None if value.is_meta else value.clone() if on_disk else value  # a mapped file must not be trained in place
 
 
