@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from observatory.core.oom import is_oom
+from observatory.core.signals import reraise_if_signalled
 from observatory.probes.batches import rows_of
 
 IGNORED_LABEL = -100
@@ -71,6 +72,7 @@ def find_weighing(
             whole = loss_of(_taken(batch, indices))
             losses = [loss_of(singles[index]) for index in indices]
         except Exception as error:
+            reraise_if_signalled(error)
             if not is_oom(error):
                 return None
         else:

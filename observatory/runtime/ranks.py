@@ -12,6 +12,10 @@ _ANSWER_WAIT = 2.0
 _VERDICT_WAIT = timedelta(seconds=60)
 
 
+class NoAnswerError(Exception):
+    """A rank did not give its verdict in time."""
+
+
 def _store() -> Any:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
@@ -25,7 +29,7 @@ def agree(key: str, proposal: str) -> str:
 
 
 def first_verdict(key: str, own: bool | None) -> bool | None:
-    """The same on all ranks, and None if none has one. A rank without one waits; if in vain, all raise TimeoutError."""
+    """The same on all ranks, and None if none has one. A rank without one waits; if in vain, all ranks raise."""
     store = _store()
     if store is None:
         return own
@@ -35,7 +39,7 @@ def first_verdict(key: str, own: bool | None) -> bool | None:
         with contextlib.suppress(RuntimeError):
             store.wait([f"observatory/{key}"], _VERDICT_WAIT)
     if (verdict := agree(key, "silence" if own is None else str(own))) == "silence":
-        raise TimeoutError(key)
+        raise NoAnswerError(key)
     return {"True": True, "False": False}.get(verdict)
 
 

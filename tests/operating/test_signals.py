@@ -14,6 +14,7 @@ from observatory.probes.batches import BatchCounter
 from observatory.trainer.memory.gc_pacing import GcPacing
 from tests.support import processes
 from tests.support.toys import AfterStep, Toy, report, rows, trained, trainer
+from tests.trainer.test_updates import TakesKeywords
 
 TERM = signal.SIGTERM
 
@@ -156,6 +157,44 @@ def test_what_a_handler_raises_inside_our_code_reaches_the_user(monkeypatch, own
             trained(Toy(), rows(4))
     finally:
         signal.signal(number, before)
+
+
+def preempted_in_a_trial(model, x, loss):
+    if not torch.is_grad_enabled():
+        signal.raise_signal(signal.SIGUSR1)
+    return loss
+
+
+def too_large_or_preempted(model, x, loss):
+    if len(x) > 4:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return preempted_in_a_trial(model, x, loss)
+
+
+def splits_a_step():
+    trained(Toy(too_large_or_preempted), rows(8), batch=8)
+
+
+def splits_an_evaluation():
+    trainer(Toy(too_large_or_preempted), None, per_device_eval_batch_size=8).evaluate(rows(8))
+
+
+def weighs_a_loss():
+    model = TakesKeywords()
+    model.spoil = preempted_in_a_trial
+    trained(model, rows(16), accumulate=2, **processes.DDP)
+
+
+def error_of(work):
+    signal.signal(signal.SIGUSR1, preempt)
+    with pytest.raises(Exception) as raised:
+        work()
+    return raised.typename
+
+
+@pytest.mark.parametrize(("work", "world"), [(splits_a_step, 1), (splits_an_evaluation, 1), (weighs_a_loss, 2)])
+def test_what_a_handler_raises_in_a_trial_of_the_loss_reaches_the_user(work, world):
+    assert processes.on_ranks(error_of, work, world=world) == ["TimeoutError"] * world
 
 
 @pytest.mark.breaks_a_part

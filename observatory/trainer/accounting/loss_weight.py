@@ -130,7 +130,7 @@ class LossWeight(Part):
             if ranks.first_verdict(key, False if is_clear else None) is False:
                 return False
             return ranks.first_verdict(f"{key}/tested", self._test())
-        except TimeoutError:
+        except ranks.NoAnswerError:
             if self._rounds < _MOST_ROUNDS:
                 return None
             if not is_clear:

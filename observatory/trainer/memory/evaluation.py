@@ -13,6 +13,7 @@ from transformers.trainer_pt_utils import nested_concat
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
+from observatory.core.signals import reraise_if_signalled
 from observatory.probes.batches import rows_of
 from observatory.remedies import splitting
 from observatory.remedies.random_state import capture_random
@@ -135,7 +136,8 @@ class EvaluationRecovery(MemoryPart):
         try:
             if predict(splitting.rows(batch, 0, 1))[0] is None:
                 return "rows"  # there is no loss to weigh
-        except Exception:  # a row may be half a pair
+        except Exception as error:  # a row may be half a pair
+            reraise_if_signalled(error)
             return None
         return find_weighing(self.trainer, batch, lambda part: predict(part)[0])
 
