@@ -46,6 +46,12 @@ class Checkpointing(Rung):
         self._flagged, self._blocks = _flagged_modules(self._model), list(_repeated_blocks(self._model))
         return None if self._flagged or self._blocks else "the model has no repeated blocks"
 
+    @property
+    def drops_a_cache(self) -> bool:
+        """A cache lays the keys out otherwise in memory, and for some shapes a product then rounds otherwise."""
+        configs = (getattr(module, "config", None) for module in self._flagged)
+        return any(getattr(config, "use_cache", False) for config in configs)
+
     def engage(self) -> None:
         self._engaged = True
 

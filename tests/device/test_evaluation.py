@@ -47,13 +47,17 @@ def test_an_evaluation_in_parts_leaves_the_training_as_it_was():
     assert [found["evidence"]["phase"] for found in findings("oom-recovered")] == ["evaluate"]
 
 
-def test_the_optimizers_state_makes_way_for_a_row_that_does_not_fit():
+@pytest.mark.parametrize(
+    ("model", "length", "share", "rung"),
+    [(heavy, 640, 0.85, "offload-optimizer"), (lambda: llama(2, 512), 1024, 0.6, "offload-weights")],
+)
+def test_the_optimizers_state_and_then_the_weights_make_way_for_a_row_that_does_not_fit(model, length, share, rung):
     def options():
         plan = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 1, "batch": 1}
-        return plan | {"model": heavy, "data": text(8, 8), "init": {"eval_dataset": text(2, 640)}}
+        return plan | {"model": model, "data": text(8, 8), "init": {"eval_dataset": text(2, length)}}
 
     right, peak = roomy(**options())
-    simdev.reset(0.85 * peak)
+    simdev.reset(share * peak)
     assert distance(run(**options()), right) == 0
-    evidence = finding("oom-recovered")["evidence"]
-    assert (evidence["phase"], evidence["remedies"][:2]) == ("evaluate", ["reclaim", "offload-optimizer"])
+    evidence = findings("oom-recovered")[-1]["evidence"]
+    assert (evidence["phase"], evidence["remedies"][:2]) == ("evaluate", ["reclaim", rung])

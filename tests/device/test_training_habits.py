@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from observatory import PlacementError
 from tests.device.test_recovery import remedies
@@ -44,6 +44,18 @@ class Steering(Trainer):
 def test_checkpointing_computes_again_with_the_hooks_of_the_first_pass():
     assert distance(*on_both(training(model=lambda: llama(4), data=text(32), batch=8, kind=Steering), 0.7)) == 0
     assert remedies() == ["checkpointing"]
+
+
+@pytest.mark.parametrize("uses_cache", [False, True])
+def test_a_cache_that_checkpointing_leaves_out_is_named(uses_cache):
+    def model():
+        built = llama(4)
+        built.config.use_cache = uses_cache
+        return built
+
+    options = {"use_cache": uses_cache} if hasattr(TrainingArguments, "use_cache") else {}
+    on_both(training(model=model, data=text(32), batch=8, **options), 0.7)
+    assert (remedies(), "use_cache=False" in finding("oom-recovered")["action"]) == (["checkpointing"], uses_cache)
 
 
 @with_peft

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # An error this soon after the last shows that reclaiming alone does not last.
 _RECURRENCE = 10
+_WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rounds otherwise in a few models."
 
 
 class Retries:
@@ -115,6 +116,8 @@ class Retries:
         means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
         cause = self._why_inexact()
         exact, effect = cause is None, f"This is inexact: {cause}." if cause else "The weights are unaffected."
+        if exact and any(isinstance(rung, Checkpointing) and rung.drops_a_cache for rung in rungs):
+            effect = _WITHOUT_CACHE
         if exact and adapter.overrides(part.trainer, "training_step"):
             effect += " Whatever else this Trainer's training_step changes, such as an EMA, was changed again."
         if part.streaming in tried:
