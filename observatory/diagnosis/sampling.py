@@ -6,11 +6,15 @@ from observatory.core.events import Interval
 
 _SLOW = 3.0  # times the usual step
 _LEAST_SLOW = 0.02  # seconds. Any step can lose a few turns at the GIL to other threads.
+_LEAST_RATE = 0.1  # of the rate up to which all are kept
 _MEMORY = 0.05  # the newest step's weight in the usual
 
 
 class TraceSampler:
-    """Keeps every step up to a rate. Above it, keeps that rate, each slow step, and each step with a finding."""
+    """Keeps every step up to a rate. Above it, keeps a sample, each slow step, and each step with a finding.
+
+    The faster the steps, the fewer traces a second: they tell less, and take the GIL from a loop that needs all of it.
+    """
 
     def __init__(self, per_second: float) -> None:
         self._rate = per_second
@@ -27,7 +31,8 @@ class TraceSampler:
         usual = self._usual or duration
         # Falling fast and rising slowly, so that a slow first step does not hide later ones.
         self._usual = (usual + duration) / 2 if duration < usual else usual + _MEMORY * (duration - usual)
-        self._allowance = min(self._allowance + duration * self._rate, self._burst)
+        share = duration * self._rate
+        self._allowance = min(self._allowance + share * min(max(share, _LEAST_RATE), 1), self._burst)
         if self._allowance >= 1:
             self._allowance -= 1
             return True

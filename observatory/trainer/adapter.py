@@ -21,6 +21,9 @@ from observatory.probes.shards import is_dtensor
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
 
+# Takes any arguments and returns None, as TrainerCallback's own events do, but without a frame.
+IGNORE: Any = ().__init__  # type: ignore[misc]
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -178,7 +181,7 @@ def has_callback_before_update(trainer: Any) -> bool:
 
 def has_callback_for(trainer: Any, event: str) -> bool:
     return any(
-        getattr(type(callback), event) is not getattr(TrainerCallback, event)
+        getattr(type(callback), event) not in (getattr(TrainerCallback, event), IGNORE)
         for callback in trainer.callback_handler.callbacks
         if isinstance(callback, TrainerCallback)
     )

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from observatory.core.settings import Settings
-from observatory.trainer import entry
+from observatory.trainer import adapter, entry
 from observatory.trainer.accounting.audit import Audit
 from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.loaded_weights import LoadedWeights
@@ -33,6 +33,7 @@ from observatory.trainer.updates.weights import WeightGuard
 
 class _Member(TrainerCallback):
     observatory_parts: ClassVar[tuple[type[Part], ...]] = ()
+    on_step_begin = on_substep_end = on_pre_optimizer_step = on_optimizer_step = on_step_end = adapter.IGNORE
 
     def __init__(self, **settings: object) -> None:
         """Each setting is also an OBSERVATORY_* variable, and the keyword wins. See docs/settings.md."""
