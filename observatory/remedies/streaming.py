@@ -19,7 +19,7 @@ from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.probes.allocator import AllocatorProbe
 from observatory.remedies.uploads import Uploads
-from observatory.remedies.weight_copies import FollowCasts, SavedWeights, Uploaded
+from observatory.remedies.weight_copies import FollowCasts, LentCopies, SavedWeights, Uploaded
 
 _ASKS = {"dim", "size", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous", "type"}
 _KEEPS = {
@@ -51,7 +51,10 @@ class _StandingIn(nn.Parameter):
                 return getattr(owner.on_device, attribute)
             writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
             if owner and (writes or name == "__set__" or attribute == "data"):
+                owner.write_back()
                 owner.uploads.forget_ahead()
+            if owner and attribute == "data":
+                owner.uploads.expose(args[0])
             is_question = name in _ASKS and len(args) + len(kwargs) <= 1 + (name in ("size", "stride"))
             if is_question or name in _KEEPS or (attribute is not None and attribute not in _COMPUTED_ATTRIBUTES):
                 return func(*args, **kwargs)
@@ -62,23 +65,19 @@ class _StandingIn(nn.Parameter):
 
 
 def _with_copies(func: Call, args: Any, kwargs: Any) -> Any:
-    """What it writes to a copy goes home, as when an embedding renormalises its rows."""
-    copies: list[tuple[nn.Parameter, torch.Tensor, int]] = []
+    owners: set[Streamer] = set()
 
     def copy_of(weight: nn.Parameter) -> torch.Tensor:
-        copy = _owners[id(weight)].copy_of(weight)
-        if not copy.is_inference():
-            copies.append((weight, copy, copy._version))
-        return copy
+        owners.add(owner := _owners[id(weight)])
+        return owner.copy_of(weight)
 
     with torch._C.DisableTorchFunctionSubclass():
         args, kwargs = pytree.tree_map_only(_StandingIn, copy_of, (args, kwargs))
     with FollowCasts() if torch.is_grad_enabled() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
         result = func(*args, **kwargs)
-    while copies:
-        weight, copy, version = copies.pop()
-        if copy._version != version:
-            weight.data.copy_(copy.detach())
+    del args, kwargs  # so that only a view in the result keeps a copy
+    for owner in owners:
+        owner.write_back()
     return result
 
 
@@ -90,7 +89,7 @@ class Streamer:
         self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
         self.most_allocated = 0  # at any transfer, and after any module
         self.met_autocast = False
-        self._largest = 0
+        self._largest, self._lent = 0, LentCopies()
         self._allocator = AllocatorProbe.of(self.device)
         # A model within may outlive its wrapper, as after peft's merge_and_unload().
         wholes = [module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")]
@@ -145,7 +144,12 @@ class Streamer:
 
     def copy_of(self, weight: nn.Parameter) -> torch.Tensor:
         copy: torch.Tensor = Uploaded.apply(weight, self._upload, self._download)  # type: ignore[no-untyped-call]
+        self._lent.lend(weight, copy)
         return copy
+
+    def write_back(self) -> None:
+        if self._lent.write_back(keeps_viewed=self._depth > 0):
+            self.uploads.forget_ahead()
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -159,6 +163,7 @@ class Streamer:
             yield
         finally:
             self._depth -= 1
+            self.write_back()
             if not self._depth:
                 for weight in self._streamed:
                     weight.__class__ = nn.Parameter
@@ -167,6 +172,7 @@ class Streamer:
                 self.uploads.end_pass()
 
     def _upload(self, weight: nn.Parameter) -> torch.Tensor:
+        self.write_back()
         self.met_autocast |= torch.is_autocast_enabled(self.device.type)
         self._measure()
         copy = self.uploads.upload(weight)

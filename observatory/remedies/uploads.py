@@ -20,6 +20,7 @@ class Uploads:
         self._expected: list[nn.Parameter] = []
         self._seen: list[nn.Parameter] | None = None
         self._ahead: tuple[nn.Parameter, torch.Tensor] | None = None
+        self._exposed: set[int] = set()
 
     def begin_pass(self) -> None:
         self._seen = []
@@ -32,6 +33,10 @@ class Uploads:
     def forget_ahead(self) -> None:
         """For when a weight may be written to."""
         self._take_ahead()
+
+    def expose(self, weight: nn.Parameter) -> None:
+        """Someone has its `.data`, and may write to that at any time, unseen."""
+        self._exposed.add(id(weight))
 
     def upload(self, weight: nn.Parameter) -> torch.Tensor:
         start = perf_counter()
@@ -58,6 +63,8 @@ class Uploads:
 
     def _fetch_next(self, weight: nn.Parameter, index: int) -> None:
         if self._side is None or index >= len(self._expected) or self._expected[index - 1] is not weight:
+            return
+        if id(self._expected[index]) in self._exposed:
             return
         source = self._expected[index].detach()
         try:

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Upload = Callable[[nn.Parameter], torch.Tensor]
 _RECIPE = "_observatory_recipe"  # on the storage, so that it lasts exactly as long as the bytes do
+_OWN_USES = 2  # of a storage: by one tensor, and by the storage's Python object
 
 
 class _View(NamedTuple):
@@ -41,6 +42,29 @@ class Uploaded(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
         return context.download(gradients[0]), None, None
+
+
+class LentCopies:
+    """Carries home what is written to a copy: by the operation that got it, or later, through a view of it."""
+
+    def __init__(self) -> None:
+        self._lent: list[tuple[nn.Parameter, torch.Tensor, int]] = []
+
+    def lend(self, weight: nn.Parameter, copy: torch.Tensor) -> None:
+        if not copy.is_inference():
+            self._lent.append((weight, copy.detach(), copy._version))  # it shares the version with every view
+
+    def write_back(self, keeps_viewed: bool = True) -> bool:
+        """Whether any weight has changed."""
+        lent, self._lent, has_changed = self._lent, [], False
+        for weight, copy, version in lent:
+            if copy._version != version:
+                has_changed = True
+                with torch._C.DisableTorchFunctionSubclass():
+                    weight.data.copy_(copy)
+            if keeps_viewed and torch._C._storage_Use_Count(copy.untyped_storage()._cdata) > _OWN_USES:
+                self._lent.append((weight, copy, copy._version))
+        return has_changed
 
 
 class FollowCasts(TorchDispatchMode):

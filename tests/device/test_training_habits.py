@@ -104,14 +104,30 @@ def renormalising():
     return model
 
 
-def clamping():
-    model = heavy()
-    mlp = model.model.layers[0].mlp
-    mlp.up_proj.register_forward_pre_hook(lambda module, inputs: (module.weight.data.mul_(0.5), None)[1])
-    return model
+def halving(part_of):
+    """What `part_of` takes of a weight is changed only once another layer has run."""
+
+    def model():
+        built, parts = heavy(), []
+        mlp = built.model.layers[0].mlp
+        mlp.register_forward_pre_hook(torch.no_grad()(lambda *_: parts.append(part_of(mlp.up_proj.weight))))
+        mlp.up_proj.register_forward_pre_hook(torch.no_grad()(lambda *_: (parts.pop().mul_(0.5), None)[1]))
+        return built
+
+    return {"model": model}
 
 
-@pytest.mark.parametrize("options", [{"kind": Adversarial}, {"model": renormalising}, {"model": clamping}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": Adversarial},
+        {"model": renormalising},
+        halving(lambda weight: weight.data),
+        halving(lambda weight: weight.detach()),
+        halving(lambda weight: weight.view(-1)[:300]),
+    ],
+    ids=["between two passes", "by its own layer", "data", "detach", "a view of a view"],
+)
 def test_a_streamed_weight_may_be_written_to_within_a_step(options):
     assert distance(*on_both(training(**options))) == 0
 
