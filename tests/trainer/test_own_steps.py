@@ -43,24 +43,28 @@ def test_an_adversarial_step_is_replayed_only_before_it_has_perturbed_the_weight
 
 class Halving(Toy):
     def forward(self, x, labels=None):
-        return super().forward(x.div_(2), labels)
+        return super().forward(x.div_(2) if len(self.seen) >= self.rows_before else x, labels)
 
 
 @pytest.mark.parametrize("step", [1, 100])
 def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
-    trained(Halving(failing_in_call(step)), rows(204))
+    model = Halving(failing_in_call(step))
+    model.rows_before = 2 * (step - 1)
+    trained(model, rows(204))
     assert finding("oom-recovered")["evidence"]["exact"] is False
 
 
-@pytest.mark.parametrize(("clips", "failing", "exact"), [(True, 4, False), (True, 3, True), (False, 4, True)])
-def test_a_replay_that_loses_a_callbacks_edit_of_the_gradients_is_called_inexact(clips, failing, exact):
+@pytest.mark.parametrize(
+    ("clips_from", "failing", "exact"), [(0, 4, False), (0, 3, True), (1000, 4, True), (99, 200, False)]
+)
+def test_a_replay_that_loses_a_callbacks_edit_of_the_gradients_is_called_inexact(clips_from, failing, exact):
     class BetweenBatches(TrainerCallback):
         def on_substep_end(self, args, state, control, model, **kwargs):
-            if clips:
+            if state.global_step >= clips_from:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
-    right = trained(Toy(), rows(8), BetweenBatches(), accumulate=2, ours=False)
-    got = trained(Toy(failing_in_call(failing)), rows(8), BetweenBatches(), accumulate=2)
+    right = trained(Toy(), rows(404), BetweenBatches(), accumulate=2, ours=False)
+    got = trained(Toy(failing_in_call(failing)), rows(404), BetweenBatches(), accumulate=2)
     assert (finding("oom-recovered")["evidence"]["exact"], distance(got, right) == 0) == (exact, exact)
 
 

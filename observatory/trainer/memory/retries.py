@@ -100,7 +100,7 @@ class Retries:
             )
         if part.window and not part.window.buffers_restored:
             return "a buffer that the model changes could not be restored"
-        if part.window and part.window.changes_inputs:
+        if part.window and part.window.changed_inputs:
             return "the step writes to its batch, and got it again as it had left it"
         if part.window and part.window.loses_edits:
             return "a callback changes the gradients in on_substep_end, which a replay does not call"

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -30,6 +29,14 @@ class _MicroBatch(NamedTuple):
     kwargs: dict[str, Any]
     random: RandomState
     attributes: Attributes | None
+    versions: list[int]
+
+
+def _versions(inputs: Any) -> list[int]:
+    try:
+        return [getattr(value, "_version", 0) for value in inputs.values()]
+    except (AttributeError, RuntimeError):  # it is no mapping, or was made in inference mode
+        return []
 
 
 class Window:
@@ -42,8 +49,8 @@ class Window:
         self._is_stock = adapter.steps_as_stock(session.trainer)
         self.is_running = False
         self.buffers_restored = True
-        self.changes_inputs = False  # in place, so that a replay gets them as the last attempt left them
         self._edits_gradients = False  # a callback does, between micro-batches
+        self.changed_inputs = False  # in place, so that the latest replay got them as an attempt had left them
         if adapter.has_callback_for(session.trainer, "on_substep_end"):
             patches.wrap(session.trainer.callback_handler, "on_substep_end", self._on_substep_end)
         self._is_past_backward = False  # in a training_step that has not returned
@@ -84,10 +91,8 @@ class Window:
 
     def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any, rungs: list[Rung]) -> Any:
         attributes = None if self._is_stock else self._note_attributes()
-        fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes
+        fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes, _versions(inputs)
         self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
-        if self._session.is_sampled:
-            return self._run_watching(batch, rungs)
         if rungs or attributes or self._redo or type(inputs) is not dict:
             return self.run(batch, rungs)
         self.is_running = True
@@ -101,15 +106,6 @@ class Window:
             last.forget_containers()  # a replay fills them again from those of the first
         return Attributes(self._session.trainer)
 
-    def _run_watching(self, batch: _MicroBatch, rungs: list[Rung]) -> Any:
-        values = batch.inputs.values() if isinstance(batch.inputs, Mapping) else ()
-        tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_inference()]
-        versions = [tensor._version for tensor in tensors]
-        try:
-            return self.run(batch, rungs)
-        finally:
-            self.changes_inputs |= versions != [tensor._version for tensor in tensors]
-
     def rewind(self) -> str | None:
         """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
         if self._stepped_inside:
@@ -118,6 +114,7 @@ class Window:
             return "this training_step had made a backward pass already, and may have changed the weights since"
         if obstacle := self._redo and self._redo.obstacle():
             return obstacle
+        self.changed_inputs = any(_versions(batch.inputs) != batch.versions for batch in self._batches)
         trainer = self._session.trainer
         trainer.model.zero_grad(set_to_none=True)
         for weight in adapter.optimized_parameters(trainer):
@@ -190,7 +187,7 @@ class Window:
         return result
 
     def _on_substep_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self._edits_gradients or not self._session.is_sampled:
+        if self._edits_gradients:
             return call(*args, **kwargs)
         before = self._gradient_versions()
         control = call(*args, **kwargs)
