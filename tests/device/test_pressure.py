@@ -130,3 +130,12 @@ def test_what_an_earlier_round_still_holds_is_named_with_its_holder():
         6 * 4 * results["rounds"][0].model.num_parameters(), rel=0.01
     )
     assert found["severity"] == "warning"
+
+
+def test_layers_that_are_unfrozen_one_by_one_are_no_leak():
+    model = llama(8, 128)
+    optimizer = torch.optim.AdamW(model.parameters())
+    layers = model.model.layers.requires_grad_(False)
+    unfreeze = AfterStep(lambda step, _: step % 4 == 0 and step <= 32 and layers[-step // 4].requires_grad_(True))
+    trained(model, text(36, 8), unfreeze, batch=1, init={"optimizers": (optimizer, None)})
+    assert (len(optimizer.state), findings("memory-leak")) == (len(list(model.parameters())), [])

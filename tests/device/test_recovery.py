@@ -421,3 +421,22 @@ def test_a_fatal_error_in_a_step_that_is_not_sampled_leaves_an_exact_checkpoint(
         run(out=tmp_path, ours=only(), **QUICK | {"model": lambda: Normed(1, 2, starve)})
     assert "checkpoint-80" in finding("oom-fatal")["action"]
     assert distance(run(out=tmp_path, resume=True, **QUICK), right) == 0
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_state_of_a_group_that_is_added_in_mid_run_may_not_fit(fused):
+    def unfrozen_at_step_2(ours):
+        model = heavy()
+        optimizer = torch.optim.AdamW(model.lm_head.parameters(), fused=fused)
+        model.model.requires_grad_(False)
+
+        def unfreeze(step, control):
+            if step == 2:
+                optimizer.add_param_group({"params": model.model.requires_grad_(True).parameters()})
+
+        init = {"optimizers": (optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))}
+        return run(AfterStep(unfreeze), model=lambda: model, data=text(8, 8), batch=1, init=init, ours=ours)
+
+    right = unfrozen_at_step_2(False)
+    simdev.reset(0.8 * torch.accelerator.max_memory_allocated())
+    assert (distance(unfrozen_at_step_2(True), right), remedies()) == (0, ["offload-optimizer"])

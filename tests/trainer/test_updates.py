@@ -256,3 +256,19 @@ def test_updates_that_are_rounded_away_are_named():
     assert found["severity"] == "warning"
     assert "model.norm.weight" in found["evidence"]["parameters"]
     assert "lm_head.weight" not in found["evidence"]["parameters"]
+
+
+@pytest.mark.parametrize(("steps", "is_added"), [(160, False), (30, False), (160, True)])
+def test_a_layer_that_is_unfrozen_but_not_in_the_optimizer_is_named(steps, is_added):
+    def unfreeze(step, control):
+        if step == 10:
+            built.model.hidden.requires_grad_(True)
+            if is_added:
+                built.optimizer.param_groups[0]["params"] += built.model.hidden.parameters()
+
+    model = Toy()
+    model.hidden.requires_grad_(False)
+    built = trainer(model, rows(2 * steps), AfterStep(unfreeze))
+    built.train()
+    named = [(found["evidence"]["parameters"], found["step"] < 160) for found in findings("parameters-unchanged")]
+    assert named == ([] if is_added else [(["hidden.weight", "hidden.bias"], True)])

@@ -9,6 +9,7 @@ from observatory.diagnosis.leak import Leak, LeakDetector
 from observatory.diagnosis.pressure import Backoff, Demand
 from observatory.probes.pacing import Paced
 from observatory.remedies.rung import Failure
+from observatory.trainer import adapter
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, smaller_batch
 
@@ -44,7 +45,7 @@ class PressureWatch(MemoryPart):
         self._computing = self._device if run.allocator else self._host
         self._host_limit = Paced(self._read_host_limit)
         self._ooms: int | None = None
-        self._checkpoint_due = False
+        self._checkpoint_due, self._states = False, 0
         self._looked_at, self._alert_until = -1, 0  # in updates
 
     def before_backward(self) -> None:
@@ -64,9 +65,17 @@ class PressureWatch(MemoryPart):
     def boundary(self) -> None:
         updates = self.session.ledger.updates
         self._steps_since, self._looked_at = max(updates - self._looked_at, 1), updates
+        self._forget_growth_of_the_optimizer()
         self._look()
         if updates < self._alert_until:
             self.session.sample_closely()
+
+    def _forget_growth_of_the_optimizer(self) -> None:
+        """Layers that are unfrozen one by one get their state one by one, which is no leak."""
+        known, self._states = self._states, len(getattr(adapter.torch_optimizer(self.trainer), "state", ()))
+        for memory in (self._device, self._host):
+            if memory.leaks and 0 < known < self._states:
+                memory.leaks.reset()
 
     def _look(self) -> None:
         if memory := self.session.run.read_memory():

@@ -59,7 +59,7 @@ class OomRecovery(MemoryPart):
         self._paging = PagedOptimizer(self.gauges, optimizer, trainer.args.device)
         self.streaming = StreamedWeights(self.gauges, trainer.model, trainer.args.device, self._bars_streaming)
         self.split = Split(self.gauges, lambda: self.trainer, window.newest)
-        self.update, self.slowdown = Update(optimizer, self._paging), Slowdown(self)
+        self.update, self.slowdown = Update(optimizer, self._paging, self._may_page), Slowdown(self)
         self.ladder = self._build_ladder()
         self._disturbed = False
         streams = self.streaming.streamer is not None
@@ -89,6 +89,9 @@ class OomRecovery(MemoryPart):
         if trainer.args.world_size > 1 and not (ddp.find_wrapper(trainer.model_wrapped) or Streamer.of(trainer.model)):
             return "the ranks are joined by something other than DDP"
         return None
+
+    def _may_page(self) -> bool:
+        return self._paging in self.ladder.rungs and self._paging.is_possible
 
     def _bars_streaming(self) -> str | None:
         if self.trainer.args.world_size > 1:
@@ -232,17 +235,15 @@ class OomRecovery(MemoryPart):
         assert update and self.window
         if self.window.is_running:
             return call(*args, **kwargs)
-        # A rehearsal may ask for too much, so it is made only where there is a rung to answer it with.
-        is_risky = self._disturbed or self.ladder.engaged or not self.session.ledger.updates
-        rehearse = bool(is_risky and self._paging in self.ladder.rungs and self._paging.is_possible)
+        is_risky = self._disturbed or bool(self.ladder.engaged) or not self.session.ledger.updates
         bookmark = len(self._timeline.marks)
         try:
-            return update.run(call, args, kwargs, rehearse)
+            return update.run(call, args, kwargs, is_risky)
         except Exception as error:
             if not is_oom(error):
                 raise
             raised = [error]
-        again = functools.partial(update.run, call, args, kwargs, rehearse)
+        again = functools.partial(update.run, call, args, kwargs, True)
         return self._retries.until_it_fits(raised, bookmark, again, "optimizer", update.obstacle)
 
     def _load_optimizer(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Runs the optimizer's step so that most failures come before it has changed anything."""
 
+from collections.abc import Callable
 from typing import Any
 
 from observatory.core.patching import Call
@@ -8,12 +9,16 @@ from observatory.remedies.paged_optimizer import PagedOptimizer
 
 
 class Update:
-    def __init__(self, optimizer: Any, paging: PagedOptimizer) -> None:
-        self._optimizer, self._paging = optimizer, paging
-        self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    def __init__(self, optimizer: Any, paging: PagedOptimizer, may_page: Callable[[], bool]) -> None:
+        self._optimizer, self._paging, self._may_page = optimizer, paging, may_page
+        self._list_weights()
         self.is_applied = False  # until the scheduler and the step count have followed
         self._applying = False
         self._versions: list[int] | None = None
+
+    def _list_weights(self) -> None:
+        self._groups = len(groups := self._optimizer.param_groups)
+        self._weights = [weight for group in groups for weight in group["params"]]
 
     @property
     def is_half_applied(self) -> bool:
@@ -27,16 +32,20 @@ class Update:
             self._applying = False
         return "the update was half applied" if self._applying or self._paging.is_applying else None
 
-    def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], rehearse: bool) -> Any:
-        """With `rehearse`, the step's scratch memory is tried first."""
+    def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], is_risky: bool) -> Any:
+        """A risky step, or one that makes new state, has its scratch memory tried first."""
         optimizer = self._optimizer
         if self._paging.engaged:
             self._paging.step(call, *args, **kwargs)
             self.is_applied = True
             return None
-        if len(optimizer.state) < len(self._weights):
+        if len(optimizer.param_groups) != self._groups:
+            self._list_weights()
+        if (known := len(optimizer.state)) < len(self._weights):
             allocate_state(optimizer)
-        self._versions = self._rehearse() if rehearse else None
+            is_risky = is_risky or len(optimizer.state) > known
+        # A rehearsal may ask for too much, so it is made only where there is a rung to answer it with.
+        self._versions = self._rehearse() if is_risky and self._may_page() else None
         self._applying = True
         result = call(*args, **kwargs)
         self._applying, self.is_applied = False, True

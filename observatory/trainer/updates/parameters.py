@@ -1,7 +1,7 @@
 """Names trainable parameters that get no gradient, or never change."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,19 +16,33 @@ from observatory.trainer.part import Part
 _PATIENCE = 50
 # A LoRA matrix moves only after its partner has, and the first step of a warmup has a rate of 0.
 _LEAST_STEPS = 3
+_LOOK_EVERY = 8  # steps, at the frozen ones
 _HEAD = 256
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Thawed(NamedTuple):
+    weight: nn.Parameter
+    fingerprint: torch.Tensor
+    since: int  # updates
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.weight.requires_grad and torch.equal(_fingerprint(self.weight), self.fingerprint)
 
 
 class ParameterWatch(Part):
     title = "Watching the parameters"
     depth = 42
+    only_when_sampled = ("boundary",)
 
     def begin(self) -> None:
         trainer = self.trainer
         self._waiting: dict[str, nn.Parameter] = {}
         self._before: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
-        self._real_steps = 0
+        self._frozen: dict[str, nn.Parameter] = {}
+        self._thawed: dict[str, _Thawed] = {}
+        self._real_steps = self._next_look = 0
         trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
         if trainer.is_deepspeed_enabled:  # which takes each gradient away as it arrives
             self._waiting = trained
@@ -43,6 +57,7 @@ class ParameterWatch(Part):
         else:
             self._waiting = trained
             self._before = {name: (weight, _fingerprint(weight)) for name, weight in trained.items()}
+            self._frozen = {name: weight for name, weight in trainer.model.named_parameters() if name not in trained}
         self._due = trainer.args.get_warmup_steps(trainer.state.max_steps) + _PATIENCE
         self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
 
@@ -56,6 +71,16 @@ class ParameterWatch(Part):
             rates = [group.get("lr") for group in self.trainer.optimizer.param_groups]
             self._real_steps += not all(isinstance(rate, int | float) and rate == 0 for rate in rates)
         return call(*args, **kwargs)
+
+    def boundary(self) -> None:
+        """Trainer's optimizer holds only what was trainable at the start."""
+        if (updates := self.session.ledger.updates) < self._next_look:
+            return
+        self._next_look = updates + _LOOK_EVERY
+        for name in [name for name, weight in self._frozen.items() if weight.requires_grad]:
+            weight = self._frozen.pop(name)
+            self._thawed[name] = _Thawed(weight, _fingerprint(weight), updates)
+        self._name_thawed(_PATIENCE)
 
     def step_end(self) -> None:
         updates = self.session.ledger.updates
@@ -71,6 +96,24 @@ class ParameterWatch(Part):
         if self.session.ledger.updates:
             self._name_without_gradient()
             self._name_unchanged()
+            self._name_thawed(_LEAST_STEPS)
+
+    def _name_thawed(self, least_steps: int) -> None:
+        updates = self.session.ledger.updates
+        due = {name: each for name, each in self._thawed.items() if updates - each.since >= least_steps}
+        if not due:
+            return
+        self._thawed = {name: each for name, each in self._thawed.items() if name not in due}
+        optimized = set(adapter.optimized_parameters(self.trainer))
+        left_out = {name: each for name, each in due.items() if each.weight not in optimized and each.is_unchanged}
+        if left_out:
+            self._name(
+                "parameters-unchanged",
+                "never changed",
+                {name: each.weight for name, each in left_out.items()},
+                " They were unfrozen in mid-run, and the optimizer does not hold them.",
+                advice="Build the optimizer with all parameters that will be trained, and pass it as `optimizers`.",
+            )
 
     def _name_without_gradient(self) -> None:
         waiting, self._waiting = self._waiting, {}
