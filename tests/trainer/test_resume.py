@@ -1,5 +1,6 @@
 """A resumed run equals the uninterrupted one."""
 
+import inspect
 import random
 import shutil
 from pathlib import Path
@@ -7,27 +8,33 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import tokenizers
 import torch
-from transformers import Trainer, TrainerCallback
+import transformers
+from transformers import DataCollatorForLanguageModeling, EarlyStoppingCallback, Trainer, TrainerCallback
 
 from observatory import CheckpointError, ObservatoryCallback
 from observatory.remedies.random_state import capture_random
 from tests.support.toys import (
     RELEASE,
+    AfterStep,
     Stream,
     Toy,
     distance,
     finding,
     findings,
+    llama,
     logged,
     recorded,
     report,
     row,
     rows,
     stop_at,
+    text,
     times_seen,
     trained,
     trainer,
+    warnings,
 )
 
 BY_LENGTH = {"group_by_length": True} if RELEASE < (5, 0) else {"train_sampling_strategy": "group_by_length"}
@@ -375,3 +382,60 @@ def test_a_callback_that_looks_at_a_batch_does_not_spoil_the_checkpoint(tmp_path
 
     whole = trained(Toy(), NoisyRows(), Peek(), out=tmp_path, save_steps=3, logging_steps=3)
     assert distance(trained(Toy(), NoisyRows(), resume=tmp_path / "checkpoint-3"), whole) == 0
+
+
+class WithOwnGenerators(NoisyRows):
+    def __init__(self):
+        self.python, self.torch, self.system = random.Random(1), torch.Generator().manual_seed(1), random.SystemRandom()
+        self.numpy, self.legacy = np.random.default_rng(1), np.random.RandomState(1)
+
+    def __getitem__(self, i):
+        noise = self.python.random() + self.numpy.random() + self.legacy.randn()
+        return row(i) | {"labels": torch.rand(1, generator=self.torch) + noise}
+
+
+def seeded_masking():
+    if "seed" not in inspect.signature(DataCollatorForLanguageModeling).parameters:
+        pytest.skip("this release's collator takes no seed")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(256)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", mask_token="1")
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=7)
+    return llama(1, 16), [{"input_ids": each["input_ids"]} for each in text(13, 16)], {"data_collator": collator}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("job", [lambda: (Toy(), WithOwnGenerators(), {}), seeded_masking], ids=["dataset", "collator"])
+def test_the_generators_of_a_dataset_or_a_collator_go_on_where_they_were(tmp_path, job, workers):
+    def run(**options):
+        model, data, init = job()
+        return trained(model, data, init=init, accumulate=2, max_steps=7, dataloader_num_workers=workers, **options)
+
+    whole = run(out=tmp_path, save_steps=1)
+    assert [distance(run(resume=tmp_path / f"checkpoint-{step}"), whole) for step in (2, 3, 4, 5)] == [0] * 4
+
+
+def test_the_evaluation_at_the_start_of_a_resume_uses_up_no_patience(tmp_path):
+    def run(**options):
+        options |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "eval_on_start": True}
+        options |= {"load_best_model_at_end": True, "restore_callback_states_from_checkpoint": True}
+        init = {"eval_dataset": rows(2)}
+        return trained(Toy(), rows(40), EarlyStoppingCallback(3), init=init, learning_rate=0.0, **options)
+
+    last = run(out=tmp_path).state.global_step
+    assert (run(resume=tmp_path / "checkpoint-2").state.global_step, last) == (4, 4)
+
+
+def test_an_epoch_that_was_cut_short_before_the_checkpoint_raises_no_alarm_after_it(tmp_path):
+    def run(**options):
+        cut = AfterStep(lambda step, control: step == 2 and setattr(control, "should_epoch_stop", True))
+        return trained(Toy(), rows(10), cut, num_train_epochs=3, **options)
+
+    whole = run(out=tmp_path, save_steps=4)
+    assert (distance(run(resume=tmp_path / "checkpoint-4"), whole), "steps-off-plan" in warnings()) == (0, False)
+
+
+def test_a_generator_that_is_of_another_kind_now_starts_anew(tmp_path):
+    trained(Toy(), WithOwnGenerators(), stop_at(2), out=tmp_path)
+    changed = WithOwnGenerators()
+    changed.python, changed.numpy = changed.numpy, changed.python
+    assert (len(trained(Toy(), changed, out=tmp_path, resume=True).model.seen), warnings()) == (9, [])

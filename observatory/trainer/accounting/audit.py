@@ -3,6 +3,7 @@
 import math
 
 from observatory.core.text import counted
+from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.part import Part
 
@@ -19,6 +20,7 @@ class Audit(Part):
     def begin(self) -> None:
         trainer, before = self.trainer, self._batch_size
         self._batch_size, self._first_step = trainer._train_batch_size, trainer.state.global_step
+        self._lost_earlier = self._steps_lost_earlier()
         if self.session.began == 1:
             return
         kept = self._kept_updates = self.session.earlier_updates
@@ -35,6 +37,13 @@ class Audit(Part):
             true_total=total,
             batch_size=self._batch_size,
         )
+
+    def _steps_lost_earlier(self) -> int:
+        """Before the checkpoint, as when a callback cut an epoch short."""
+        ledger, bookmarks = self.session.ledger, self.session.part(Bookmarking)
+        position, updates_for = ledger.position, ledger.shape.updates_for
+        due = position.epoch * updates_for(ledger.promised or 0) + updates_for(position.batches)
+        return max(due + (bookmarks.schedule_offset if bookmarks else 0) - self._first_step, 0)
 
     def end_pass(self) -> None:
         control, ledger = self.trainer.control, self.session.ledger
@@ -60,7 +69,7 @@ class Audit(Part):
         step, planned = self._first_step + ledger.updates, trainer.state.max_steps
         # The loop also sets the stop flag itself, on a pass without a batch.
         asked = self._cut_short or (trainer.control.should_training_stop and ledger.fetched > 0)
-        if step > max(planned, self._first_step) or (step < planned and not asked):
+        if step > max(planned, self._first_step) or (step + self._lost_earlier < planned and not asked):
             cause = " A pass over the data was empty: can it be read more than once?" if not ledger.fetched else ""
             self.say(
                 "steps-off-plan",

@@ -34,6 +34,7 @@ class Bookmark:
     pass_start: PassStart | None = None
     ahead_random: RandomState | None = None  # when the loader began to read the next batch, one step early
     stream_state: Any = None  # at that same moment
+    data_generators: dict[str, Any] | None = None  # of the dataset and the collator, before the next batch
     sampler_state: torch.Tensor | None = None  # of its own generator, at the start of the position's pass
     ours: bool = True
 
@@ -48,6 +49,7 @@ def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float |
         "pass_start": start and {"random": start.random.to_json(), "window_rows": start.window_rows},
         "ahead_random": bookmark.ahead_random and bookmark.ahead_random.to_json(),
         "stream_state": _packed(bookmark.stream_state),
+        "data_generators": _packed(bookmark.data_generators or None),
         "sampler_state": _packed(bookmark.sampler_state),
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
@@ -71,7 +73,7 @@ def read(checkpoint: Path, rank: int, world_size: int, state: Any) -> Bookmark |
         )
     if (bookmark.progress.step, content.get("logged_epoch")) != (state.global_step, state.epoch):
         return None
-    return replace(bookmark, ahead_random=None) if resized else bookmark
+    return replace(bookmark, ahead_random=None, data_generators=None) if resized else bookmark
 
 
 def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Bookmark | None:
@@ -113,6 +115,7 @@ def _parsed(content: dict[str, Any]) -> Bookmark:
         start and PassStart(RandomState.from_json(start["random"]), start["window_rows"]),
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
         content["stream_state"] and _unpacked(content["stream_state"]),
+        _unpacked(content["data_generators"]) if content.get("data_generators") else None,
         _unpacked(content["sampler_state"]) if content.get("sampler_state") else None,
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ class Bookmarking(Part):
             saved = Bookmark(progress, self._epoch_closed or not over, sampler_state=self._sampler_now())
         else:
             saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
+        if saved.data_generators is None:  # no batch has been read ahead
+            saved = replace(saved, data_generators=self.loader.data_generators.states())
         folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
         if folder.is_dir():
             bookmark.write(saved, folder, trainer.args.process_index, state.epoch)

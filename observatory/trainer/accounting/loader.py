@@ -1,5 +1,6 @@
 """What kind of data loader a run has, and what that allows."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from accelerate.data_loader import (
     IterableDatasetShard,
     SeedableRandomSampler,
 )
+from torch.utils import _pytree as pytree
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
+from observatory.trainer.accounting.own_generators import OwnGenerators
 
 
 class Loader:
@@ -71,6 +74,12 @@ class Loader:
         generators = (getattr(sampler, "generator", None) for sampler in unseeded)
         return next((generator for generator in generators if isinstance(generator, torch.Generator)), None)
 
+    @functools.cached_property
+    def data_generators(self) -> OwnGenerators:
+        """Workers advance copies of them, and a stream that is read again would too."""
+        in_reach = self.is_known and not (self.workers or self.is_stream)
+        return OwnGenerators(self.base.dataset, self.base.collate_fn) if in_reach else OwnGenerators(None, None)
+
     @property
     def order_is_seeded(self) -> bool:
         """Whether the seed and the epoch decide it. A custom batch sampler without a generator is trusted."""
@@ -110,9 +119,14 @@ class _RandomnessProbe(Dataset[bool]):
         return 1
 
     def __getitem__(self, index: int) -> bool:
-        before = capture_random().to_json()
+        own = OwnGenerators(self._dataset, self._collate)
+        before = self._states(own)
         self._collate([self._dataset[i] for i in self._indices] if self._batched else self._dataset[self._indices])
-        return capture_random().to_json() != before
+        return self._states(own) != before
+
+    @staticmethod
+    def _states(own: OwnGenerators) -> object:
+        return capture_random().to_json(), pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, own.states())
 
 
 def _has_shuffle_buffer(source: Any) -> bool:

@@ -13,8 +13,8 @@ from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting.fast_forward import FastForward
 from observatory.trainer.accounting.loader import Loader
 
-Mark = tuple[RandomState | None, Any]  # and the state of a stream
-_NONE: Mark = None, None
+Mark = tuple[RandomState | None, Any, dict[str, Any] | None]  # and the states of a stream, and of the data's generators
+_NONE: Mark = None, None, None
 
 
 class ReadAhead:
@@ -44,13 +44,15 @@ class ReadAhead:
 
     def _marking(self, batches: Iterator[Any], forward: FastForward | None) -> Iterator[Any]:
         due = self._window + (forward.reread * self._loader.stride if forward else 0)
+        own = self._loader.data_generators or None
         for index in itertools.count():
             if forward:
                 forward.before_read(index)
             if index == due and not self._loader.workers:
                 due += self._window
                 self._earlier, self._marked_after = self._latest, self._ledger.updates
-                self._latest = capture_random(), self._stream_state() if self._with_state else None
+                stream = self._stream_state() if self._with_state else None
+                self._latest = capture_random(), stream, own.states() if own else None
             try:
                 yield next(batches)
             except StopIteration:

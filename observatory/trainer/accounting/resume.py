@@ -1,11 +1,14 @@
 """Resumes a run at the row, the step and the random state at which its checkpoint stopped."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from transformers import EarlyStoppingCallback
+
 from observatory.accounting.ledger import Position
-from observatory.core.patching import Call
+from observatory.core.patching import Call, Patches
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
@@ -29,7 +32,7 @@ class ExactResume(Part):
         self._resumption: Resumption | None = None
         self._steering = False
         self._rest: Iterator[Any] | None = None
-        self._pass_is_new = False
+        self._pass_is_new = self._has_begun_a_pass = False
         self.patches.wrap(self.trainer, "_inner_training_loop", self._inner_training_loop)
         self.patches.wrap(self.trainer, "_load_callback_state", self._state_loaded)
         self.patches.wrap(self.trainer, "_load_rng_state", self._load_rng_state, takes=1)
@@ -125,6 +128,19 @@ class ExactResume(Part):
         if (steps or recounted) and not schedule.shift(trainer.lr_scheduler, steps) and steps:
             resumption.doubts.append("this kind of scheduler cannot be moved to the same share of the work")
         self.loop_patches.wrap(trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        if trainer.args.eval_on_start:
+            self.loop_patches.wrap(trainer, "_evaluate", self._evaluate)
+
+    def _evaluate(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """An uninterrupted run has no evaluation at this start, so it must use up no patience."""
+        if self._has_begun_a_pass:
+            return call(*args, **kwargs)
+        with Patches() as patches:
+            for callback in self.trainer.callback_handler.callbacks:
+                if isinstance(callback, EarlyStoppingCallback):
+                    patches.set(callback, "early_stopping_patience", math.inf)
+                    patches.set(callback, "early_stopping_patience_counter", callback.early_stopping_patience_counter)
+            return call(*args, **kwargs)
 
     def _report(self, loop: adapter.Loop, resumption: Resumption) -> None:
         step, plan, per_pass = resumption.step, resumption.plan, loop.num_update_steps_per_epoch
@@ -157,7 +173,7 @@ class ExactResume(Part):
         return bookmarks
 
     def begin_pass(self) -> None:
-        self._rest, self._pass_is_new = None, True
+        self._rest, self._pass_is_new, self._has_begun_a_pass = None, True, True
 
     def _load_rng_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
@@ -179,6 +195,7 @@ class ExactResume(Part):
     def _go_to_bookmark(self, resumption: Resumption) -> None:
         ledger, bookmarks = self.session.ledger, self._bookmarks
         loader = bookmarks.loader
+        loader.data_generators.restore(resumption.saved.data_generators or {})
         if ledger.position.is_start:
             if loader.workers and loader.base.persistent_workers and ledger.position.epoch:
                 loaded = capture_random()

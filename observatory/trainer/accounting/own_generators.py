@@ -1,0 +1,68 @@
+"""Random number generators that a dataset or a collator keeps for itself, and that Trainer does not save."""
+
+import contextlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class OwnGenerators:
+    """Those that are attributes of either, or of what either wraps."""
+
+    def __init__(self, dataset: object, collator: object) -> None:
+        self._places: dict[str, tuple[Any, str]] = {}
+        self._find("dataset", dataset)
+        self._find("data_collator", collator)
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def states(self) -> dict[str, Any]:
+        """As plain values and tensors."""
+        generators = ((key, getattr(*place, None)) for key, place in self._places.items())
+        return {key: _state_of(generator) for key, generator in generators if isinstance(generator, _KINDS)}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        for key in states.keys() & self._places.keys():
+            holder, name = self._places[key]
+            if getattr(holder, name) is None:
+                holder.create_rng()
+            with contextlib.suppress(TypeError, ValueError, KeyError, RuntimeError):  # it is of another kind now
+                _set_state(getattr(holder, name), states[key])
+
+    def _find(self, role: str, holder: object) -> None:
+        attributes = getattr(holder, "__dict__", {})
+        names = [name for name, value in attributes.items() if isinstance(value, _KINDS) and _has_state(value)]
+        if attributes.get("seed") is not None and "generator" in attributes and hasattr(holder, "create_rng"):
+            names.append("generator")  # transformers' collators make theirs at the first batch
+        self._places |= {f"{role}.{name}": (holder, name) for name in names}
+        if (inner := attributes.get(role)) is not None and inner is not holder:
+            self._find(role, inner)
+
+
+def _has_state(generator: object) -> bool:
+    return not isinstance(generator, random.SystemRandom)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    return pytree.tree_map_only(np.ndarray, np.ndarray.tolist, state)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
