@@ -100,6 +100,7 @@ def _slowdown(rank: RankTotals) -> Iterator[Finding]:
     factor = statistics.median(r for _, r in slow)
     first = next(s for s, r in slow if r >= (1 + factor) / 2)
     start = first.last_step - first.steps + 1
+    steps = sum(s.steps for s, _ in slow if s.last_step >= start)
     growth = {p: _pace_of(p, [s for s, _ in slow]) - _pace_of(p, early) for p in rank.seconds if p != "recovery"}
     phase = max(growth, key=growth.__getitem__)
     message = (

@@ -22,7 +22,7 @@ class NonFiniteLosses:
         return finding(
             "nonfinite-loss",
             step.step,
-            f"The loss was {step.loss}, which Trainer's logging_nan_inf_filter hides from the logs.",
+            f"The loss was {step.loss}, which Trainer hides from its logs unless logging_nan_inf_filter is off.",
             action,
             loss=step.loss,
             grad_norm=step.grad_norm,

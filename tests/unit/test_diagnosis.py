@@ -3,9 +3,11 @@ import random
 
 import pytest
 
-from observatory.core.events import Interval
+from observatory.core.events import Interval, RunInfo
+from observatory.diagnosis.bottlenecks import diagnose
 from observatory.diagnosis.leak import LeakDetector
 from observatory.diagnosis.sampling import TraceSampler
+from observatory.diagnosis.totals import RankTotals
 
 MIB = 1 << 20
 
@@ -53,3 +55,11 @@ def test_a_jump_between_two_readings_is_no_leak():
 def test_traces_are_sampled_only_above_the_rate(seconds, kept):
     sampler, step = TraceSampler(20), Interval("step", 1, seconds={"forward": seconds})
     assert sum(sampler.keeps(step, False) for _ in range(1000)) == pytest.approx(kept, abs=2)
+
+
+def test_a_gradual_slowdown_counts_its_steps_from_the_one_it_names():
+    totals = RankTotals(RunInfo("id", "name", "train", 0.0))
+    for step in range(1, 201):
+        totals.add(Interval("step", step, seconds={"forward": 1 + step / 50}))
+    [found] = diagnose([totals])
+    assert found.message.startswith(f"From step {found.step}, {201 - found.step} steps took")
