@@ -403,12 +403,16 @@ def seeded_masking():
     return llama(1, 16), [{"input_ids": each["input_ids"]} for each in text(13, 16)], {"data_collator": collator}
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"dataloader_num_workers": 1}, {"eval_strategy": "steps", "eval_steps": 1}, {"eval_strategy": "epoch"}],
+    ids=["plain", "a worker", "evaluating at each step", "at each epoch"],
+)
 @pytest.mark.parametrize("job", [lambda: (Toy(), WithOwnGenerators(), {}), seeded_masking], ids=["dataset", "collator"])
-def test_the_generators_of_a_dataset_or_a_collator_go_on_where_they_were(tmp_path, job, workers):
+def test_the_generators_of_a_dataset_or_a_collator_go_on_where_they_were(tmp_path, job, how):
     def run(**options):
         model, data, init = job()
-        return trained(model, data, init=init, accumulate=2, max_steps=7, dataloader_num_workers=workers, **options)
+        return trained(model, data, init=init | {"eval_dataset": data}, accumulate=2, max_steps=7, **how, **options)
 
     whole = run(out=tmp_path, save_steps=1)
     assert [distance(run(resume=tmp_path / f"checkpoint-{step}"), whole) for step in (2, 3, 4, 5)] == [0] * 4

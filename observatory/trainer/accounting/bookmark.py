@@ -18,6 +18,7 @@ from observatory.remedies.random_state import RandomState
 from observatory.trainer.accounting import checkpoint_files
 
 FORMAT = 1
+_OPTIONAL = ("ahead_generators", "sampler_state", "data_generators")
 
 
 class PassStart(NamedTuple):
@@ -34,8 +35,9 @@ class Bookmark:
     pass_start: PassStart | None = None
     ahead_random: RandomState | None = None  # when the loader began to read the next batch, one step early
     stream_state: Any = None  # at that same moment
-    data_generators: dict[str, Any] | None = None  # of the dataset and the collator, before the next batch
+    ahead_generators: dict[str, Any] | None = None  # the dataset's and the collator's, likewise
     sampler_state: torch.Tensor | None = None  # of its own generator, at the start of the position's pass
+    data_generators: dict[str, Any] | None = None  # at the checkpoint, after an evaluation may have drawn from them
     ours: bool = True
 
 
@@ -49,6 +51,7 @@ def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float |
         "pass_start": start and {"random": start.random.to_json(), "window_rows": start.window_rows},
         "ahead_random": bookmark.ahead_random and bookmark.ahead_random.to_json(),
         "stream_state": _packed(bookmark.stream_state),
+        "ahead_generators": _packed(bookmark.ahead_generators or None),
         "data_generators": _packed(bookmark.data_generators or None),
         "sampler_state": _packed(bookmark.sampler_state),
     }
@@ -73,7 +76,7 @@ def read(checkpoint: Path, rank: int, world_size: int, state: Any) -> Bookmark |
         )
     if (bookmark.progress.step, content.get("logged_epoch")) != (state.global_step, state.epoch):
         return None
-    return replace(bookmark, ahead_random=None, data_generators=None) if resized else bookmark
+    return replace(bookmark, ahead_random=None, ahead_generators=None, data_generators=None) if resized else bookmark
 
 
 def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Bookmark | None:
@@ -115,8 +118,7 @@ def _parsed(content: dict[str, Any]) -> Bookmark:
         start and PassStart(RandomState.from_json(start["random"]), start["window_rows"]),
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
         content["stream_state"] and _unpacked(content["stream_state"]),
-        _unpacked(content["data_generators"]) if content.get("data_generators") else None,
-        _unpacked(content["sampler_state"]) if content.get("sampler_state") else None,
+        **{key: _unpacked(content[key]) for key in _OPTIONAL if content.get(key)},
     )
 
 

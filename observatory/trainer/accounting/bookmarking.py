@@ -98,7 +98,7 @@ class Bookmarking(Part):
             saved = Bookmark(progress, self._epoch_closed or not over, sampler_state=self._sampler_now())
         else:
             saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
-        if saved.data_generators is None:  # no batch has been read ahead
+        if not (self.session.in_step and saved.ahead_generators):  # or they have moved on since the update
             saved = replace(saved, data_generators=self.loader.data_generators.states())
         folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
         if folder.is_dir():

@@ -84,6 +84,7 @@ class FastForward:
         """Called before the torch loader under accelerate's reads its batch `index`."""
         if state := self._restores.pop(index, None):
             state.restore()
+            self._loader.data_generators.restore(self._bookmark.data_generators)
 
     def cancel(self) -> None:
         self._patches.undo()
@@ -110,6 +111,7 @@ class FastForward:
         if loader.workers and position.batches and start and loader.workers_draw_random():
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
+        loader.data_generators.restore(self._bookmark.ahead_generators)
         indices = getattr(loader.base, loader.index_attribute)
         skipping = _SkipOnce(indices, position.batches * loader.stride, self._ahead.restore)
         self._patches.set(loader.base, loader.index_attribute, skipping)

@@ -27,7 +27,8 @@ class OwnGenerators:
         generators = ((key, getattr(*place, None)) for key, place in self._places.items())
         return {key: _state_of(generator) for key, generator in generators if isinstance(generator, _KINDS)}
 
-    def restore(self, states: dict[str, Any]) -> None:
+    def restore(self, states: dict[str, Any] | None) -> None:
+        states = states or {}
         for key in states.keys() & self._places.keys():
             holder, name = self._places[key]
             if getattr(holder, name) is None:

@@ -178,11 +178,15 @@ class ExactResume(Part):
     def _load_rng_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         if self._steering and self._resumption and self.session.loop:
+            self.session.guarded(self, self._restore_data_generators, self._resumption)
             self._pay_evaluation(self._resumption, self.session.loop)
             self.session.guarded(self, self._go_to_bookmark, self._resumption)
         elif self.session.began and (bookmarks := self.session.part(Bookmarking)):
             bookmarks.note_pass_start()
         return result
+
+    def _restore_data_generators(self, resumption: Resumption) -> None:
+        self._bookmarks.loader.data_generators.restore(resumption.saved.data_generators)
 
     def _pay_evaluation(self, resumption: Resumption, loop: adapter.Loop) -> None:
         """A checkpoint of an epoch's last step comes before that epoch's evaluation, which draws random numbers too."""
@@ -195,7 +199,6 @@ class ExactResume(Part):
     def _go_to_bookmark(self, resumption: Resumption) -> None:
         ledger, bookmarks = self.session.ledger, self._bookmarks
         loader = bookmarks.loader
-        loader.data_generators.restore(resumption.saved.data_generators or {})
         if ledger.position.is_start:
             if loader.workers and loader.base.persistent_workers and ledger.position.epoch:
                 loaded = capture_random()
