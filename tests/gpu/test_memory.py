@@ -184,8 +184,9 @@ def under_another_allocator(configuration):
     return distance(run(), right)
 
 
-def test_with_expandable_segments():
-    assert (processes.apart(under_another_allocator, "expandable_segments:True"), remedies()) == (0, ["checkpointing"])
+@pytest.mark.parametrize("configuration", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_under_another_allocator(configuration):
+    assert (processes.apart(under_another_allocator, configuration), remedies()) == (0, ["checkpointing"])
 
 
 def one_rank_is_short():
