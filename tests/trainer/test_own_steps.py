@@ -42,6 +42,8 @@ def test_an_adversarial_step_is_replayed_only_before_it_has_perturbed_the_weight
 
 
 class Halving(Toy):
+    rows_before = 0
+
     def forward(self, x, labels=None):
         return super().forward(x.div_(2) if len(self.seen) >= self.rows_before else x, labels)
 
@@ -52,6 +54,23 @@ def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
     model.rows_before = 2 * (step - 1)
     trained(model, rows(204))
     assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+class Clipping(TrainerCallback):
+    def on_substep_end(self, args, state, control, model, **kwargs):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("kind", "callbacks"), [(Halving, []), (Toy, [Clipping()])])
+def test_exact_forbids_such_a_replay_and_leaves_a_checkpoint_that_ends_right(tmp_path, kind, callbacks):
+    def run(spoil=None, **options):
+        return trained(kind(spoil), rows(16), *callbacks, accumulate=2, **options)
+
+    right = run(ours=False)
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        run(failing_in_call(6), out=tmp_path / "run", ours={"exact": True})
+    assert "exact=True forbids it" in finding("oom-fatal")["action"]
+    assert distance(run(out=tmp_path / "run", resume=True), right) == 0
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class Retries:
         """Adds the next remedy to `tried`. None stands for reclaiming alone."""
         part = self._part
         part.disturb()
-        if obstacle := rewind():
+        if obstacle := rewind() or self._barred_as_inexact():
             part.ladder.obstacles = {"replay": obstacle}
             return False
         freed, step, last = part.reclaim(), part.session.step or 0, self._last_failure_step
@@ -91,6 +91,10 @@ class Retries:
         self._freed = freed if len(tried) == 1 else self._freed
         return True
 
+    def _barred_as_inexact(self) -> str | None:
+        cause = self._part.window and self._part.window.why_inexact
+        return f"exact=True forbids it, since {cause}" if cause and self._part.settings.exact else None
+
     def _why_inexact(self) -> str | None:
         part = self._part
         if part.split in part.ladder.engaged:
@@ -98,12 +102,8 @@ class Retries:
             return "a split batch rounds otherwise and draws other dropout masks" + statistics * has_own_loss(
                 part.trainer
             )
-        if part.window and not part.window.buffers_restored:
-            return "a buffer that the model changes could not be restored"
-        if part.window and part.window.changed_inputs:
-            return "the step writes to its batch, and got it again as it had left it"
-        if part.window and part.window.loses_edits:
-            return "a callback changes the gradients in on_substep_end, which a replay does not call"
+        if part.window and part.window.why_inexact:
+            return part.window.why_inexact
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None
 
     def _report(self, failures: list[Failure], tried: list[Rung | None]) -> None:

@@ -48,9 +48,8 @@ class Window:
         self._device = None if device.type == "cpu" else device
         self._is_stock = adapter.steps_as_stock(session.trainer)
         self.is_running = False
-        self.buffers_restored = True
+        self.why_inexact: str | None = None  # known once the window has been rewound
         self._edits_gradients = False  # a callback does, between micro-batches
-        self.changed_inputs = False  # in place, so that the latest replay got them as an attempt had left them
         if adapter.has_callback_for(session.trainer, "on_substep_end"):
             patches.wrap(session.trainer.callback_handler, "on_substep_end", self._on_substep_end)
         self._is_past_backward = False  # in a training_step that has not returned
@@ -72,17 +71,13 @@ class Window:
     def elements(self) -> int:
         return max((elements_of(batch.inputs) for batch in self._batches), default=0)
 
-    @property
-    def loses_edits(self) -> bool:
-        return self._edits_gradients and len(self._batches) > 1
-
     def newest(self) -> tuple[Any, Any]:
         batch = self._batches[-1]
         return batch.inputs, batch.args[0] if batch.args else batch.kwargs.get("num_items_in_batch")
 
     def begin(self) -> None:
         self._batches.clear()
-        self._stepped_inside, self.buffers_restored = False, True
+        self._stepped_inside, self.why_inexact = False, None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
             self._buffers.capture(self._session.meter.step)
@@ -114,13 +109,17 @@ class Window:
             return "this training_step had made a backward pass already, and may have changed the weights since"
         if obstacle := self._redo and self._redo.obstacle():
             return obstacle
-        self.changed_inputs = any(_versions(batch.inputs) != batch.versions for batch in self._batches)
+        if any(_versions(batch.inputs) != batch.versions for batch in self._batches):
+            self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
+        if self._edits_gradients and len(self._batches) > 1:
+            self.why_inexact = "a callback changes the gradients in on_substep_end, which a replay does not call"
         trainer = self._session.trainer
         trainer.model.zero_grad(set_to_none=True)
         for weight in adapter.optimized_parameters(trainer):
             weight.grad = None
         torch.clear_autocast_cache()
-        self.buffers_restored &= self._buffers.restore()
+        if not self._buffers.restore():
+            self.why_inexact = "a buffer that the model changes could not be restored"
         if self._batches:
             self._batches[0].random.restore()
         if self._redo:
