@@ -261,7 +261,7 @@ CATALOG: dict[str, Kind] = {
     "slowdown": Kind(
         "warning",
         "Steps became slower in mid-run, for the same work. A warning from twice the time.",
-        "Look for what changed at that step: another job on the machine, slower storage, or a list that grows.",
+        "Look for what changed at that step: unfrozen layers, a list that grows, slower storage, or another job.",
     ),
     "gpu-throttled": Kind(
         "warning",

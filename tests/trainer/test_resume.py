@@ -210,6 +210,7 @@ def test_another_shape_loses_no_row_and_keeps_its_share_of_the_schedule(tmp_path
     rate = recorded("step")[0]["lr"]
     assert rate / 1e-2 == pytest.approx(1 - len(first.model.seen) / 120, abs=after[0] * after[1] / 120)
     assert finding("resume-misplaced")["evidence"]["exact"]
+    assert "Resume with the checkpoint's" in finding("resume-misplaced")["advice"]
 
 
 @pytest.mark.parametrize("written_by_us", [True, False])
@@ -371,6 +372,7 @@ def test_persistent_workers_that_draw_random_numbers_are_named_as_inexact(tmp_pa
     trained(Toy(), NoisyRows(), resume=True, **options)
     found = finding("resume-misplaced")
     assert (found["evidence"]["exact"], "persistent workers" in found["action"], report()["steps"]) == (False, True, 2)
+    assert "need no change" in found["advice"]
 
 
 def test_a_callback_that_looks_at_a_batch_does_not_spoil_the_checkpoint(tmp_path):

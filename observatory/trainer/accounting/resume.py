@@ -20,6 +20,7 @@ from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.part import Part
 
 _SWITCH = "resume"
+_SAME_SHAPE = "The batch arguments and the world size are the checkpoint's, and need no change."
 
 
 class ExactResume(Part):
@@ -158,6 +159,7 @@ class ExactResume(Part):
             message,
             action if self._steering else self._obstacle() or "The place is right, and is left to Trainer.",
             step=step + 1,
+            advice=_SAME_SHAPE if code != "resumed" and resumption.has_saved_shape else None,
             checkpoint_step=step,
             epoch=plan.position.epoch + 1,
             row=plan.position.rows_in_pass(resumption.shape),

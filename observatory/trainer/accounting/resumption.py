@@ -32,6 +32,10 @@ class Resumption:
     def is_finished(self) -> bool:
         return self.plan.last_step <= self.step
 
+    @property
+    def has_saved_shape(self) -> bool:
+        return self.saved.ours and self.saved.progress.shape == self.shape
+
     def place(self, position: Position) -> str:
         return f"row {position.rows_in_pass(self.shape)} of epoch {position.epoch + 1}"
 
