@@ -42,7 +42,7 @@ class BufferBackup:
             return
         if self._step is not None and not self._settled:
             self._settled = True
-            self._tracked = [slot for slot in self._tracked if _is_saved(slot) or self._has_changed(slot)]
+            self._tracked = list(filter(self._is_state, self._tracked))
         self._step, self._held = step, None
         for _attempt in range(2):
             try:
@@ -75,7 +75,7 @@ class BufferBackup:
         tracked = set(self._tracked)
         missed = [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
         self._tracked += missed
-        return not self.has_any or (self._held is not None and not missed)
+        return not missed and (self._held is not None or not any(map(self._is_state, self._tracked)))
 
     def restore_where(self, condition: torch.Tensor) -> None:
         """As `restore`, on a condition that lives on the device and is not waited for."""
@@ -105,6 +105,10 @@ class BufferBackup:
 
     def _copy(self) -> list[tuple[_Slot, torch.Tensor, torch.Tensor]]:
         return [(slot, buffer, buffer.detach().clone()) for slot in self._tracked if _is_plain(buffer := _buffer(slot))]
+
+    def _is_state(self, slot: _Slot) -> bool:
+        """Others are constants, such as rotary frequencies."""
+        return _is_saved(slot) or self._has_changed(slot)
 
     def _has_changed(self, slot: _Slot) -> bool:
         reference, version = self._watched[slot]

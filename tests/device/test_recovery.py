@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
 
+from observatory.remedies.buffers import BufferBackup
 from observatory.trainer import session
 from tests.support import simdev
 from tests.support.sweep import RECOVERABLE, SETUPS, sweep
@@ -440,3 +441,13 @@ def test_the_state_of_a_group_that_is_added_in_mid_run_may_not_fit(fused):
     right = unfrozen_at_step_2(False)
     simdev.reset(0.8 * torch.accelerator.max_memory_allocated())
     assert (distance(unfrozen_at_step_2(True), right), remedies()) == (0, ["offload-optimizer"])
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_buffer_that_found_no_room_for_a_copy_counts_as_lost_unless_it_is_a_constant(is_saved):
+    model = torch.nn.Module()
+    model.register_buffer("table", torch.ones(8 << 20, device=DEVICE), persistent=is_saved)
+    backup = BufferBackup(model)
+    simdev.resize(0)
+    backup.capture(1)
+    assert backup.restore() != is_saved
