@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ class _MicroBatch(NamedTuple):
 
 def _versions(inputs: Any) -> list[int]:
     try:
-        return [getattr(value, "_version", 0) for value in inputs.values()]
+        return list(map(getattr, inputs.values(), repeat("_version"), repeat(0)))
     except (AttributeError, RuntimeError):  # it is no mapping, or was made in inference mode
         return []
 
