@@ -1,6 +1,7 @@
 """What probes measure. A field that was not measured is None."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -91,23 +92,23 @@ class Interval:
     skipped: bool = False
     values: dict[str, float] = field(default_factory=dict)  # a step's other losses, or an evaluation's metrics
     memory: DeviceMemory | None = None
-    gc: list[GcTotal] = field(default_factory=list)
-    traffic: list[Traffic] = field(default_factory=list)
+    gc: Sequence[GcTotal] = ()
+    traffic: Sequence[Traffic] = ()
     waited: dict[str, float] = field(default_factory=dict)  # the part of `seconds` spent waiting for other ranks
     count: int = 1  # a reader merges steps: amounts are then sums, and the other numbers are the last step's
     # The detail below feeds spans and histograms, and is not recorded.
-    stretches: list[tuple[str, float]] = field(default_factory=list)  # phases and their seconds, in turn
-    pauses: list[GcPause] = field(default_factory=list)
+    phases: Sequence[str] = ()  # in turn
+    lengths: Sequence[float] = ()  # of those, in seconds
+    pauses: Sequence[GcPause] = ()
     trace_id: int | None = None  # set if it was chosen to become a trace
+    duration: float = field(init=False)
 
-    @property
-    def duration(self) -> float:
-        return sum(self.seconds.values())
+    def __post_init__(self) -> None:
+        self.duration = sum(self.seconds.values())
 
     @property
     def segments(self) -> list[Segment]:
-        starts = itertools.accumulate((seconds for _, seconds in self.stretches), initial=self.start)
-        return [Segment(phase, start, seconds) for (phase, seconds), start in zip(self.stretches, starts, strict=False)]
+        return list(map(Segment, self.phases, itertools.accumulate(self.lengths, initial=self.start), self.lengths))
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ class PipelineCall:
     steps: int
     outcome: str  # ok, oom or error
     components: dict[str, ComponentUse]
-    traffic: list[Traffic]
+    traffic: Sequence[Traffic]
     step: int | None = None  # of the training run that made the call
     segments: list[Segment] = field(default_factory=list)  # for spans, and not recorded
 

@@ -1,7 +1,7 @@
 """Events as metric points. A batch of events gives one point a series, except for histograms."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -146,7 +146,7 @@ class Measurements:
             self._add(m.COMPONENT_SECONDS, use.seconds, name)
             self._set(m.COMPONENT_PEAK, use.peak, name)
 
-    def _traffic(self, traffic: list[Traffic]) -> None:
+    def _traffic(self, traffic: Sequence[Traffic]) -> None:
         for via, direction, _, moved, seconds in traffic:
             self._add(m.TRANSFER_BYTES, moved, via, direction)
             self._add(m.TRANSFER_SECONDS, seconds, via, direction)

@@ -1,6 +1,7 @@
 """Folds the events of one rank, in constant memory but for the findings."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from observatory.core.events import (
@@ -177,7 +178,7 @@ class RankTotals:
             peak = max(before.peak or 0, use.peak or 0) or None
             self.components[name] = ComponentUse(before.calls + use.calls, before.seconds + use.seconds, peak)
 
-    def _traffic(self, traffic: list[Traffic]) -> None:
+    def _traffic(self, traffic: Sequence[Traffic]) -> None:
         for via, direction, transfers, moved, seconds in traffic:
             _, _, count, total, time = self.traffic.get((via, direction), ("", "", 0, 0, 0.0))
             self.traffic[via, direction] = Traffic(via, direction, count + transfers, total + moved, time + seconds)

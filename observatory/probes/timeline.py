@@ -118,20 +118,22 @@ class Pending(NamedTuple):
     def resolve(self) -> Interval:
         """Where the device has not got there, its times give way to the host's and its numbers are left out."""
         phases, times = self.marks[::3], self.marks[1::3]
-        arrived, seconds = bool(self.marks[-1] and self._arrived()), dict[str, float]()
+        arrived = bool(self.marks[-1] and self._arrived())
+        seconds: dict[str, float] = {}
         lengths = (arrived and self._device_lengths()) or list(map(operator.sub, times[1:], times))
+        for phase, length in zip(phases, lengths, strict=False):
+            seconds[phase] = seconds[phase] + length if phase in seconds else length
         interval = Interval(self.work.kind, self.work.step, times[0] - self.timeline.origin, seconds)
-        interval.stretches, interval.traffic = list(zip(phases, lengths, strict=False)), self.traffic or []
-        if self.cycles or _WAIT in phases:
+        interval.phases, interval.lengths, interval.traffic = phases, lengths, self.traffic or ()
+        if self.cycles or _WAIT in seconds:
             self._book_with_pauses(interval, times, lengths)
-        else:
-            for phase, length in interval.stretches:
-                seconds[phase] = seconds[phase] + length if phase in seconds else length
         self.work.fill(interval, arrived)
         return interval
 
     def _book_with_pauses(self, interval: Interval, times: Sequence[float], lengths: list[float]) -> None:
-        seconds, paused = interval.seconds, self._note_pauses(interval, times)
+        """Shares the same time out anew."""
+        seconds, paused = dict[str, float](), self._note_pauses(interval, times)
+        interval.seconds = seconds
         for index, length in enumerate(lengths):
             phase = self._phase(index)
             # What we collect in order to reclaim memory is a cost of recovering.
@@ -166,11 +168,12 @@ class Pending(NamedTuple):
     def _note_pauses(self, interval: Interval, times: Sequence[float]) -> dict[int, float]:
         paused: dict[int, float] = {}
         totals: dict[tuple[int, str], GcTotal] = {}
+        interval.pauses = pauses = []
         for start, end, generation, collected in self.cycles or ():
             index = min(max(bisect.bisect(times, start) - 1, 0), len(times) - 2)
             phase, seconds = self._phase(index), end - start
             paused[index] = paused.get(index, 0.0) + seconds
-            interval.pauses.append(GcPause(generation, phase, start - self.timeline.origin, seconds, collected))
+            pauses.append(GcPause(generation, phase, start - self.timeline.origin, seconds, collected))
             so_far = totals.get((generation, phase)) or GcTotal(generation, phase, 0, 0.0, 0)
             totals[generation, phase] = GcTotal(
                 generation, phase, so_far.cycles + 1, so_far.seconds + seconds, so_far.collected + collected

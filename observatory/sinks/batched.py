@@ -22,14 +22,14 @@ class Batched:
         self._due = 0.0
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
-        self._events += events
+        self._events += filter(_is_exported, events)
         for point in points:
             if point.metric.type == "histogram":
                 self._observations.append(point)
             else:
                 earlier = self._values.get(point[:2], 0.0) if point.metric.type == "counter" else 0.0
                 self._values[point[:2]] = earlier + point.value
-        if len(self._events) >= _MOST_EVENTS or time.monotonic() >= self._due or not all(map(_can_wait, events)):
+        if len(self._events) >= _MOST_EVENTS or time.monotonic() >= self._due or not all(map(_can_wait, self._events)):
             self._pass_on()
 
     def close(self) -> None:
@@ -44,6 +44,11 @@ class Batched:
         self._events, self._values, self._observations = [], {}, []
         self._due = time.monotonic() + _LONGEST
         self._sink.write(events, points)
+
+
+def _is_exported(event: Event) -> bool:
+    """Of a step that is no trace, the points tell all."""
+    return not (isinstance(event, Interval) and event.kind == "step" and event.trace_id is None)
 
 
 def _can_wait(event: Event) -> bool:

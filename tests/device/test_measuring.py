@@ -89,8 +89,8 @@ def test_outside_trainer_a_brief_stretch_keeps_its_event():
     for _ in range(20):
         timeline.enter("optimizer")
         timeline.enter("other")
-    stretches = timeline.cut(Work(None)).resolve().stretches
-    assert [seconds > 0 for _, seconds in stretches] == [True] * 41
+    lengths = timeline.cut(Work(None)).resolve().lengths
+    assert [seconds > 0 for seconds in lengths] == [True] * 41
 
 
 def test_an_evaluation_holds_no_pinned_slot_for_each_batch():
