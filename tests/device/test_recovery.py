@@ -95,6 +95,7 @@ def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
     cost = finding("remedy-cost")["evidence"]
     assert cost["saved_bytes"] > 0.2 * peak
     assert cost["remedy_seconds"] > 0
+    assert ("remain" in finding("remedy-cost")["message"]) == (cost["seconds_to_finish"] > 0)
 
 
 def test_the_ladder_is_climbed_cheapest_first_and_the_model_is_left_as_it_was():

@@ -24,12 +24,13 @@ class Slowdown:
         trainer = self._part.trainer
         left = max(trainer.state.max_steps - trainer.state.global_step, 0) * cost.step_seconds
         about = "an estimated " if cost.estimated else ""
+        outlook = f", so {duration(left)} remain" if left else ""
         for rung, seconds in cost.seconds.items():
             own = f" and takes {duration(seconds)} a step" if seconds else ""
             self._part.say(
                 "remedy-cost",
                 f"{rung.describe().capitalize()} saves {size(rung.saved_bytes)}{own}. With all remedies a step takes "
-                f"{duration(cost.step_seconds)}, {about}{cost.slowdown:.2f} times as long, so {duration(left)} remain.",
+                f"{duration(cost.step_seconds)}, {about}{cost.slowdown:.2f} times as long{outlook}.",
                 "It stays on until there is room again.",
                 severity="warning" if cost.slowdown > 2 and rung is list(cost.seconds)[-1] else None,
                 advice=smaller_batch(trainer.args, 2),
