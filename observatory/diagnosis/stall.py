@@ -15,7 +15,8 @@ class Patience:
         self._first: float | None = None
         self._longest: dict[str, float] = {}
 
-    def note(self, interval: Interval, duration: float) -> None:
+    def note(self, interval: Interval) -> None:
+        duration = interval.duration
         if interval.kind == "step" and self._first is None:
             # Workers start again with each pass, but the model is compiled only once.
             self._first, duration = duration, interval.seconds.get("data", 0.0)

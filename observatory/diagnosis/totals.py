@@ -101,9 +101,8 @@ class RankTotals:
             self.epochs = self.epochs if event.epochs is None else event.epochs
 
     def _interval(self, interval: Interval) -> None:
-        duration = interval.duration
         self.intervals[interval.kind] += interval.count
-        self.wall = max(self.wall, interval.start + duration)
+        self.wall = max(self.wall, interval.start + interval.duration)
         for phase, seconds in interval.seconds.items():
             self.seconds[phase] += seconds
         for generation, phase, cycles, seconds, collected in interval.gc:
@@ -121,9 +120,9 @@ class RankTotals:
                 if (count := getattr(interval, name)) is not None:
                     self.counts[name] = self.counts.get(name, 0) + count
         if interval.kind == "step":
-            self._step(interval, duration)
+            self._step(interval)
 
-    def _step(self, step: Interval, duration: float) -> None:
+    def _step(self, step: Interval) -> None:
         if self.last_step:
             self.steady.steps += step.count
             for phase, seconds in step.seconds.items():
@@ -132,8 +131,8 @@ class RankTotals:
                 self.steady.waited[phase] += seconds
         self.history.add(step)
         self.last_step = step
-        self.step_seconds += duration
-        self.flops_share += (step.mfu or 0) * duration
+        self.step_seconds += step.duration
+        self.flops_share += (step.mfu or 0) * step.duration
         self.skipped += step.skipped
         self.epochs = self.epochs if step.epochs is None else step.epochs
         if self._kept_through is not None and step.step > self._kept_through:

@@ -199,7 +199,7 @@ class Worker:
         for event in events:
             self.totals.add(event)
             if isinstance(event, Interval):
-                self.watchdog.patience.note(event, event.duration)
+                self.watchdog.patience.note(event)
 
     def _deliver(self, events: Sequence[Event]) -> None:
         if events:

@@ -56,12 +56,16 @@ def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
     assert finding("oom-recovered")["evidence"]["exact"] is False
 
 
-class Clipping(TrainerCallback):
+class BetweenBatches(TrainerCallback):
+    def __init__(self, clips_from):
+        self.clips_from = clips_from
+
     def on_substep_end(self, args, state, control, model, **kwargs):
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        if state.global_step >= self.clips_from:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
 
-@pytest.mark.parametrize(("kind", "callbacks"), [(Halving, []), (Toy, [Clipping()])])
+@pytest.mark.parametrize(("kind", "callbacks"), [(Halving, []), (Toy, [BetweenBatches(0)])])
 def test_exact_forbids_such_a_replay_and_leaves_a_checkpoint_that_ends_right(tmp_path, kind, callbacks):
     def run(spoil=None, **options):
         return trained(kind(spoil), rows(16), *callbacks, accumulate=2, **options)
@@ -77,13 +81,8 @@ def test_exact_forbids_such_a_replay_and_leaves_a_checkpoint_that_ends_right(tmp
     ("clips_from", "failing", "exact"), [(0, 4, False), (0, 3, True), (1000, 4, True), (99, 200, False)]
 )
 def test_a_replay_that_loses_a_callbacks_edit_of_the_gradients_is_called_inexact(clips_from, failing, exact):
-    class BetweenBatches(TrainerCallback):
-        def on_substep_end(self, args, state, control, model, **kwargs):
-            if state.global_step >= clips_from:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-
-    right = trained(Toy(), rows(404), BetweenBatches(), accumulate=2, ours=False)
-    got = trained(Toy(failing_in_call(failing)), rows(404), BetweenBatches(), accumulate=2)
+    right = trained(Toy(), rows(404), BetweenBatches(clips_from), accumulate=2, ours=False)
+    got = trained(Toy(failing_in_call(failing)), rows(404), BetweenBatches(clips_from), accumulate=2)
     assert (finding("oom-recovered")["evidence"]["exact"], distance(got, right) == 0) == (exact, exact)
 
 
