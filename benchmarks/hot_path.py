@@ -88,11 +88,12 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--gpu", action="store_true")
     given = parser.parse_args()
+    start_method = "spawn" if given.gpu else "fork"  # CUDA does not survive a fork
     print("| Job | In the | Bare, µs | Bare again | Observatory adds | TraceML adds | Ratio |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as os.environ["OBSERVATORY_DIR"], collector_process():
         for job in given.jobs:
             jobs = {name: (contender, job, given.turns, given.gpu) for name, contender in NAMES.items()}
-            launches = [rounds(prepare, jobs, given.turns + 1, "fork") for _ in range(given.rounds)]
+            launches = [rounds(prepare, jobs, given.turns + 1, start_method) for _ in range(given.rounds)]
             bare = statistics.median(turn for launch in launches for turn in launch["bare"][:-1])
             for scope, adds in (("thread", on_the_thread), ("process", in_the_process)):
                 added = {name: [adds(each[name], each["bare"]) for each in launches] for name in list(NAMES)[1:]}
