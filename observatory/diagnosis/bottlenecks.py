@@ -59,8 +59,10 @@ def _phases(rank: RankTotals) -> Iterator[Finding]:
 
 
 def _checkpoints(rank: RankTotals) -> Iterator[Finding]:
+    """The longest counts as an average one, since the first may import libraries or open a connection."""
     saves, lost = rank.intervals["save"], rank.seconds["save"]
-    if saves >= 2 and lost >= max(LEAST_SECONDS, _LEAST_PER_CHECKPOINT * saves, 0.2 * rank.wall):
+    recurring = (lost - rank.longest_save) * saves / (saves - 1) if saves > 1 else 0.0
+    if recurring >= max(LEAST_SECONDS, _LEAST_PER_CHECKPOINT * saves, 0.2 * rank.wall):
         share = lost / max(rank.wall, lost)
         message = f"{counted(saves, 'checkpoint')} took {duration(lost / saves)} each, {share:.0%} of the wall time."
         yield _named("slow-checkpointing", message, lost, phase="save", share=share, checkpoints=saves)

@@ -57,7 +57,7 @@ class RankTotals:
         self.error: str | None = None
         self.phase: str | None = None
         self.stalled = False
-        self.wall = self.step_seconds = self.kept_seconds = self.flops_share = 0.0
+        self.wall = self.step_seconds = self.kept_seconds = self.flops_share = self.longest_save = 0.0
         self.skipped = self.dropped = self.redone = self.denoising_steps = 0
         self.intervals: Counter[str] = Counter()
         self.seconds = dict.fromkeys(PHASES, 0.0)
@@ -105,6 +105,8 @@ class RankTotals:
         self.wall = max(self.wall, interval.start + interval.duration)
         for phase, seconds in interval.seconds.items():
             self.seconds[phase] += seconds
+        if "save" in interval.seconds:
+            self.longest_save = max(self.longest_save, interval.seconds["save"] / interval.count)
         for generation, phase, cycles, seconds, collected in interval.gc:
             totals = self.gc[generation, phase]
             totals[:] = totals[0] + cycles, totals[1] + seconds, totals[2] + collected

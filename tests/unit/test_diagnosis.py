@@ -63,3 +63,13 @@ def test_a_gradual_slowdown_counts_its_steps_from_the_one_it_names():
         totals.add(Interval("step", step, seconds={"forward": 1 + step / 50}))
     [found] = diagnose([totals])
     assert found.message.startswith(f"From step {found.step}, {201 - found.step} steps took")
+
+
+@pytest.mark.parametrize(
+    ("saves", "is_named"), [((0.6, 0.02), False), ((0.02, 9, 0.02), False), ((9,), False), ((0.6, 0.3), True)]
+)
+def test_one_slow_checkpoint_is_no_bottleneck(saves, is_named):
+    totals = RankTotals(RunInfo("id", "name", "train", 0.0))
+    for step, seconds in enumerate(saves, 1):
+        totals.add(Interval("save", step, totals.wall, seconds={"save": seconds}))
+    assert [found.code for found in diagnose([totals])] == ["slow-checkpointing"] * is_named
