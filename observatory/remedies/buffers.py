@@ -72,10 +72,13 @@ class BufferBackup:
         held = self._held or []
         for shelf, indices in self._shelves if held else ():
             _put_back([(self._tracked[i], held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
+        return self.had_all()
+
+    def had_all(self) -> bool:
+        """Whether the last copy held every buffer that has changed. One that it missed is in the next."""
         tracked = set(self._tracked)
-        missed = [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
-        self._tracked += missed
-        return not missed and (self._held is not None or not any(map(self._is_state, self._tracked)))
+        self._tracked += [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
+        return not any(map(self._is_state, self._tracked[len(self._held or ()) :]))
 
     def restore_where(self, condition: torch.Tensor) -> None:
         """As `restore`, on a condition that lives on the device and is not waited for."""

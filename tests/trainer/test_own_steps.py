@@ -6,9 +6,12 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback
 
-from tests.support.toys import Toy, distance, finding, rows, trained
+from tests.support.toys import MIB, Toy, distance, finding, rows, trained
+
+NAN = float("nan")
 
 
 def failing_in_call(nth):
@@ -75,6 +78,36 @@ def test_exact_forbids_such_a_replay_and_leaves_a_checkpoint_that_ends_right(tmp
         run(failing_in_call(6), out=tmp_path / "run", ours={"exact": True})
     assert "exact=True forbids it" in finding("oom-fatal")["action"]
     assert distance(run(out=tmp_path / "run", resume=True), right) == 0
+
+
+class Remembering(Toy):
+    def __init__(self, spoil, bank_bytes):
+        super().__init__(spoil)
+        self.register_buffer("bank", torch.zeros(bank_bytes, dtype=torch.uint8))
+
+    def forward(self, x, labels=None):
+        self.bank[0] += 1
+        return super().forward(x, labels)
+
+
+@pytest.mark.parametrize(("bank_bytes", "is_copied"), [(8, True), (65 * MIB, False)])
+def test_a_last_checkpoint_is_called_whole_only_if_its_buffers_are(tmp_path, bank_bytes, is_copied):
+    def spoil(model, x, loss):
+        return torch.empty(1 << 60, dtype=torch.uint8) if len(model.seen) == 4 else loss
+
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        trained(Remembering(spoil, bank_bytes), rows(8), out=tmp_path / "run")
+    saved = load_file(tmp_path / "run/checkpoint-2/model.safetensors")["bank"][0].item()
+    assert ("saved whole" in finding("oom-fatal")["action"], saved == 2) == (is_copied, is_copied)
+
+
+@pytest.mark.parametrize(("bank_bytes", "is_copied"), [(8, True), (65 * MIB, False)])
+def test_a_skip_says_whether_the_buffers_are_back(bank_bytes, is_copied):
+    built = trained(
+        Remembering(lambda model, x, loss: loss * (NAN if len(model.seen) == 4 else 1), bank_bytes), rows(8)
+    )
+    said = "as before it" in finding("nonfinite-gradients")["action"]
+    assert (said, built.model.bank[0].item() == 3) == (is_copied, is_copied)
 
 
 @pytest.mark.parametrize(

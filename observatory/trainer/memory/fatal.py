@@ -134,17 +134,19 @@ class FatalOom(MemoryPart):
             return "No checkpoint was saved, since the weights may hold part of an update."
         if (folder / "trainer_state.json").exists() and self._saved_step == step:
             return f"Resume from {folder}."
+        how = "whole"
         try:
             if in_window and recovery and recovery.window:
                 if recovery.window.rewind():
                     return "No checkpoint was saved, since the weights may hold part of an update."
                 recovery.window.before_fetch.restore()
+                how = how if self.session.buffers.had_all() else "with a buffer as the failed step had left it"
             self.reclaim()
             with temporarily(trainer.args, save_total_limit=None, push_to_hub=False, save_only_model=False):
                 trainer._save_checkpoint(trainer.model_wrapped, self.session.loop and self.session.loop.trial)
         except Exception as error:
             return f"Saving a checkpoint failed too ({describe(error)})."
-        return f"Step {step} was saved whole: resume from {folder}."
+        return f"Step {step} was saved {how}: resume from {folder}."
 
 
 def _release_other_ranks() -> None:

@@ -173,6 +173,8 @@ class GradientGuard(Part):
     def _what_was_done(self) -> str:
         if self.trainer.is_deepspeed_enabled:
             return "DeepSpeed skipped the update."
+        if self._skips and not self.session.buffers.had_all():
+            return "The update was skipped, but a buffer that the model changes could not be restored."
         if self._skips:
             return "The update was skipped: weights, optimizer state and buffers are as before it."
         return self.settings.why_not(_SWITCH)
