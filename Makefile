@@ -39,7 +39,7 @@ test-add-ons: .venv/add-ons
 test-%: ON_CPU = $(filter-out tests/device%,$(TESTS_$*))
 test-%: .venv/releases/%
 	$(if $(ON_CPU),PYTHONPATH=$(CURDIR)/$< $(PYTEST) -m 'not newest_only' $(ON_CPU))
-	PYTHONPATH=$(CURDIR)/$< $(PYTEST) --simulated-device $(filter tests/device%,$(TESTS_$*))
+	PYTHONPATH=$(CURDIR)/$< $(PYTEST) -m 'not newest_only' --simulated-device $(filter tests/device%,$(TESTS_$*))
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -67,6 +67,7 @@ def test_reclaiming_backs_off_when_it_frees_nothing():
 
 
 @pytest.mark.parametrize("per_step", [MIB // 4, MIB // 50])
+@pytest.mark.newest_only
 def test_a_leak_is_named_long_before_it_kills(per_step):
     simdev.reset(128 * MIB)
     held = []
@@ -77,6 +78,7 @@ def test_a_leak_is_named_long_before_it_kills(per_step):
     assert evidence["out_of_memory_step"] == pytest.approx(128 * MIB / per_step, rel=0.05)
 
 
+@pytest.mark.newest_only
 def test_warm_up_and_batches_of_varying_length_are_no_leak():
     draw, cache = random.Random(0), []
 

@@ -240,6 +240,7 @@ def test_a_model_that_checkpointing_does_not_suit_goes_on_to_the_next_rung():
     assert (distance(run(**options), right), remedies()) == (0, ["offload-activations"])
 
 
+@pytest.mark.newest_only
 def test_a_rung_is_lifted_when_the_neighbour_has_gone():
     right, peak = roomy(max_steps=20, model=lambda: llama(2, dropout=0.1))
     simdev.reset(1.3 * peak)
@@ -253,6 +254,7 @@ def test_a_rung_is_lifted_when_the_neighbour_has_gone():
     assert (finding("remedy-lifted")["step"], finding("remedy-cost")["evidence"]["estimated"]) == (14, False)
 
 
+@pytest.mark.newest_only
 def test_under_steady_pressure_the_rung_stays():
     options = {"model": lambda: llama(4, 16), "data": text(16, 32), "accumulate": 1, "max_steps": 60}
     _, peak = roomy(**options | {"max_steps": 2})
@@ -262,6 +264,7 @@ def test_under_steady_pressure_the_rung_stays():
 
 
 @pytest.mark.parametrize("limit", [None, 2])
+@pytest.mark.newest_only
 def test_a_slow_rung_is_a_warning_and_max_slowdown_stops_the_run(tmp_path, limit):
     def slow_when_recomputed():
         model = llama(2)

@@ -128,6 +128,7 @@ def halving(part_of):
     ],
     ids=["between two passes", "by its own layer", "data", "detach", "a view of a view"],
 )
+@pytest.mark.newest_only
 def test_a_streamed_weight_may_be_written_to_within_a_step(options):
     assert distance(*on_both(training(**options))) == 0
 

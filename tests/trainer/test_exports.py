@@ -195,6 +195,7 @@ def port_is_free_in_a_forked_worker(port):
     return trained(Toy(), Rows(rows(4)), **options).state.global_step
 
 
+@pytest.mark.newest_only
 def test_a_forked_worker_does_not_hold_the_port():
     assert processes.apart(port_is_free_in_a_forked_worker, free_port()) == 2
 
@@ -230,6 +231,7 @@ def job_named(name, folder):
     trained(Toy(), rows(2), ours={"prometheus_textfile": folder, "run_name": name})
 
 
+@pytest.mark.newest_only
 def test_jobs_that_share_a_folder_keep_their_own_text_files_until_those_are_stale(tmp_path):
     def runs_after(*names):
         for name in names:

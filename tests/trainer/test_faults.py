@@ -205,6 +205,7 @@ def with_records_that_turn_read_only(folder):
     return weights(trained(Toy(), rows(24), AfterStep(lock), ours={"dir": folder})), said
 
 
+@pytest.mark.newest_only
 def test_a_disk_that_turns_read_only(tmp_path):
     got, [said] = processes.apart(with_records_that_turn_read_only, tmp_path / "records")
     assert (distance(got, trained(Toy(), rows(24), ours=False)), "Permission denied" in said) == (0, True)

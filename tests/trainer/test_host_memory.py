@@ -108,6 +108,7 @@ def leak_in_quick_steps():
     trained(Toy(), rows(600), AfterStep(leak))
 
 
+@pytest.mark.newest_only
 def test_a_leak_is_seen_where_steps_are_too_quick_to_look_at_each():
     apart(leak_in_quick_steps)
     assert finding("memory-leak")["evidence"]["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
@@ -212,6 +213,7 @@ def test_the_users_own_collection_and_thresholds_hold_under_a_schedule():
     assert full == [1] * 9, "only the first of the user's collections is followed by one of ours"
 
 
+@pytest.mark.newest_only
 def test_collections_in_callbacks_count_too():
     model = Toy()
     trained(model, rows(80), AfterStep(lambda *_: makes_garbage(model, None, None)))
@@ -234,6 +236,7 @@ def sampled_under_a_schedule():
     return sum(sampled[100:])
 
 
+@pytest.mark.newest_only
 def test_scheduled_collections_come_at_every_step_although_few_are_sampled():
     assert apart(sampled_under_a_schedule) < 80
     assert all(any(each[:2] == [1, "other"] for each in line["gc"]) for line in recorded("step")[100:])
