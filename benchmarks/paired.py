@@ -8,12 +8,15 @@ import random
 import statistics
 
 
-def _serve(connection, prepare, arguments):
+def _serve(connection, prepare, arguments, parents_ends):
     atexit._clear()  # a forked process has its parent's
+    for end in parents_ends:  # or it would not see the parent go
+        end.close()
     measure = prepare(*arguments)
-    connection.send("ready")
-    while connection.recv():
-        connection.send(measure())
+    with contextlib.suppress(EOFError, ConnectionError):
+        connection.send("ready")
+        while connection.recv():
+            connection.send(measure())
     atexit._run_exitfuncs()
     os._exit(0)
 
@@ -23,7 +26,7 @@ def rounds(prepare, contenders, count, start_method="spawn"):
     context, draw, pipes, processes = multiprocessing.get_context(start_method), random.Random(0), {}, []
     for name, arguments in contenders.items():
         pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(theirs, prepare, arguments)))
+        processes.append(context.Process(target=_serve, args=(theirs, prepare, arguments, list(pipes.values()))))
         processes[-1].start()
         theirs.close()
     results = {name: [] for name in contenders}
