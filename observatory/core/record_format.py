@@ -42,6 +42,8 @@ _KEYS = {
 }
 _UNRECORDED = ("segments", "traced")
 _NUMBERS = {"ep": "epochs", "loss": "loss", "lr": "learning_rate", "norm": "grad_norm", "mfu": "mfu"}
+_NO_TIME = dict.fromkeys(PHASES, 0)
+_BEGINNING = '{"%s":%d,"at":%.6f,"us":[' + ",".join(["%d"] * len(PHASES)) + "]"
 _dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
 
 
@@ -200,8 +202,10 @@ def _short(value: float) -> float | str:
 def _interval_line(interval: Interval) -> str:
     """What every step has is written by hand, which is quicker than an encoder."""
     seconds, start = interval.seconds, interval.start
-    us = ",".join([str(round(seconds[phase] * 1e6)) if phase in seconds else "0" for phase in PHASES])
-    line = f'{{"{interval.kind}":{interval.step},"at":{start:.6f},"us":[{us}]'
+    us = _NO_TIME.copy()
+    for phase, length in seconds.items():
+        us[phase] = round(length * 1e6)
+    line = _BEGINNING % (interval.kind, interval.step, start, *us.values())
     for key, name in _COUNTS.items():
         if (value := getattr(interval, name)) is not None:
             line += f',"{key}":{value}'

@@ -6,7 +6,6 @@ from observatory.core.events import Interval
 
 _SLOW = 3.0  # times the usual step
 _LEAST_SLOW = 0.02  # seconds. Any step can lose a few turns at the GIL to other threads.
-_LEAST_RATE = 0.1  # of the rate up to which all are kept
 _MEMORY = 0.05  # the newest step's weight in the usual
 
 
@@ -32,7 +31,7 @@ class TraceSampler:
         # Falling fast and rising slowly, so that a slow first step does not hide later ones.
         self._usual = (usual + duration) / 2 if duration < usual else usual + _MEMORY * (duration - usual)
         share = duration * self._rate
-        self._allowance = min(self._allowance + share * min(max(share, _LEAST_RATE), 1), self._burst)
+        self._allowance = min(self._allowance + share * min(share, 1), self._burst)
         if self._allowance >= 1:
             self._allowance -= 1
             return True

@@ -51,7 +51,7 @@ def test_a_jump_between_two_readings_is_no_leak():
     assert not any(detector.add(MIB + 100 * MIB * (reading > 5), 64) for reading in range(100))
 
 
-@pytest.mark.parametrize(("seconds", "kept"), [(0.05, 1000), (0.025, 270), (0.005, 30), (0.001, 22)])
+@pytest.mark.parametrize(("seconds", "kept"), [(0.05, 1000), (0.025, 270), (0.005, 30), (0.001, 20)])
 def test_traces_are_sampled_only_above_the_rate(seconds, kept):
     sampler, step = TraceSampler(20), Interval("step", 1, seconds={"forward": seconds})
     assert sum(sampler.keeps(step, False) for _ in range(1000)) == pytest.approx(kept, abs=2)

@@ -40,7 +40,7 @@ class ReadAhead:
             return call()  # type: ignore[no-any-return]
         self._earlier = self._latest = _NONE
         forward, self.forward = self.forward, None
-        return self._marking(call(), forward)
+        return self._marking(call(), forward) if forward or not self._loader.workers else call()
 
     def _marking(self, batches: Iterator[Any], forward: FastForward | None) -> Iterator[Any]:
         due = self._window + (forward.reread * self._loader.stride if forward else 0)
