@@ -25,7 +25,8 @@ def name_change(refusals: int, step: int | None, wants_exact: bool) -> Finding:
     return finding(
         "kernel-changed",
         step,
-        f"The device refused {counted(refusals, 'allocation')} with no error. So {CHANGED}.",
+        f"The device refused {counted(refusals, 'allocation')}, and no error was seen. Unless the script caught it, "
+        f"{CHANGED}.",
         "The work goes on. It is right, but need not match a larger device bit for bit.",
         severity="warning" if wants_exact else None,
         refusals=refusals,
