@@ -396,6 +396,14 @@ class WithOwnGenerators(NoisyRows):
         return row(i) | {"labels": torch.rand(1, generator=self.torch) + noise}
 
 
+class AroundThose(NoisyRows):
+    def __init__(self):
+        self.python, self.dataset = random.Random(2), WithOwnGenerators()
+
+    def __getitem__(self, i):
+        return self.dataset[i] | {"x": torch.tensor([self.python.random()])}
+
+
 def seeded_masking():
     if "seed" not in inspect.signature(DataCollatorForLanguageModeling).parameters:
         pytest.skip("this release's collator takes no seed")
@@ -418,6 +426,29 @@ def test_the_generators_of_a_dataset_or_a_collator_go_on_where_they_were(tmp_pat
 
     whole = run(out=tmp_path, save_steps=1)
     assert [distance(run(resume=tmp_path / f"checkpoint-{step}"), whole) for step in (2, 3, 4, 5)] == [0] * 4
+
+
+def test_the_datas_generators_are_saved_as_they_were_before_the_evaluation_that_a_stop_causes(tmp_path):
+    def run(*callbacks, **options):
+        data, plan = AroundThose(), {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 2}
+        return trained(Toy(), data, *callbacks, init={"eval_dataset": data}, **plan, **options)
+
+    run(AfterStep(lambda step, control: setattr(control, "should_training_stop", step == 2)), out=tmp_path)
+    assert distance(run(resume=tmp_path / "checkpoint-2"), run()) == 0
+
+
+@pytest.mark.parametrize("step", [3, 4, 7], ids=["after an evaluation", "in mid-epoch", "between epochs"])
+def test_the_datas_generators_are_saved_as_they_were_before_a_step_that_died(tmp_path, step):
+    def dying(model, x, loss):
+        return torch.empty(1 << 60) if model.training and len(model.seen) >= min(2 * step, 13) else loss
+
+    def run(spoil=None, **options):
+        data, plan = WithOwnGenerators(), {"eval_strategy": "steps", "eval_steps": 3, "num_train_epochs": 2}
+        return trained(Toy(spoil), data, init={"eval_dataset": data}, **plan, **options)
+
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        run(dying, out=tmp_path)
+    assert distance(run(resume=tmp_path / f"checkpoint-{step}"), run()) == 0
 
 
 def test_the_evaluation_at_the_start_of_a_resume_uses_up_no_patience(tmp_path):

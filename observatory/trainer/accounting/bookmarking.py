@@ -32,11 +32,17 @@ class Bookmarking(Part):
         self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of shape
         self._epoch_closed = False
         self._at_stop: RandomState | None = None
+        self._generators_then: dict[str, Any] = {}  # the data's, at the latest boundary or at the stop
         session = self.session
         patches = self.loop_patches if session.loop and self.settings.allows("resume") else None
         self.read_ahead = ReadAhead(self.loader, session.ledger, session.run.timeline, patches)
         if patches:
             patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
+        if not (patches and self.loader.data_generators):
+            session.stop_telling(self, "boundary")
+
+    def boundary(self) -> None:
+        self._generators_then = self.loader.data_generators.states()
 
     def begin_pass(self) -> None:
         self._epoch_closed = False
@@ -60,6 +66,7 @@ class Bookmarking(Part):
     def end_pass(self) -> None:
         self._epoch_closed = self.session.ledger.pass_is_over or not self.trainer.control.should_training_stop
         self._at_stop = None if self._epoch_closed else capture_random(self.trainer.args.device)
+        self.boundary()
 
     def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         with self._random_state_of_the_step():
@@ -98,8 +105,9 @@ class Bookmarking(Part):
             saved = Bookmark(progress, self._epoch_closed or not over, sampler_state=self._sampler_now())
         else:
             saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
-        if not (self.session.in_step and saved.ahead_generators):  # or they have moved on since the update
-            saved = replace(saved, data_generators=self.loader.data_generators.states())
+        have_moved_on = self.session.in_step or self._at_stop is not None
+        generators = self._generators_then if have_moved_on else self.loader.data_generators.states()
+        saved = replace(saved, data_generators=generators)
         folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
         if folder.is_dir():
             bookmark.write(saved, folder, trainer.args.process_index, state.epoch)

@@ -16,8 +16,8 @@ class OwnGenerators:
 
     def __init__(self, dataset: object, collator: object) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
-        self._find("dataset", dataset)
-        self._find("data_collator", collator)
+        self._find("dataset", "dataset", dataset)
+        self._find("data_collator", "data_collator", collator)
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -36,14 +36,14 @@ class OwnGenerators:
             with contextlib.suppress(TypeError, ValueError, KeyError, RuntimeError):  # it is of another kind now
                 _set_state(getattr(holder, name), states[key])
 
-    def _find(self, role: str, holder: object) -> None:
+    def _find(self, role: str, path: str, holder: object) -> None:
         attributes = getattr(holder, "__dict__", {})
         names = [name for name, value in attributes.items() if isinstance(value, _KINDS) and _has_state(value)]
         if attributes.get("seed") is not None and "generator" in attributes and hasattr(holder, "create_rng"):
             names.append("generator")  # transformers' collators make theirs at the first batch
-        self._places |= {f"{role}.{name}": (holder, name) for name in names}
+        self._places |= {f"{path}.{name}": (holder, name) for name in names}
         if (inner := attributes.get(role)) is not None and inner is not holder:
-            self._find(role, inner)
+            self._find(role, f"{path}.{role}", inner)
 
 
 def _has_state(generator: object) -> bool:
