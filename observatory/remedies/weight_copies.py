@@ -56,15 +56,28 @@ class LentCopies:
 
     def write_back(self, keeps_viewed: bool = True) -> bool:
         """Whether any weight has changed."""
-        lent, self._lent, has_changed = self._lent, [], False
+        lent, self._lent = self._lent, []
+        written: dict[int, list[torch.Tensor]] = {}
         for weight, copy, version in lent:
             if copy._version != version:
-                has_changed = True
-                with torch._C.DisableTorchFunctionSubclass():
-                    weight.data.copy_(copy)
-            if keeps_viewed and torch._C._storage_Use_Count(copy.untyped_storage()._cdata) > _OWN_USES:
-                self._lent.append((weight, copy, copy._version))
-        return has_changed
+                written.setdefault(id(weight), [weight]).append(copy)
+        with torch._C.DisableTorchFunctionSubclass():
+            for home, *copies in written.values():
+                home.data.copy_(_merged(home.data, copies))
+            for weight, copy, _ in lent:
+                if keeps_viewed and torch._C._storage_Use_Count(copy.untyped_storage()._cdata) > _OWN_USES:
+                    if id(weight) in written:  # or its next write would undo those to the other copies
+                        copy.data.copy_(weight.data)
+                    self._lent.append((weight, copy, copy._version))
+        return bool(written)
+
+
+def _merged(home: torch.Tensor, copies: list[torch.Tensor]) -> torch.Tensor:
+    """Two slices of one weight are views of two copies."""
+    merged = copies[0]
+    for copy in map(torch.Tensor.cpu, copies[1:]):
+        merged = torch.where(copy != home, copy, merged.cpu())
+    return merged
 
 
 class FollowCasts(TorchDispatchMode):

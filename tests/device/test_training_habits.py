@@ -117,6 +117,22 @@ def halving(part_of):
     return {"model": model}
 
 
+def scaling_two_slices(is_used_between):
+    def scale(layer, inputs):
+        first, second = layer.weight[:8], layer.weight[8:]
+        first.mul_(0.5)
+        if is_used_between:
+            layer.weight.sum()
+        second.mul_(0.9)
+
+    def model():
+        built = heavy()
+        built.model.layers[0].mlp.up_proj.register_forward_pre_hook(torch.no_grad()(scale))
+        return built
+
+    return {"model": model}
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -125,8 +141,10 @@ def halving(part_of):
         halving(lambda weight: weight.data),
         halving(lambda weight: weight.detach()),
         halving(lambda weight: weight.view(-1)[:300]),
+        scaling_two_slices(False),
+        scaling_two_slices(True),
     ],
-    ids=["between two passes", "by its own layer", "data", "detach", "a view of a view"],
+    ids=["between two passes", "by its own layer", "data", "detach", "a view of a view", "two slices", "in turn"],
 )
 @pytest.mark.newest_only
 def test_a_streamed_weight_may_be_written_to_within_a_step(options):
