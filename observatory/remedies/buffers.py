@@ -18,23 +18,33 @@ _Slot = tuple[nn.Module, str]
 
 
 class BufferBackup:
-    """Copies the saved buffers, smallest first, up to 64 MiB, and any other buffer that is seen to change."""
+    """Copies the buffers that are saved or seen to change, up to 64 MiB, and any other once it has been missed."""
 
     def __init__(self, model: nn.Module) -> None:
         slots = [(m, name) for m in model.modules() for name, buffer in m._buffers.items() if _is_plain(buffer)]
         self.has_any = bool(slots)
         self._tracked: list[_Slot] = []
         self._watched = {slot: _fingerprint(slot) for slot in slots}
-        room = _BUDGET
-        for slot in sorted(slots, key=lambda slot: _buffer(slot).nbytes):
-            room -= _buffer(slot).nbytes
-            if room >= 0:
-                self._tracked.append(slot)
+        self._admit(slots)
         self._held: list[torch.Tensor] | None = None  # the tracked buffers, if the last capture succeeded
         self._layout: object = None
         self._shelves: list[tuple[Shelf, list[int]]] = []  # with the indices of their buffers
         self._step: int | None = None
         self._settled = False
+
+    def _admit(self, slots: list[_Slot]) -> None:
+        """Smallest first. Those that find no room are watched for their next change."""
+        room = _BUDGET - sum(map(_size, self._tracked))
+        for slot in sorted(slots, key=_size):
+            room -= _size(slot)
+            if room >= 0 or not _size(slot):
+                self._tracked.append(slot)
+            else:
+                self._watched[slot] = _fingerprint(slot)
+
+    def _changed_untracked(self) -> list[_Slot]:
+        tracked = set(self._tracked)
+        return [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
 
     def capture(self, step: int) -> None:
         """Does nothing the second time in a step, so that several guards can share it."""
@@ -43,6 +53,8 @@ class BufferBackup:
         if self._step is not None and not self._settled:
             self._settled = True
             self._tracked = list(filter(self._is_state, self._tracked))
+        if len(self._tracked) < len(self._watched) and (changed := self._changed_untracked()):
+            self._admit(changed)
         self._step, self._held = step, None
         for _attempt in range(2):
             try:
@@ -76,8 +88,7 @@ class BufferBackup:
 
     def had_all(self) -> bool:
         """Whether the last copy held every buffer that has changed. One that it missed is in the next."""
-        tracked = set(self._tracked)
-        self._tracked += [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
+        self._tracked += self._changed_untracked()
         return not any(map(self._is_state, self._tracked[len(self._held or ()) :]))
 
     def restore_where(self, condition: torch.Tensor) -> None:
@@ -114,8 +125,8 @@ class BufferBackup:
         return _is_saved(slot) or self._has_changed(slot)
 
     def _has_changed(self, slot: _Slot) -> bool:
-        reference, version = self._watched[slot]
-        return reference() is not _buffer(slot) or _buffer(slot)._version != version
+        (reference, version), buffer = self._watched[slot], _buffer(slot)
+        return buffer is None or reference() is not buffer or buffer._version != version
 
 
 def _put_back(copies: list[tuple[_Slot, torch.Tensor, torch.Tensor]]) -> None:
@@ -133,6 +144,10 @@ def _buffer(slot: _Slot) -> torch.Tensor:
 
 def _is_plain(buffer: torch.Tensor | None) -> bool:
     return type(buffer) is torch.Tensor and not (buffer.is_meta or buffer.is_sparse or buffer.is_inference())
+
+
+def _size(slot: _Slot) -> int:
+    return buffer.nbytes if _is_plain(buffer := _buffer(slot)) else 0
 
 
 def _is_saved(slot: _Slot) -> bool:

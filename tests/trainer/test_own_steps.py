@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, default_data_collator
 
-from tests.support.toys import MIB, Toy, distance, finding, rows, trained
+from tests.support.toys import MIB, AfterStep, Toy, distance, finding, rows, trained
 
 NAN = float("nan")
 
@@ -117,6 +117,38 @@ def test_a_replay_that_loses_a_callbacks_edit_of_the_gradients_is_called_inexact
     right = trained(Toy(), rows(404), BetweenBatches(clips_from), accumulate=2, ours=False)
     got = trained(Toy(failing_in_call(failing)), rows(404), BetweenBatches(clips_from), accumulate=2)
     assert (finding("oom-recovered")["evidence"]["exact"], distance(got, right) == 0) == (exact, exact)
+
+
+def test_an_edit_of_the_gradients_in_an_earlier_step_does_not_bar_an_exact_replay():
+    class Once(BetweenBatches):
+        def on_substep_end(self, args, state, control, **kwargs):
+            if state.global_step == 0:
+                super().on_substep_end(args, state, control, **kwargs)
+
+    right = trained(Toy(), rows(16), Once(0), accumulate=2, ours=False)
+    assert distance(trained(Toy(failing_in_call(6)), rows(16), Once(0), accumulate=2, ours={"exact": True}), right) == 0
+
+
+def test_a_write_to_the_batch_is_seen_beside_a_tensor_that_was_made_in_inference_mode():
+    def collate(examples):
+        batch = default_data_collator(examples)
+        return batch | {"labels": torch.inference_mode()(torch.clone)(batch["labels"])}
+
+    trained(Halving(failing_in_call(2)), rows(8), init={"data_collator": collate})
+    assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+@pytest.mark.parametrize("length", [8, 65 * MIB, None])
+def test_a_table_that_was_replaced_steps_earlier_does_not_bar_an_exact_replay(length):
+    def run(spoil, ours):
+        model = Toy(spoil)
+        model.register_buffer("table", torch.ones(4), persistent=False)
+        table = length and torch.ones(length, dtype=torch.uint8)
+        return trained(
+            model, rows(16), AfterStep(lambda step, _: step == 3 and setattr(model, "table", table)), ours=ours
+        )
+
+    assert distance(run(failing_in_call(6), {"exact": True}), run(None, False)) == 0
 
 
 def test_what_a_subclass_keeps_of_each_batch_is_not_held_for_the_whole_window():

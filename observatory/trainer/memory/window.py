@@ -36,8 +36,10 @@ class _MicroBatch(NamedTuple):
 def _versions(inputs: Any) -> list[int]:
     try:
         return list(map(getattr, inputs.values(), repeat("_version"), repeat(0)))
-    except (AttributeError, RuntimeError):  # it is no mapping, or was made in inference mode
+    except AttributeError:  # it is no mapping
         return []
+    except RuntimeError:  # a tensor that was made in inference mode has none
+        return [value._version for value in inputs.values() if torch.is_tensor(value) and not value.is_inference()]
 
 
 class Window:
@@ -78,7 +80,8 @@ class Window:
 
     def begin(self) -> None:
         self._batches.clear()
-        self._stepped_inside, self.why_inexact = False, None
+        self._stepped_inside = self._edits_gradients = False
+        self.why_inexact = None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
             self._buffers.capture(self._session.meter.step)
