@@ -18,6 +18,7 @@ from observatory.remedies.rung import Failure, Gauges, Rung
 
 _PLAIN = (torch.Tensor, int, float, bool, str, type(None), torch.dtype, torch.device)
 _IN_THE_CACHE = ("PREFIX_TUNING", "CARTRIDGE")  # peft's methods whose weights enter as keys and values
+_WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rounds otherwise in a few models."
 _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -46,11 +47,10 @@ class Checkpointing(Rung):
         self._flagged, self._blocks = _flagged_modules(self._model), list(_repeated_blocks(self._model))
         return None if self._flagged or self._blocks else "the model has no repeated blocks"
 
-    @property
-    def drops_a_cache(self) -> bool:
+    def caveat(self) -> str | None:
         """A cache lays the keys out otherwise in memory, and for some shapes a product then rounds otherwise."""
         configs = (getattr(module, "config", None) for module in self._flagged)
-        return any(getattr(config, "use_cache", False) for config in configs)
+        return _WITHOUT_CACHE if any(getattr(config, "use_cache", False) for config in configs) else None
 
     def engage(self) -> None:
         self._engaged = True

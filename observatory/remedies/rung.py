@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from observatory.core.events import DeviceMemory
 
+UNAFFECTED = "The weights are unaffected."
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -64,6 +66,10 @@ class Rung:
     def micro_batch(self) -> contextlib.AbstractContextManager[object]:
         """Spans one forward and backward pass."""
         return contextlib.nullcontext()
+
+    def caveat(self) -> str | None:
+        """To its being exact."""
+        return None
 
     def describe(self) -> str:
         return self.label

@@ -8,7 +8,7 @@ from observatory.core.text import size
 from observatory.diagnosis.leak import Leak, LeakDetector
 from observatory.diagnosis.pressure import Backoff, Demand
 from observatory.probes.pacing import Paced
-from observatory.remedies.rung import Failure
+from observatory.remedies.rung import UNAFFECTED, Failure
 from observatory.trainer import adapter
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, smaller_batch
@@ -147,7 +147,7 @@ class PressureWatch(MemoryPart):
             recovery = self.session.part(OomRecovery)
             if memory is self._computing and recovery and memory.demand.transient > 0.05 * level.capacity:
                 rung = recovery.prevent(Failure("forward", True, memory.demand.transient, None))
-                actions += [f"Went on with {rung.describe()}. The weights are unaffected."] if rung else []
+                actions += [f"Went on with {rung.describe()}. {rung.caveat() or UNAFFECTED}"] if rung else []
             doomed = memory.demand.growth and memory.demand.need(level.used, _LAST_STEPS) >= level.capacity
             alone = self.trainer.args.world_size == 1  # one rank cannot save alone
             if doomed and alone and self.settings.allows("last-checkpoint") and self.first_time("checkpoint"):

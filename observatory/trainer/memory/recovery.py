@@ -14,7 +14,7 @@ from observatory.remedies.checkpointing import Checkpointing
 from observatory.remedies.host_activations import HostActivations
 from observatory.remedies.ladder import Ladder
 from observatory.remedies.paged_optimizer import PagedOptimizer, is_paged_out, load_on_host
-from observatory.remedies.rung import Failure, Rung
+from observatory.remedies.rung import UNAFFECTED, Failure, Rung
 from observatory.remedies.streamed_weights import StreamedWeights
 from observatory.remedies.streaming import Streamer
 from observatory.trainer import adapter
@@ -259,6 +259,6 @@ class OomRecovery(MemoryPart):
         with Patches() as patches:
             patches.wrap(optimizer, "load_state_dict", functools.partial(load_on_host, optimizer))
             call(*args, **kwargs)
-        action = "The checkpoint's optimizer state was loaded to the host. The weights are unaffected."
+        action = f"The checkpoint's optimizer state was loaded to the host. {UNAFFECTED}"
         self.say("oom-recovered", self.what_happened(failure), action, advice=self.advice_for(failure), exact=True)
         return None

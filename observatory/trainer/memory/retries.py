@@ -10,7 +10,7 @@ from observatory.core.patching import Call
 from observatory.remedies import kernels
 from observatory.remedies.checkpointing import Checkpointing
 from observatory.remedies.reclaim import Reclaimed
-from observatory.remedies.rung import Failure, Rung
+from observatory.remedies.rung import UNAFFECTED, Failure, Rung
 from observatory.remedies.streamed_weights import STREAMED
 from observatory.trainer import adapter
 from observatory.trainer.memory.split import has_own_loss
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # An error this soon after the last shows that reclaiming alone does not last.
 _RECURRENCE = 10
-_WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rounds otherwise in a few models."
 
 
 class Retries:
@@ -115,9 +114,8 @@ class Retries:
             return
         means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
         cause = self._why_inexact()
-        exact, effect = cause is None, f"This is inexact: {cause}." if cause else "The weights are unaffected."
-        if exact and any(isinstance(rung, Checkpointing) and rung.drops_a_cache for rung in rungs):
-            effect = _WITHOUT_CACHE
+        caveats = " ".join(filter(None, (rung.caveat() for rung in rungs)))
+        exact, effect = cause is None, f"This is inexact: {cause}." if cause else caveats or UNAFFECTED
         if exact and adapter.overrides(part.trainer, "training_step"):
             effect += " Whatever else this Trainer's training_step changes, such as an EMA, was changed again."
         if part.streaming in tried:
