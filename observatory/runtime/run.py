@@ -27,6 +27,7 @@ from observatory.runtime.worker import Worker
 
 _CLOSE_WAIT = 2.7
 _open: list["Run"] = []
+_finishing: list[threading.Thread] = []  # of runs that have ended
 
 
 class Run:
@@ -84,7 +85,10 @@ class Run:
             cause = f"{type(error).__name__} at {origin(error)}"
             ended = self.end("failed", "SIGTERM" if terminated else cause, epochs)
         if ended:
-            self._await(time.monotonic() + _CLOSE_WAIT)
+            try:
+                self._await(time.monotonic() + _CLOSE_WAIT)
+            finally:
+                self.probe("Hearing SIGTERM", _release_sigterm)
 
     def end(self, status: str, cause: str | None = None, epochs: float | None = None) -> bool:
         """Does not wait. Returns whether the run was still open."""
@@ -96,11 +100,10 @@ class Run:
             self.probe("The last interval", self.last_interval)
         self.last_interval, self.step = None, lambda: None
         timeline.close()
+        _finishing[:] = [*filter(threading.Thread.is_alive, _finishing), self.worker.thread]
         self.worker.finish(RunEnd(time.perf_counter() - timeline.origin, status, cause, epochs, phase))
         with contextlib.suppress(ValueError):
             _open.remove(self)
-        if all(run.info.kind == "load" for run in _open):
-            self.probe("Hearing SIGTERM", sigterm.stop_listening)
         return True
 
     def _await(self, deadline: float) -> None:
@@ -125,15 +128,25 @@ def was_forked_in_a_run() -> bool:
     return any(run._pid != os.getpid() for run in _open)
 
 
-def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
+def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> float:
+    """Returns the deadline that it kept to."""
     deadline = time.monotonic() + _CLOSE_WAIT
     for run in [run for run in open_runs() if run.end(*outcome(run))]:
         run._await(deadline)
+    return deadline
+
+
+def _release_sigterm() -> None:
+    """Only once the end is written, since the default action would cut it off."""
+    if all(run.info.kind == "load" for run in _open):
+        sigterm.stop_listening()
 
 
 def _before_sigterm(is_fatal: bool) -> None:
     if is_fatal:
-        _end_all(lambda run: ("killed", "SIGTERM"))
+        deadline = _end_all(lambda run: ("killed", "SIGTERM"))
+        for thread in list(_finishing):  # the signal may have interrupted the wait in `close`
+            thread.join(max(deadline - time.monotonic(), 0))
     for run in open_runs():  # on disk before the handler runs, since that may end the process
         found = finding("sigterm-handled", run.step(), "A SIGTERM came.", "It was left to the script's own handler.")
         run._inbox.once(found.code, found)
@@ -146,3 +159,4 @@ def _at_exit() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     cause = f"{type(error).__name__} at {origin(error)}" if error else None
     _end_all(lambda run: ("finished", None) if run.lasts_until_exit and not cause else ("failed", cause or "an exit"))
+    _release_sigterm()

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -11,9 +12,10 @@ import torch
 
 import observatory
 from observatory.probes.batches import BatchCounter
+from observatory.runtime.worker import Worker
 from observatory.trainer.memory.gc_pacing import GcPacing
 from tests.support import processes
-from tests.support.toys import AfterStep, Toy, report, rows, trained, trainer
+from tests.support.toys import AfterStep, Toy, recorded, report, rows, trained, trainer
 from tests.trainer.test_updates import TakesKeywords
 
 TERM = signal.SIGTERM
@@ -106,6 +108,27 @@ def send_it_again():
 
 def test_a_sigterm_that_a_handler_sends_again_is_named():
     assert (exit_code(send_it_again), report()["death"]["cause"]) == (-TERM, "sigterm")
+
+
+def finish_slowly(first=lambda: None):
+    """Holds open the moment in which the run has ended and its end is not yet written."""
+    finish = Worker._finish
+    Worker._finish = lambda *args: (first(), time.sleep(0.3), finish(*args))
+
+
+def terminate():
+    os.kill(os.getpid(), TERM)
+
+
+def terminated_as_it_ends(also_before):
+    finish_slowly(lambda: (time.sleep(0.1), terminate()))
+    trained(Toy(), rows(8), AfterStep(lambda step, _: also_before and step == 2 and signal.raise_signal(TERM)))
+
+
+@pytest.mark.parametrize(("also_before", "status"), [(True, "killed"), (False, "finished")])
+def test_a_sigterm_while_the_end_is_written_leaves_a_whole_record(also_before, status):
+    assert exit_code(terminated_as_it_ends, also_before) == -TERM
+    assert (len(recorded("end")), report()["status"]) == (1, status)
 
 
 def stop_in_good_order():
