@@ -31,8 +31,10 @@ class _BeforeHandler:
         self._before = before
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        _note(self._before)
-        self._handler(number, frame)
+        try:
+            _note(self._before)
+        finally:  # another signal's handler can raise in that wait
+            self._handler(number, frame)
 
     def start(self) -> bool:
         signal.signal(signal.SIGTERM, self)
@@ -58,10 +60,17 @@ class _BeforeDefault(int):
     def __init__(self, before: Before) -> None:
         self._before = before
         self._dying = threading.Lock()
+        self._called = False
         self._reader, self._writer = os.pipe()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._die()
+        if not self._called:
+            self._called = True
+            # A signal to the group kills DataLoader's workers too, and torch's handler would raise in our wait.
+            _unconverted.signal(signal.SIGCHLD, lambda *_: None)
+            self._die()
+            time.sleep(_LONGEST_DELAY)  # the thread is at it, and the script must not go on to exit first
+            _kill()
 
     def start(self) -> bool:
         os.set_blocking(self._writer, False)

@@ -1,5 +1,6 @@
 """A signal does what it would do without Observatory, whatever handlers the script has."""
 
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from observatory.probes.batches import BatchCounter
 from observatory.runtime.worker import Worker
 from observatory.trainer.memory.gc_pacing import GcPacing
 from tests.support import processes
+from tests.support.servers import Collector, eventually
 from tests.support.toys import AfterStep, Toy, recorded, report, rows, trained, trainer
 from tests.trainer.test_updates import TakesKeywords
 
@@ -129,6 +131,44 @@ def terminated_as_it_ends(also_before):
 def test_a_sigterm_while_the_end_is_written_leaves_a_whole_record(also_before, status):
     assert exit_code(terminated_as_it_ends, also_before) == -TERM
     assert (len(recorded("end")), report()["status"]) == (1, status)
+
+
+def wait_in_a_group_with_workers(ready, busy):
+    def act(step, _):
+        if step == 2:
+            ready.touch()
+            if busy:  # the thread hears it first, and the main thread comes back while that one is at work
+                signal.pthread_sigmask(signal.SIG_BLOCK, [TERM, signal.SIGCHLD])
+                ctypes.CDLL(None).read(reader, ctypes.create_string_buffer(1), 1)
+            time.sleep(20)
+
+    os.setpgid(0, 0)
+    reader, writer = os.pipe()
+    finish_slowly(lambda: os.write(writer, b"x"))
+    trained(Toy(), rows(40), AfterStep(act), dataloader_num_workers=2)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_sigterm_that_also_kills_the_loaders_workers_still_exports(monkeypatch, tmp_path, busy):
+    with Collector() as collector:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+        _, [process] = processes.start(wait_in_a_group_with_workers, tmp_path / "ready", busy)
+        eventually((tmp_path / "ready").exists)
+        os.killpg(process.pid, TERM)
+        process.join()
+        assert (process.exitcode, bool(collector.spans), bool(collector.metrics)) == (-TERM, True, True)
+    assert report()["death"]["cause"] == "sigterm"
+
+
+def lose_a_worker_before_the_handler():
+    signal.signal(TERM, lambda *_: os._exit(7))
+    signal.signal(signal.SIGCHLD, preempt)
+    Worker.flush = lambda _: signal.raise_signal(signal.SIGCHLD)
+    trained(Toy(), rows(8), AfterStep(lambda *_: signal.raise_signal(TERM)))
+
+
+def test_the_users_handler_runs_though_another_raises_while_the_record_is_flushed():
+    assert exit_code(lose_a_worker_before_the_handler) == 7
 
 
 def stop_in_good_order():
