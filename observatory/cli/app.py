@@ -10,6 +10,7 @@ import typer
 
 from observatory.core import parsing
 from observatory.core.errors import ObservatoryError
+from observatory.core.parsing import unquoted
 from observatory.core.record_format import plain
 from observatory.core.text import printable
 from observatory.core.version import VERSION
@@ -17,7 +18,15 @@ from observatory.report import comparison, terminal
 from observatory.report.reader import Record
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-Folder = Annotated[Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")]
+
+
+def _as_typed(folder: Path) -> Path:
+    return folder if folder.exists() else Path(unquoted(str(folder)).strip()).expanduser()
+
+
+Folder = Annotated[
+    Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", callback=_as_typed, help="A run, or a folder above.")
+]
 _HERE = Path()
 
 

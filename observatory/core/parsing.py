@@ -28,6 +28,12 @@ def flag(value: object) -> bool:
     return word in _TRUE
 
 
+def unquoted(variable: str) -> str:
+    """An env file passes its quotes on."""
+    value = variable.strip()
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
 def text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("expected text")
@@ -37,6 +43,7 @@ def text(value: object) -> str:
 def path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("expected a path")
+    _refuse_switch(value, "a path")
     return Path(os.path.abspath(os.path.expanduser(str(value).strip())))
 
 
@@ -119,8 +126,15 @@ def flops(value: object) -> float:
     return float(_whole(number * 1000 ** (_PREFIXES.index(match[1]) + 1 if match[1] else 0)))
 
 
+def _refuse_switch(value: object, expected: str) -> None:
+    if isinstance(value, str) and value.strip().lower() in ("true", "false", "yes", "no", "on", "off", "none", "null"):
+        raise ValueError(f"expected {expected}, not a switch; leave it empty for the default")
+
+
 def url(value: object) -> str:
-    address = text(value)
+    _refuse_switch(address := text(value), "an address")
+    if address.isdecimal():
+        raise ValueError(f"a port alone is no address; write localhost:{address}")
     address = address if "://" in address else f"http://{address}"
     parts = urlsplit(address)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:

@@ -140,10 +140,7 @@ def _variables(environ: Mapping[str, str]) -> dict[str, tuple[str, object]]:
     for variable, raw in environ.items():
         if not variable.startswith(PREFIX) or _INJECTED.fullmatch(variable) or raw.startswith("tcp://"):
             continue
-        value = raw.strip()
-        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # an env file passes its quotes on
-            value = value[1:-1]
-        if _is_blank(value):
+        if _is_blank(value := parsing.unquoted(raw)):
             continue
         if variable not in names:
             guess = nearest(variable.removeprefix(PREFIX).lower(), names.values())

@@ -80,6 +80,12 @@ def test_a_loaders_worker_opens_no_run_of_its_own():
     assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["verdict"]) == (1, "Finished, healthy.")
 
 
+def test_the_report_finds_the_folder_by_the_variable_as_it_was_typed():
+    os.environ["OBSERVATORY_DIR"] = f'"{os.environ["OBSERVATORY_DIR"]}" \r'
+    trained(Toy(), rows(4))
+    assert "Finished, healthy" in observatory("report").stdout
+
+
 def test_a_wrong_setting_installs_nothing():
     with pytest.raises(product.SettingsError, match="Did you mean 'mode'"):
         product.install(mod="watch")

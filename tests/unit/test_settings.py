@@ -51,6 +51,9 @@ def test_values_as_people_type_them(name, typed, value):
         ({"prometheus_port": 70000}, "1 to 65535"),
         ({"exact": "maybe"}, "true or false"),
         ({"max_skips": float("nan")}, "above 0"),
+        ({"pushgateway_url": "9091"}, "write localhost:9091"),
+        ({"pushgateway_url": "None"}, "not a switch"),
+        ({"prometheus_textfile": "false"}, "not a switch"),
         ({"tracer_provider": "otlp"}, "get_tracer"),
     ],
 )
