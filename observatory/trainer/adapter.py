@@ -16,7 +16,7 @@ from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
 from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
-from observatory.probes.models import is_compiled
+from observatory.probes.models import may_run_compiled_code
 from observatory.probes.shards import is_dtensor
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
@@ -163,7 +163,7 @@ def loading_to_host(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
-    compiler = torch.compiler.set_stance("force_eager") if is_compiled(trainer.model) else torch.no_grad()
+    compiler = torch.compiler.set_stance("force_eager") if may_run_compiled_code(trainer.model) else torch.no_grad()
     attributes = Attributes(trainer)
     try:
         with torch.no_grad(), compiler, trainer.compute_loss_context_manager():

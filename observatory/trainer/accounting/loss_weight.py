@@ -16,7 +16,7 @@ from observatory.core.patching import Call, Patches
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 from observatory.probes.batches import rows_of
-from observatory.probes.models import is_compiled
+from observatory.probes.models import may_run_compiled_code
 from observatory.remedies import splitting
 from observatory.runtime import ranks
 from observatory.trainer.accounting.loss_signs import Traced, Trials, adds_up_over_window, last_scaling
@@ -73,8 +73,8 @@ class LossWeight(Part):
         items, uses = kwargs.get("num_items_in_batch"), list[str]()
         if self._ignores_items is None:
             self._probe = (copy.copy(inputs), items, uses)  # a copy, since compute_loss may pop the labels
-            # The compiler would compile once more for another type, and nn.DataParallel strips the type.
-            if items is not None and self.trainer.args.n_gpu <= 1 and not is_compiled(model):
+            # The compiler may fail on another type, or compile once more, and nn.DataParallel strips the type.
+            if items is not None and self.trainer.args.n_gpu <= 1 and not may_run_compiled_code(model):
                 kwargs["num_items_in_batch"] = Traced.of(items, uses)
         self._loss = call(model, inputs, *args, **kwargs)
         return self._loss
