@@ -39,12 +39,12 @@ def _members(trainer: Any) -> list[Any]:
 
 
 def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
-    """Each part once, with the settings of the first callback that asks for it."""
-    wanted: dict[type[Part], Settings] = {}
+    """Each part once, with the settings of the callbacks that ask for it."""
+    wanted: dict[type[Part], list[Settings]] = {}
     for member in _members(trainer):
         for part in (Bookkeeper, Telemetry, Waiting, PlacementTable, *member.observatory_parts):
-            wanted.setdefault(part, member.settings)
-    return wanted
+            wanted.setdefault(part, []).append(member.settings)
+    return {part: Settings.merged(settings) for part, settings in wanted.items()}
 
 
 class Session:
@@ -174,6 +174,8 @@ class Session:
     def close(self, error: BaseException | None = None) -> None:
         if _sessions.get(self._key) is not self:
             return
+        if type(error).__name__ == "TrialPruned":  # Optuna's way to stop a trial early
+            error = None
         try:
             self._patches.undo()
             if error is not None and self.trainer is not None:

@@ -16,7 +16,18 @@ from transformers import Trainer, TrainerCallback
 import observatory
 from tests.support import processes
 from tests.support.servers import eventually
-from tests.support.toys import AfterStep, Toy, distance, finding, findings, report, rows, trained, trainer
+from tests.support.toys import (
+    AfterStep,
+    Toy,
+    distance,
+    finding,
+    findings,
+    report,
+    rows,
+    trained,
+    trainer,
+    warnings,
+)
 
 CALLBACKS = [getattr(observatory, name) for name in observatory.__all__ if name.endswith("Callback")]
 
@@ -131,6 +142,16 @@ def test_a_callback_added_twice_and_reused_counts_each_run_once():
     assert len(os.listdir(os.environ["OBSERVATORY_DIR"])) == 2
 
 
+def test_a_keyword_given_to_the_second_of_two_callbacks_counts():
+    trained(
+        Toy(lambda model, x, loss: loss * float("nan")),
+        rows(4),
+        observatory.ObservatoryCallback(),
+        ours={"mode": "watch"},
+    )
+    assert 'mode="watch"' in finding("nonfinite-gradients")["action"]
+
+
 def test_a_removed_callback_records_nothing():
     built = trainer(Toy(), rows(4))
     built.remove_callback(observatory.ObservatoryCallback)
@@ -161,6 +182,23 @@ def test_a_later_wrapper_around_our_hook_is_left_in_place():
     assert built.training_step is wraps.wrapper
     built.train()
     assert (report()["steps"], report()["samples"]) == (2, 4)
+
+
+@pytest.mark.newest_only
+def test_a_compiled_loss_function_is_left_as_it_is():
+    def summed(output, labels, num_items_in_batch):
+        return (output["logits"] - labels).square().sum() / num_items_in_batch
+
+    class Unlabelled(Toy):
+        def forward(self, x, labels=None):
+            return super().forward(x, x)
+
+    def run(ours):
+        torch.compiler.reset()
+        init = {"compute_loss_func": torch.compile(summed, backend="aot_eager")}
+        return trained(Unlabelled(), rows(8), init=init, accumulate=2, ours=ours)
+
+    assert (distance(run(True), run(False)), warnings()) == (0, [])
 
 
 def test_a_compiled_model_gets_no_added_graph():
