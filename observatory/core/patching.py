@@ -113,8 +113,8 @@ class Patches:
 
         `around` gives the arguments that it reads the target's names, since users call by keyword too.
         """
-        check(owner, name, takes)
-        self.hook(owner, name, around)
+        signature = check(owner, name, takes)
+        self.hook(owner, name, _fitted(around, list(signature.parameters.values())[:takes]) if takes else around)
 
     def hook(self, owner: object, name: str, around: Call) -> None:
         """As `wrap`, for a target that has been checked before: reading a signature is slow."""
@@ -196,12 +196,30 @@ class Shared:
                 self._patches.undo()
 
 
-def check(owner: object, name: str, takes: int = 0) -> None:
+def _fitted(around: Call, leading: list[inspect.Parameter]) -> Call:
+    """A subclass may have given the arguments that `around` reads other names, or defaults."""
+    pairs = zip(list(inspect.signature(around).parameters.values())[1:], leading, strict=False)
+    named = [(ours, its) for ours, its in pairs if ours.kind is its.kind is ours.POSITIONAL_OR_KEYWORD]
+    if all(ours.name == its.name and ours.default is its.default for ours, its in named):
+        return around
+
+    def by_position(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        for parameter in leading[len(args) :]:
+            if (value := kwargs.pop(parameter.name, parameter.default)) is parameter.empty:
+                break
+            args += (value,)
+        return around(call, *args, **kwargs)
+
+    return by_position
+
+
+def check(owner: object, name: str, takes: int = 0) -> inspect.Signature:
     try:
-        inspect.signature(getattr(owner, name)).bind_partial(*[None] * takes)
+        (signature := inspect.signature(getattr(owner, name))).bind_partial(*[None] * takes)
     except (AttributeError, TypeError) as error:
         label = getattr(owner, "__name__", type(owner).__name__)
         raise UnexpectedTarget(f"{label}.{name} is not as expected: {error}") from None
+    return signature
 
 
 @contextlib.contextmanager
