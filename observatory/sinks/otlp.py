@@ -5,7 +5,8 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -19,9 +20,10 @@ from observatory.core.events import RunInfo
 from observatory.core.patching import Call
 from observatory.sinks.base import OnFailure
 from observatory.sinks.otel_histograms import Histograms
-from observatory.sinks.otlp_settings import Signal, protocol, wants_plain_histograms
+from observatory.sinks.otlp_settings import Signal, endpoint, protocol, wants_plain_histograms
 
 _QUEUE_LENGTH = 2048
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 
 class _Complaints(logging.Filter, threading.local):
@@ -96,7 +98,9 @@ def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
     module, name = ("trace", "OTLPSpanExporter") if signal == "TRACES" else ("metric", "OTLPMetricExporter")
     package = f"opentelemetry.exporter.otlp.proto.{transport}"
     try:
-        exporter = getattr(import_module(f"{package}.{module}_exporter"), name)()
+        kind = getattr(import_module(f"{package}.{module}_exporter"), name)
+        with _without_fork_handlers() if transport == "grpc" else nullcontext():
+            exporter = kind(endpoint=endpoint(signal))  # the SDK would keep the white space around the variable
     except ImportError as error:
         raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
     for name in (f"{package}.{module}_exporter", f"{package}.exporter", "opentelemetry.exporter.otlp.common.http"):
@@ -106,6 +110,22 @@ def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
             vars(sys.modules[name])["random"] = random.SystemRandom()
     exporter.export = _reporting(exporter.export, on_failure)
     return exporter
+
+
+@contextmanager
+def _without_fork_handlers() -> Iterator[None]:
+    """gRPC's fork handlers crash a DataLoader worker that is forked during an export.
+
+    gRPC reads the variable once, for the first channel of the process, so subprocesses need not inherit it.
+    """
+    if _FORK_SUPPORT in os.environ:
+        yield
+        return
+    os.putenv(_FORK_SUPPORT, "0")  # not os.environ, which another thread may be copying
+    try:
+        yield
+    finally:
+        os.unsetenv(_FORK_SUPPORT)
 
 
 def _reporting(export: Call, on_failure: OnFailure) -> Call:

@@ -1,0 +1,59 @@
+"""OTLP where the collector or the variables are at fault."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+
+from observatory.sinks.otlp import _without_fork_handlers
+from tests.support import processes
+from tests.support.servers import Collector
+from tests.support.toys import Toy, distance, rows, trained, weights
+
+pytestmark = pytest.mark.newest_only
+FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
+
+
+def test_workers_forked_during_a_grpc_export_survive():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        os.environ.update(
+            OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}",
+            OTEL_EXPORTER_OTLP_PROTOCOL="grpc",
+            OTEL_BSP_SCHEDULE_DELAY="50",
+            OTEL_METRIC_EXPORT_INTERVAL="50",
+            OTEL_EXPORTER_OTLP_TIMEOUT="0.5",
+        )
+        bare, ours, inherited = processes.apart(train_with_workers)
+        silent.settimeout(1)
+        silent.accept()[0].close()  # an export did hang
+    assert (distance(bare, ours), inherited) == (0, "")
+
+
+def train_with_workers():
+    bare = trained(Toy(), rows(4), ours=False, num_train_epochs=10)
+    ours = trained(Toy(), rows(4), num_train_epochs=10, dataloader_num_workers=2)
+    return weights(bare), weights(ours), inherited_fork_support()
+
+
+def test_the_users_choice_of_fork_support_wins():
+    os.environ[FORK_SUPPORT] = "1"
+    with _without_fork_handlers():
+        assert inherited_fork_support() == "1"
+    assert inherited_fork_support() == "1"
+
+
+def inherited_fork_support():
+    return subprocess.run(["printenv", FORK_SUPPORT], capture_output=True, text=True, check=False).stdout.strip()
+
+
+@pytest.mark.parametrize(
+    "endings",
+    [{"ENDPOINT": " "}, {"ENDPOINT": "/\r"}, {"TRACES_ENDPOINT": "/v1/traces\r", "METRICS_ENDPOINT": "/v1/metrics "}],
+)
+def test_white_space_after_an_endpoint_loses_nothing(endings):
+    with Collector() as collector:
+        os.environ.update({f"OTEL_EXPORTER_OTLP_{name}": collector.url + end for name, end in endings.items()})
+        trained(Toy(), rows(4))
+    assert [span.name for span in collector.spans].count("train.step") == 2
+    assert collector.metrics
