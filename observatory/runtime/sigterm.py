@@ -37,12 +37,12 @@ class _BeforeHandler:
             self._handler(number, frame)
 
     def start(self) -> bool:
-        signal.signal(signal.SIGTERM, self)
+        _set_python_handler(self)
         return True
 
     def stop(self, in_child: bool = False) -> None:
         if _is_handler(self):
-            signal.signal(signal.SIGTERM, self._handler)
+            _set_python_handler(self._handler)
 
 
 class _BeforeDefault(int):
@@ -80,7 +80,12 @@ class _BeforeDefault(int):
             return False
         threading.Thread(target=self._listen, name="observatory-signal", daemon=True).start()
         _unconverted.signal(signal.SIGTERM, self)
+        self._native = _native_handler()
         return True
+
+    def is_covered(self) -> bool:
+        """By a native handler that was set since. Stopping would remove that one, and it may chain to us."""
+        return _is_handler(self) and _native_handler() != self._native
 
     def stop(self, in_child: bool = False) -> None:
         if _is_handler(self):
@@ -121,14 +126,16 @@ def listen(before: Before) -> None:
     global _listener
     if _listener is None and _can_set_handlers():
         previous = signal.getsignal(signal.SIGTERM)
-        # The kernel spares process 1 the default.
-        if callable(previous) or (previous == signal.SIG_DFL and os.getpid() != 1):
+        # Python shows SIG_DFL also where native code has set a handler. The kernel spares process 1 the default.
+        if callable(previous) or (previous == signal.SIG_DFL and not _native_handler() and os.getpid() != 1):
             listener = _BeforeHandler(previous, before) if callable(previous) else _BeforeDefault(before)
             _listener = listener if listener.start() else None
 
 
 def stop_listening() -> None:
     global _listener
+    if isinstance(_listener, _BeforeDefault) and _listener.is_covered():
+        return
     if _listener is not None and _can_set_handlers():
         listener, _listener = _listener, None
         listener.stop()
@@ -146,6 +153,24 @@ def _note(before: Before) -> None:
 
 def _is_handler(listener: object) -> bool:
     return _unconverted.getsignal(signal.SIGTERM) is listener
+
+
+def _native_action() -> "ctypes.Array[ctypes.c_void_p]":
+    action = (ctypes.c_void_p * 64)()  # room for any `struct sigaction`, which begins with the handler
+    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), None, action)
+    return action
+
+
+def _native_handler() -> object:
+    """Its address, or None for the default."""
+    return _native_action()[0]
+
+
+def _set_python_handler(handler: Any) -> None:
+    """Swaps one for another, and keeps a native handler in front of them, such as faulthandler's."""
+    action = _native_action()
+    signal.signal(signal.SIGTERM, handler)
+    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), action, None)
 
 
 def _can_set_handlers() -> bool:

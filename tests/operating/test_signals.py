@@ -1,6 +1,7 @@
 """A signal does what it would do without Observatory, whatever handlers the script has."""
 
 import ctypes
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -169,6 +170,34 @@ def lose_a_worker_before_the_handler():
 
 def test_the_users_handler_runs_though_another_raises_while_the_record_is_flushed():
     assert exit_code(lose_a_worker_before_the_handler) == 7
+
+
+def dump_stacks_at_sigterm(path, chain, handled, registered, sent):
+    def reach(moment):
+        if moment == registered:
+            faulthandler.register(TERM, os.open(path, os.O_WRONLY | os.O_CREAT), all_threads=False, chain=chain)
+        if moment == sent:
+            signal.raise_signal(TERM)
+
+    if handled:
+        signal.signal(TERM, lambda *_: os._exit(7))
+    reach("before")
+    trained(Toy(), rows(4), AfterStep(lambda step, _: step == 1 and reach("during")))
+    reach("after")
+
+
+@pytest.mark.parametrize(
+    ("chain", "handled", "registered", "sent", "code"),
+    [
+        (True, False, "before", "during", -TERM),
+        (False, False, "before", "during", 0),
+        (True, True, "before", "after", 7),
+        (True, False, "during", "after", -TERM),
+    ],
+)
+def test_a_handler_in_native_code_is_kept(tmp_path, chain, handled, registered, sent, code):
+    assert exit_code(dump_stacks_at_sigterm, tmp_path / "stacks", chain, handled, registered, sent) == code
+    assert "in reach" in (tmp_path / "stacks").read_text()
 
 
 def stop_in_good_order():
