@@ -14,20 +14,24 @@ from observatory.diagnosis.measurements import Measurements
 from observatory.diagnosis.sampling import TraceSampler
 from observatory.runtime.inbox import Inbox
 from observatory.sinks.base import Sink
-from observatory.sinks.configured import SPANS, destination, exporters, is_detailed
+from observatory.sinks.configured import SPANS, addresses, destination, exporters, is_detailed, is_prometheus
 from observatory.sinks.record import RecordSink
 
 EXPORT_WAIT = 2.0
+_LEAST_WAIT = 0.3
+_SILENCE = 60.0
 _RECORD = "the record"
+_silent_until: dict[tuple[str, object], float] = {}
 
 
 class Delivery:
     def __init__(self, info: RunInfo, settings: Settings, folder: Path, inbox: Inbox, uses_wandb: bool) -> None:
-        self._inbox = inbox
+        self._inbox, self._addresses = inbox, addresses(settings)
         self._measurements = Measurements(core_only=not is_detailed(info, settings))
         self._sampler = TraceSampler(settings.traces_per_second)
         self._steps_with_findings: set[int] = set()
         self._sinks: dict[str, Sink] = {}
+        self._given_up: set[str] = set()  # whose last data has been counted as lost
         wanted = {_RECORD: partial(RecordSink, folder, info, settings.sample_interval)}
         for name, open_sink in (wanted | exporters(info, settings, uses_wandb)).items():
             try:
@@ -54,11 +58,23 @@ class Delivery:
         if isinstance(record := self._sinks.pop(_RECORD, None), RecordSink):
             record.discard()
 
-    def close_exporters(self, deadline: float) -> None:
-        closing = {name: self._close(name) for name in list(self._sinks) if name != _RECORD}
-        for name, closed in closing.items():
-            if not closed.wait(max(deadline - time.monotonic(), 0.2 / len(closing))):
-                self._failed(name, f"it had not taken the last data {EXPORT_WAIT:g} s after the run's end")
+    def close_all_but_prometheus(self, deadline: float) -> None:
+        """Which is left to tell what the others have lost."""
+        self._close_by(deadline, [name for name in self._sinks if name != _RECORD and not is_prometheus(name)])
+        self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
+
+    def close_prometheus(self, deadline: float) -> None:
+        self._close_by(deadline, list(filter(is_prometheus, self._sinks)))
+
+    def _close_by(self, deadline: float, names: list[str]) -> None:
+        """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""
+        soon = time.monotonic() + _LEAST_WAIT
+        for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in names]:
+            was_silent = soon < (until := _silent_until.pop((name, self._addresses), 0))
+            if not closed.wait(max((soon if was_silent else max(deadline, soon)) - time.monotonic(), 0)):
+                _silent_until[name, self._addresses] = until if was_silent else soon + _SILENCE
+                self._failed(name, "it had not taken the last data when the run ended", getattr(sink, "unsent", 0))
+                self._given_up.add(name)
 
     def _choose_traces(self, events: Sequence[Event]) -> None:
         """Here and not in the sink, so that a metric's exemplar can name the trace."""
@@ -72,7 +88,8 @@ class Delivery:
                     noted -= due
 
     def _failed(self, name: str, reason: str, dropped: int = 0) -> None:
-        self._inbox.dropped += dropped
+        if name not in self._given_up:
+            self._inbox.dropped += dropped
         target = destination(name)
         message = f"Could not write to {target}: {reason.rstrip('.')}."
         self._inbox.once(target, finding("export-failed", None, message, "Training goes on.", sink=target))

@@ -123,12 +123,13 @@ class Worker:
         self.recorded.set()
         if self._nvml:
             self._nvml.close()
-        self.delivery.close_exporters(deadline)
-        events = self._drain()
-        if self._inbox.dropped != self.totals.dropped:
-            events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
-        self._fold(events)
-        self._deliver(events)
+        for close in (self.delivery.close_all_but_prometheus, self.delivery.close_prometheus):
+            close(deadline)
+            events = self._drain()
+            if self._inbox.dropped != self.totals.dropped:
+                events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
+            self._fold(events)
+            self._deliver(events)
 
     def _drain_all(self) -> list[Event]:
         events, deadline = self._drain(), time.monotonic() + _DEVICE_WAIT

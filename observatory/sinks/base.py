@@ -16,6 +16,8 @@ class OnFailure(Protocol):
 
 
 class Sink(Protocol):
+    """One that holds events back also has `unsent`, their number."""
+
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         """Called on the background thread. It must not wait for a network."""
 

@@ -1,7 +1,7 @@
 """Gathers events for a sink that exports later anyway, since each visit after a step finds the caches cold."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from observatory.core.events import Event, Interval, Reading
 from observatory.core.metrics import Metric, Point
@@ -14,8 +14,8 @@ _MOST_EVENTS = 64
 class Batched:
     """Only steps and readings wait. Anything else, such as a finding, goes on at once and takes them along."""
 
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+    def __init__(self, sink: Sink, unsent: Callable[[], int] = int) -> None:
+        self._sink, self._unsent = sink, unsent
         self._events: list[Event] = []
         self._values: dict[tuple[Metric, tuple[str, ...]], float] = {}
         self._observations: list[Point] = []
@@ -31,6 +31,10 @@ class Batched:
                 self._values[point[:2]] = earlier + point.value
         if len(self._events) >= _MOST_EVENTS or time.monotonic() >= self._due or not all(map(_can_wait, self._events)):
             self._pass_on()
+
+    @property
+    def unsent(self) -> int:
+        return self._unsent()
 
     def close(self) -> None:
         try:

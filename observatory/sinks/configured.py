@@ -1,5 +1,6 @@
 """Which exporters the settings ask for. A client library is imported only when its exporter is opened."""
 
+import os
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -33,6 +34,16 @@ def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> di
     return wanted
 
 
+def addresses(settings: Settings) -> tuple[object, ...]:
+    """All that tells where the exporters send."""
+    endpoints = (os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT") for signal in ("", "TRACES_", "METRICS_"))
+    return settings.pushgateway_url, settings.prometheus_textfile, id(settings.tracer_provider), *endpoints
+
+
+def is_prometheus(exporter: str) -> bool:
+    return exporter.startswith(("the Prometheus", "the Pushgateway"))
+
+
 def is_detailed(info: RunInfo, settings: Settings) -> bool:
     return info.rank % settings.rank_stride == 0
 
@@ -44,9 +55,9 @@ def destination(exporter: str) -> str:
 
 def _spans(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
     owned = settings.tracer_provider is None
-    provider = _load("otlp").tracer_provider(info, failed) if owned else settings.tracer_provider
+    provider, unsent = _load("otlp").tracer_provider(info, failed) if owned else (settings.tracer_provider, int)
     sink: Sink = _load("otel_spans").OtelSpanSink(info, provider, owned)
-    return Batched(sink) if owned else Detached(sink, failed)
+    return Batched(sink, unsent) if owned else Detached(sink, failed)
 
 
 def _metrics(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:

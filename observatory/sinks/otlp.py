@@ -5,7 +5,7 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
@@ -48,15 +48,22 @@ class _CountingProcessor(BatchSpanProcessor):
     def __init__(self, exporter: Any, on_failure: OnFailure) -> None:
         asked = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "").strip()
         self._room, self._on_failure = int(asked) if asked.isdecimal() else _QUEUE_LENGTH, on_failure
-        self._given = self._taken = 0
+        self._given = self._taken = self._settled = 0
         export = exporter.export
 
         def counting(spans: Any) -> Any:
             self._taken += len(spans)
-            return export(spans)
+            try:
+                return export(spans)
+            finally:
+                self._settled += len(spans)
 
         exporter.export = counting
         super().__init__(exporter, self._room)
+
+    def unsent(self) -> int:
+        """Those that have been neither delivered nor counted as lost."""
+        return self._given - self._settled
 
     def on_end(self, span: Any) -> None:
         if self._given - self._taken >= self._room:
@@ -66,10 +73,11 @@ class _CountingProcessor(BatchSpanProcessor):
             super().on_end(span)
 
 
-def tracer_provider(info: RunInfo, on_failure: OnFailure) -> TracerProvider:
+def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvider, Callable[[], int]]:
+    """With the count of its unsent spans."""
     provider = TracerProvider(resource=_resource(info), shutdown_on_exit=False)
-    provider.add_span_processor(_CountingProcessor(_exporter("TRACES", on_failure), on_failure))
-    return provider
+    provider.add_span_processor(processor := _CountingProcessor(_exporter("TRACES", on_failure), on_failure))
+    return provider, processor.unsent
 
 
 def meter_provider(info: RunInfo, on_failure: OnFailure) -> tuple[MeterProvider, Histograms | None]:

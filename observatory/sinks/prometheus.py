@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from observatory.core.events import Event, RunInfo
 from observatory.core.metrics import BUCKETS, CATALOG, COMMON_LABELS, Metric, Point
 from observatory.sinks.base import OnFailure, Sender
+from observatory.sinks.scrape_limits import limit_connections
 
 _SEND_EVERY = 5.0
 _STALE_AFTER = 3600.0
@@ -33,6 +34,7 @@ class _Series(Collector):
     def __init__(self) -> None:
         self._families = {metric: _family(metric) for metric in CATALOG}
         self._runs: dict[tuple[str, str], dict[tuple[Metric, tuple[str, ...]], Callable[..., None]]] = {}
+        self._live: dict[str, tuple[str, str]] = {}  # the labels of each open run, by its id
         self._lock = threading.Lock()
         self.registry = client.CollectorRegistry(auto_describe=False)
         self.registry.register(self)
@@ -40,10 +42,15 @@ class _Series(Collector):
     def begin(self, info: RunInfo) -> None:
         run = _labels(info)
         with self._lock:
-            if info.kind == "train" and run in self._runs:
+            if info.kind == "train" and run in self._runs and run not in self._live.values():
                 self._forget(run)
+            self._live[info.id] = run
             if run not in self._runs and len(self._runs) >= _RUNS_KEPT:
                 self._forget(next(iter(self._runs)))
+
+    def end(self, info: RunInfo) -> None:
+        with self._lock:
+            self._live.pop(info.id, None)
 
     def update(self, info: RunInfo, points: Sequence[Point]) -> None:
         run = _labels(info)
@@ -85,6 +92,7 @@ class PrometheusSink:
         self._series.update(self._info, points)
 
     def close(self) -> None:
+        self._series.end(self._info)
         if self._sender:
             self._sender.close()
 
@@ -95,6 +103,7 @@ def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:
         if (host, port) not in _endpoints:
             series = _Series()
             server, _ = client.start_http_server(port, host, series.registry)
+            limit_connections(server)
             _endpoints[host, port] = server, series
     return PrometheusSink(info, _endpoints[host, port][1])
 

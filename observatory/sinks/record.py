@@ -25,7 +25,8 @@ class RecordSink:
         self._header = (record_format.encode_header(info, this_writer(heartbeat)) + "\n").encode()
         self._on_failure = on_failure
         self._unwritten = bytearray()
-        self._written = 0
+        self._written = self._lines = 0  # of the header, in bytes; and after it
+        self._is_mid_line = False
         self._memory: DeviceMemory | None = None
         self._memory_step = 0
         self._made_parent = not os.path.exists(folder.parent)
@@ -40,6 +41,10 @@ class RecordSink:
             else:
                 self._unwritten += (record_format.encode(event) + "\n").encode()
         self._flush()
+
+    @property
+    def unsent(self) -> int:
+        return self._unwritten.count(b"\n")
 
     def discard(self) -> None:
         """For a record whose events have gone into another run's."""
@@ -67,15 +72,23 @@ class RecordSink:
     def _flush(self) -> None:
         # Opened anew each time: forked workers inherit no descriptor, and a deleted folder is noticed.
         try:
-            if not self._path.exists():
-                if self._written:
-                    self._on_failure(f"{self._path} was deleted, and begins again")
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._written = 0
+            if not (self._path.exists() and self._path.stat().st_size):
+                self._begin_again()
             with open(self._path, "ab", buffering=0) as file:
                 while self._written < len(self._header):
                     self._written += os.write(file.fileno(), self._header[self._written :])
                 while self._unwritten:
-                    del self._unwritten[: os.write(file.fileno(), self._unwritten)]
+                    end = os.write(file.fileno(), self._unwritten)
+                    self._lines += self._unwritten.count(b"\n", 0, end)
+                    self._is_mid_line = self._unwritten[end - 1 : end] != b"\n"
+                    del self._unwritten[:end]
         except OSError as error:
             self._on_failure(describe(error))
+
+    def _begin_again(self) -> None:
+        if self._written:
+            self._on_failure(f"{self._path} was deleted or emptied, and begins again", self._lines + self._is_mid_line)
+        if self._is_mid_line:
+            del self._unwritten[: self._unwritten.find(b"\n") + 1]
+        self._written, self._lines, self._is_mid_line = 0, 0, False
+        self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,16 @@
 """Whatever goes wrong around a run, or in Observatory, it ends with a bare run's weights."""
 
+import contextlib
 import ctypes
 import gc
 import logging
 import os
+import re
+import select
 import shutil
+import socket
 import struct
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +28,7 @@ from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Pending
 from observatory.runtime import inbox
 from observatory.runtime.watchdog import Watchdog
+from observatory.sinks import scrape_limits
 from observatory.sinks.otel_metrics import OtelMetricSink
 from observatory.sinks.otel_spans import OtelSpanSink
 from observatory.sinks.prometheus import PrometheusSink
@@ -40,6 +46,7 @@ from tests.support.toys import (
     finding,
     findings,
     report,
+    row,
     rows,
     trained,
     trainer,
@@ -108,6 +115,79 @@ def test_a_scrape_storm(bare):
         finally:
             over.set()
     assert (distance(ours, bare), report()["steps"], sum(each.result() for each in storm) > 20) == (0, 6, True)
+
+
+def test_connections_that_are_left_open_are_bounded_and_then_closed(monkeypatch):
+    monkeypatch.setattr(scrape_limits, "_MOST_CONNECTIONS", 4)
+    monkeypatch.setattr(scrape_limits, "_PATIENCE", 2.0)
+    job(ours={"prometheus_port": (port := free_port())})
+    with contextlib.ExitStack() as stack:
+        *held, refused = [stack.enter_context(socket.create_connection(("127.0.0.1", port), 30)) for _ in range(5)]
+        assert refused.recv(1) == b""
+        assert not select.select(held, [], [], 0)[0]
+        assert [connection.recv(1) for connection in held] == [b""] * 4
+        assert "observatory_optimizer_steps_total" in eventually(lambda: get(f"http://127.0.0.1:{port}/metrics"))
+
+
+def dropped_in(text_file):
+    return int(re.search(r"^observatory_dropped_events_total.* (\d+)\.0$", text_file.read_text(), re.MULTILINE)[1])
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda file: file.write_bytes(b"")], ids=["deleted", "emptied"])
+def test_the_lines_of_a_record_that_is_lost_in_mid_run_are_counted(tmp_path, lose):
+    def lose_three_steps(step, control):
+        if step == 4:
+            eventually(lambda: report()["steps"] == 3)
+            lose(Path(report()["path"], "rank-0.jsonl"))
+
+    job(AfterStep(lose_three_steps), ours={"prometheus_textfile": tmp_path / "m.prom"})
+    assert (report()["status"], report()["steps"], report()["damaged_lines"]) == ("finished", 3, 0)
+    assert dropped_in(tmp_path / "m.prom") == report()["dropped_events"] >= 3
+
+
+@pytest.mark.newest_only
+def test_a_silent_gateway_is_waited_for_only_once(monkeypatch):
+    waits, wait = [], threading.Event.wait
+
+    def noting(event, timeout=None):
+        if sys._getframe(1).f_code.co_name == "_close_by":
+            waits.append(timeout)
+        return wait(event, timeout)
+
+    monkeypatch.setattr(threading.Event, "wait", noting)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        job(ours={"pushgateway_url": f"127.0.0.1:{silent.getsockname()[1]}"}).evaluate()
+    assert (waits[0] > 0.3, waits[1] <= 0.3, warnings()) == (True, True, ["export-failed"])
+
+
+def test_a_second_trainer_of_the_same_name_does_not_reset_the_firsts_counters():
+    ours = {"prometheus_port": (port := free_port()), "run_name": "r"}
+
+    def another(step, control):
+        if step == 4:
+            eventually(lambda: 'steps_total{rank="0",run="r"} 3.0' in get(f"http://127.0.0.1:{port}/metrics"))
+            trained(Toy(), rows(4), ours=ours)
+
+    trained(Toy(), rows(12), AfterStep(another), ours=ours)
+    assert 'observatory_optimizer_steps_total{rank="0",run="r"} 8.0' in get(f"http://127.0.0.1:{port}/metrics")
+
+
+def test_what_never_reached_the_disk_is_counted(tmp_path):
+    (tmp_path / "file").touch()
+    job(ours={"dir": tmp_path / "file/records", "prometheus_textfile": tmp_path / "m.prom"})
+    assert dropped_in(tmp_path / "m.prom") >= 6
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("status", [500, 429])
+def test_spans_that_are_lost_at_the_end_are_counted(tmp_path, status):
+    with Collector(status) as server:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = server.url
+        job(ours={"prometheus_textfile": tmp_path / "m.prom"})
+    with Collector() as healthy:
+        lost, os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = dropped_in(tmp_path / "m.prom"), healthy.url
+        job()
+    assert lost == pytest.approx(len(healthy.spans), rel=0.3)
 
 
 def test_a_folder_that_is_deleted_in_mid_run_begins_again(bare):
@@ -278,6 +358,35 @@ def test_a_hyperparameter_search_gives_a_run_for_each_trial():
 
     assert search(ObservatoryCallback()) == search()
     assert len(list(Path(os.environ["OBSERVATORY_DIR"]).glob("*-train-*"))) == 3
+
+
+def test_a_pruned_trial_has_neither_failed_nor_left_its_plan():
+    import optuna
+
+    data = {"train_dataset": rows(12), "eval_dataset": rows(4), "args": arguments(eval_strategy="steps", eval_steps=2)}
+    Trainer(model_init=lambda: Toy(), callbacks=[ObservatoryCallback()], **data).hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-1)},
+        n_trials=2,
+        backend="optuna",
+        pruner=type("SecondOnly", (optuna.pruners.BasePruner,), {"prune": lambda _, study, trial: trial.number})(),
+    )
+    assert (report()["status"], report()["steps"], warnings()) == ("finished", 2, [])
+
+
+def test_a_subclass_may_rename_an_argument_or_give_it_a_default(bare):
+    class Renaming(Trainer):
+        def _save_checkpoint(self, model, trial=None, **kwargs):
+            super()._save_checkpoint(model, trial, **kwargs)
+
+        def prediction_step(self, model, batch, *args, **kwargs):
+            return super().prediction_step(model, batch, *args, **kwargs)
+
+        def evaluate(self, *args, **kwargs):
+            self._save_checkpoint(self.model)
+            self.prediction_step(self.model.eval(), batch=row(1), prediction_loss_only=True)
+            return super().evaluate(*args, **kwargs)
+
+    assert (distance(job(kind=Renaming), bare), warnings()) == (0, [])
 
 
 def test_hooked_methods_may_be_called_by_keyword_and_may_gain_an_argument(bare):

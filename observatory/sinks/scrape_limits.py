@@ -1,0 +1,25 @@
+"""Keeps scrapers from using up the threads and file descriptors of a training process."""
+
+import contextlib
+import socket
+import threading
+from typing import Any
+
+_MOST_CONNECTIONS = 64
+_PATIENCE = 10.0  # seconds, for a peer that neither sends nor reads
+
+
+def limit_connections(server: Any) -> None:
+    """One beyond the limit is closed at once."""
+    free, serve = threading.Semaphore(_MOST_CONNECTIONS), server.finish_request
+
+    def finish_request(connection: socket.socket, address: object) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                connection.settimeout(_PATIENCE)
+                serve(connection, address)
+        finally:
+            free.release()
+
+    server.finish_request = finish_request
+    server.verify_request = lambda connection, address: free.acquire(blocking=False)
