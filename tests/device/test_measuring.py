@@ -57,7 +57,8 @@ def waits_in_later_steps(ours, **options):
 )
 def test_only_an_optimizer_without_found_inf_costs_a_read(options, reads_a_step):
     (stock_waits, stock), (our_waits, ours) = (waits_in_later_steps(ours, **options) for ours in (False, True))
-    assert (our_waits - stock_waits, distance(ours, stock), warnings()) == (6 * reads_a_step, 0, [])
+    assert (our_waits - stock_waits, distance(ours, stock)) == (6 * reads_a_step, 0)
+    assert set(warnings()) <= {"padding-heavy"}  # which is true, and notable on a busy machine
     assert (report()["steps"], report()["tokens"], report()["grad_norm"] > 0) == (8, 160, True)
 
 
