@@ -1,5 +1,6 @@
 """Lets the record be finished at a SIGTERM, which then has the effect it would have had."""
 
+import _imp
 import contextlib
 import ctypes
 import os
@@ -68,6 +69,9 @@ class _BeforeDefault(int):
             self._called = True
             # A signal to the group kills DataLoader's workers too, and torch's handler would raise in our wait.
             _unconverted.signal(signal.SIGCHLD, lambda *_: None)
+            with contextlib.suppress(RuntimeError):  # exporters import, and the code we interrupted never goes on
+                while True:
+                    _imp.release_lock()
             self._die()
             time.sleep(_LONGEST_DELAY)  # the thread is at it, and the script must not go on to exit first
             _kill()

@@ -1,5 +1,6 @@
 """A signal does what it would do without Observatory, whatever handlers the script has."""
 
+import _imp
 import ctypes
 import faulthandler
 import functools
@@ -137,6 +138,7 @@ def test_a_sigterm_while_the_end_is_written_leaves_a_whole_record(also_before, s
 def wait_in_a_group_with_workers(ready, busy):
     def act(step, _):
         if step == 2:
+            _imp.acquire_lock()  # as while Accelerate looks for a package, which it does in every step
             ready.touch()
             if busy:  # the thread hears it first, and the main thread comes back while that one is at work
                 signal.pthread_sigmask(signal.SIG_BLOCK, [TERM, signal.SIGCHLD])
