@@ -264,7 +264,7 @@ def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
 
     def checking(owner, name, takes):
         names[name] = None
-        check(object() if name == missing else owner, name, takes)
+        return check(object() if name == missing else owner, name, takes)
 
     monkeypatch.setattr(patching, "check", checking)
     job()
