@@ -50,10 +50,8 @@ def uninstalled():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, caplog, request):
-    import torch
     from accelerate.state import AcceleratorState, GradientState
 
-    from observatory.probes.models import may_run_compiled_code
     from tests.support.quiet import freeze_new_modules
 
     freeze_new_modules()
@@ -68,8 +66,6 @@ def isolated(tmp_path, monkeypatch, caplog, request):
     os.environ.update(before)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    if may_run_compiled_code(torch.nn.Module()):
-        torch.compiler.reset()
     # A part that fails turns itself off, and so could hide from any test.
     if not request.node.get_closest_marker("breaks_a_part"):
         assert not [

@@ -16,7 +16,7 @@ from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
 from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
-from observatory.probes.models import may_run_compiled_code
+from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
@@ -161,9 +161,19 @@ def loading_to_host(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
+def has_compiled_loss(trainer: Any) -> bool:
+    """Whether the model is compiled, or one of the functions that we know to lead to the loss."""
+    held = (vars(module).get(name) for module in trainer.model.modules() for name in ("forward", "_loss_function"))
+    of_classes = (type(module).forward for module in trainer.model.modules())
+    return is_compiled(trainer.model) or any(
+        hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+        for function in (trainer.compute_loss_func, trainer.compute_loss, *held, *of_classes)
+    )
+
+
 def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
-    compiler = torch.compiler.set_stance("force_eager") if may_run_compiled_code(trainer.model) else torch.no_grad()
+    compiler = torch.compiler.set_stance("force_eager") if has_compiled_loss(trainer) else torch.no_grad()
     attributes = Attributes(trainer)
     try:
         with torch.no_grad(), compiler, trainer.compute_loss_context_manager():

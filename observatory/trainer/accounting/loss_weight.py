@@ -16,9 +16,10 @@ from observatory.core.patching import Call, Patches
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 from observatory.probes.batches import rows_of
-from observatory.probes.models import may_run_compiled_code
+from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
+from observatory.trainer import adapter
 from observatory.trainer.accounting.loss_signs import Traced, Trials, adds_up_over_window, last_scaling
 from observatory.trainer.part import Part
 
@@ -74,7 +75,8 @@ class LossWeight(Part):
         if self._ignores_items is None:
             self._probe = (copy.copy(inputs), items, uses)  # a copy, since compute_loss may pop the labels
             # The compiler may fail on another type, or compile once more, and nn.DataParallel strips the type.
-            if items is not None and self.trainer.args.n_gpu <= 1 and not may_run_compiled_code(model):
+            compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
+            if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
                 kwargs["num_items_in_batch"] = Traced.of(items, uses)
         self._loss = call(model, inputs, *args, **kwargs)
         return self._loss
