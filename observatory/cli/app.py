@@ -10,7 +10,6 @@ import typer
 
 from observatory.core import parsing
 from observatory.core.errors import ObservatoryError
-from observatory.core.parsing import unquoted
 from observatory.core.record_format import plain
 from observatory.core.text import printable
 from observatory.core.version import VERSION
@@ -21,7 +20,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 
 def _as_typed(folder: Path) -> Path:
-    return folder if folder.exists() else Path(unquoted(str(folder)).strip()).expanduser()
+    return folder if folder.exists() else Path(parsing.unquoted(str(folder)).strip()).expanduser()
 
 
 Folder = Annotated[

@@ -14,7 +14,7 @@ _MOST_EVENTS = 64
 class Batched:
     """Only steps and readings wait. Anything else, such as a finding, goes on at once and takes them along."""
 
-    def __init__(self, sink: Sink, unsent: Callable[[], int] = int) -> None:
+    def __init__(self, sink: Sink, unsent: Callable[[], int] = lambda: 0) -> None:
         self._sink, self._unsent = sink, unsent
         self._events: list[Event] = []
         self._values: dict[tuple[Metric, tuple[str, ...]], float] = {}

@@ -55,9 +55,10 @@ def destination(exporter: str) -> str:
 
 def _spans(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
     owned = settings.tracer_provider is None
-    provider, unsent = _load("otlp").tracer_provider(info, failed) if owned else (settings.tracer_provider, int)
-    sink: Sink = _load("otel_spans").OtelSpanSink(info, provider, owned)
-    return Batched(sink, unsent) if owned else Detached(sink, failed)
+    if not owned:
+        return Detached(_load("otel_spans").OtelSpanSink(info, settings.tracer_provider, owned), failed)
+    provider, unsent = _load("otlp").tracer_provider(info, failed)
+    return Batched(_load("otel_spans").OtelSpanSink(info, provider, owned), unsent)
 
 
 def _metrics(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
