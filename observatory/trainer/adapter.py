@@ -171,9 +171,9 @@ def has_compiled_loss(trainer: Any) -> bool:
     )
 
 
-def loss_without_trace(trainer: Any, batch: Any, items: object) -> torch.Tensor:
+def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool = False) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
-    compiler = torch.compiler.set_stance("force_eager") if has_compiled_loss(trainer) else torch.no_grad()
+    compiler = torch.compiler.set_stance("force_eager") if compiles or has_compiled_loss(trainer) else torch.no_grad()
     attributes = Attributes(trainer)
     try:
         with torch.no_grad(), compiler, trainer.compute_loss_context_manager():

@@ -11,6 +11,7 @@ import weakref
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import Trainer, TrainerCallback
 
 import observatory
@@ -185,7 +186,8 @@ def test_a_later_wrapper_around_our_hook_is_left_in_place():
 
 
 @pytest.mark.newest_only
-def test_a_compiled_loss_function_is_left_as_it_is():
+@pytest.mark.parametrize("is_a_helper", [False, True])
+def test_a_compiled_loss_function_is_left_as_it_is(is_a_helper):
     def summed(output, labels, num_items_in_batch):
         return (output["logits"] - labels).square().sum() / num_items_in_batch
 
@@ -195,10 +197,13 @@ def test_a_compiled_loss_function_is_left_as_it_is():
 
     def run(ours):
         torch.compiler.reset()
-        init = {"compute_loss_func": torch.compile(summed, backend="aot_eager")}
-        return trained(Unlabelled(), rows(8), init=init, accumulate=2, ours=ours)
+        counter = CompileCounterWithBackend("aot_eager")
+        compiled = torch.compile(summed, backend=counter)
+        init = {"compute_loss_func": (lambda *args, **kwargs: compiled(*args, **kwargs)) if is_a_helper else compiled}
+        return trained(Unlabelled(), rows(8), init=init, accumulate=2, ours=ours), counter.frame_count
 
-    assert (distance(run(True), run(False)), warnings()) == (0, [])
+    (ours, our_graphs), (stock, stock_graphs) = run(True), run(False)
+    assert (distance(ours, stock), our_graphs, warnings()) == (0, stock_graphs, [])
 
 
 def test_a_compiled_model_gets_no_added_graph():

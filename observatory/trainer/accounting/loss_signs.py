@@ -1,4 +1,4 @@
-"""What shows whether a loss takes account of its window: its graph, its use of a number, and two more passes."""
+"""What shows whether a loss takes account of its window: its graph, and two more passes."""
 
 import math
 from typing import Any
@@ -11,31 +11,6 @@ from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 
 _SUM = 2  # among the reductions of torch's losses
-_MOVES = {"to", "clone", "detach", "contiguous", "cuda", "cpu"}
-_LOOKS = {"__get__", "dim", "size", "numel", "is_floating_point", "is_complex", "__repr__", "__hash__", "record_stream"}
-
-
-class Traced(torch.Tensor):
-    uses: list[str]
-
-    @classmethod
-    def of(cls, value: Any, uses: list[str]) -> "Traced":
-        traced = torch.as_tensor(value).as_subclass(cls)
-        traced.uses = uses
-        return traced
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        for traced in torch.utils._pytree.tree_leaves((args, kwargs)):
-            if isinstance(traced, cls):
-                if name in _MOVES and traced is args[0]:
-                    return result if isinstance(result, cls) else cls.of(result, traced.uses)
-                if name not in _LOOKS:
-                    traced.uses.append(name)
-        return result
 
 
 def last_scaling(loss: Any, operation: str) -> float:
@@ -86,8 +61,9 @@ def _is_among(value: float, *candidates: float) -> bool:
 class Trials:
     """Further forward passes, which leave no trace."""
 
-    def __init__(self, trainer: Any, buffers: BufferBackup, items: Any, window: int) -> None:
+    def __init__(self, trainer: Any, buffers: BufferBackup, items: Any, window: int, compiles: bool) -> None:
         self._trainer, self._buffers, self._items, self._window = trainer, buffers, items, window
+        self._compiles = compiles
 
     def is_plain_mean(self, batch: Any) -> bool | None:
         """None if this batch cannot tell."""
@@ -105,6 +81,6 @@ class Trials:
                 temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
             ):
                 count = None if self._items is None else torch.as_tensor(self._items).flatten()[0] * scale
-                return float(adapter.loss_without_trace(trainer, batch, count))
+                return float(adapter.loss_without_trace(trainer, batch, count, self._compiles))
         finally:
             random.restore()

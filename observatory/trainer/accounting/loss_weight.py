@@ -20,7 +20,8 @@ from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
 from observatory.trainer import adapter
-from observatory.trainer.accounting.loss_signs import Traced, Trials, adds_up_over_window, last_scaling
+from observatory.trainer.accounting.loss_signs import Trials, adds_up_over_window, last_scaling
+from observatory.trainer.accounting.traced_number import Trace
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
@@ -71,14 +72,17 @@ class LossWeight(Part):
     def _compute_loss(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return call(model, inputs, *args, **kwargs)
-        items, uses = kwargs.get("num_items_in_batch"), list[str]()
-        if self._ignores_items is None:
-            self._probe = (copy.copy(inputs), items, uses)  # a copy, since compute_loss may pop the labels
-            # The compiler may fail on another type, or compile once more, and nn.DataParallel strips the type.
-            compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
-            if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
-                kwargs["num_items_in_batch"] = Traced.of(items, uses)
-        self._loss = call(model, inputs, *args, **kwargs)
+        if self._ignores_items is not None:
+            self._loss = call(model, inputs, *args, **kwargs)
+            return self._loss
+        items, trace = kwargs.get("num_items_in_batch"), Trace()
+        self._probe = (copy.copy(inputs), items, trace)  # a copy, since compute_loss may pop the labels
+        # What is compiled already would be compiled once more for another type, and nn.DataParallel strips the type.
+        compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
+        if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
+            kwargs["num_items_in_batch"] = trace.of(items)
+        with trace.lasting():
+            self._loss = call(model, inputs, *args, **kwargs)
         return self._loss
 
     def _backward(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,11 +119,11 @@ class LossWeight(Part):
 
     def _is_plain_mean(self) -> bool | None:
         """Whether the loss takes no account of its window. None if this batch cannot tell: the next is asked."""
-        trainer, (inputs, _, uses) = self.trainer, self._probe
+        trainer, (inputs, _, trace) = self.trainer, self._probe
         function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
         shape = accumulation, rows_of(inputs) or 1, trainer.args.world_size
-        is_clear = bool(uses or declared or (accumulation > 1 and adds_up_over_window(self._loss, *shape)))
+        is_clear = bool(trace.is_used or declared or (accumulation > 1 and adds_up_over_window(self._loss, *shape)))
         if trainer.args.world_size > 1:
             return self._test_together(is_clear)
         return not is_clear and self._test()
@@ -141,8 +145,8 @@ class LossWeight(Part):
 
     def _test(self) -> bool | None:
         """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""
-        inputs, items, _ = self._probe
-        trials = Trials(self.trainer, self.session.buffers, items, self._window)
+        inputs, items, trace = self._probe
+        trials = Trials(self.trainer, self.session.buffers, items, self._window, trace.met_compiler)
         smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
         for batch in (inputs, smallest):
             try:
