@@ -60,7 +60,9 @@ class _StandingIn(nn.Parameter):
                 return func(*args, **kwargs)
             if owner and writes:
                 on_host: Any = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-                return func(*on_host[0], **on_host[1])
+                result = func(*on_host[0], **on_host[1])
+                owner.lent.refresh(args[0])
+                return result
         return _with_copies(func, args, kwargs)
 
 
@@ -89,7 +91,7 @@ class Streamer:
         self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
         self.most_allocated = 0  # at any transfer, and after any module
         self.met_autocast = False
-        self._largest, self._lent = 0, LentCopies()
+        self._largest, self.lent = 0, LentCopies()
         self._allocator = AllocatorProbe.of(self.device)
         # A model within may outlive its wrapper, as after peft's merge_and_unload().
         wholes = [module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")]
@@ -144,11 +146,11 @@ class Streamer:
 
     def copy_of(self, weight: nn.Parameter) -> torch.Tensor:
         copy: torch.Tensor = Uploaded.apply(weight, self._upload, self._download)  # type: ignore[no-untyped-call]
-        self._lent.lend(weight, copy)
+        self.lent.lend(weight, copy)
         return copy
 
     def write_back(self) -> None:
-        if self._lent.write_back(keeps_viewed=self._depth > 0):
+        if self.lent.write_back(keeps_viewed=self._depth > 0):
             self.uploads.forget_ahead()
 
     @contextlib.contextmanager

@@ -54,6 +54,12 @@ class LentCopies:
         if not copy.is_inference():
             self._lent.append((weight, copy.detach(), copy._version))  # it shares the version with every view
 
+    def refresh(self, weight: nn.Parameter) -> None:
+        """Its views must show what has been written to the weight itself."""
+        for each, copy, _ in self._lent:
+            if each is weight:
+                copy.data.copy_(weight.data)
+
     def write_back(self, keeps_viewed: bool = True) -> bool:
         """Whether any weight has changed."""
         lent, self._lent = self._lent, []

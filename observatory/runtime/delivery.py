@@ -14,7 +14,7 @@ from observatory.diagnosis.measurements import Measurements
 from observatory.diagnosis.sampling import TraceSampler
 from observatory.runtime.inbox import Inbox
 from observatory.sinks.base import Sink
-from observatory.sinks.configured import SPANS, addresses, destination, exporters, is_detailed, is_prometheus
+from observatory.sinks.configured import SPANS, addresses, destination, exporters, is_detailed
 from observatory.sinks.record import RecordSink
 
 EXPORT_WAIT = 2.0
@@ -43,8 +43,7 @@ class Delivery:
     def write(self, events: Sequence[Event]) -> None:
         if self.traces:
             self._inbox.probe("Sampling traces", self._choose_traces, events)
-        exported = len(self._sinks) > (_RECORD in self._sinks)
-        points = self._inbox.probe("Metrics", self._measurements.points, events) if exported else None
+        points = self._inbox.probe("Metrics", self._measurements.points, events) if self._exporters() else None
         for name, sink in list(self._sinks.items()):
             try:
                 sink.write(events, points or [])
@@ -58,13 +57,15 @@ class Delivery:
         if isinstance(record := self._sinks.pop(_RECORD, None), RecordSink):
             record.discard()
 
-    def close_all_but_prometheus(self, deadline: float) -> None:
-        """Which is left to tell what the others have lost."""
-        self._close_by(deadline, [name for name in self._sinks if name != _RECORD and not is_prometheus(name)])
+    def close_first(self, deadline: float) -> None:
+        self._close_by(deadline, [name for name in self._exporters() if not hasattr(self._sinks[name], "closes_last")])
         self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
 
-    def close_prometheus(self, deadline: float) -> None:
-        self._close_by(deadline, list(filter(is_prometheus, self._sinks)))
+    def close_last(self, deadline: float) -> None:
+        self._close_by(deadline, self._exporters())
+
+    def _exporters(self) -> list[str]:
+        return [name for name in self._sinks if name != _RECORD]
 
     def _close_by(self, deadline: float, names: list[str]) -> None:
         """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""

@@ -123,7 +123,7 @@ class Worker:
         self.recorded.set()
         if self._nvml:
             self._nvml.close()
-        for close in (self.delivery.close_all_but_prometheus, self.delivery.close_prometheus):
+        for close in (self.delivery.close_first, self.delivery.close_last):
             close(deadline)
             events = self._drain()
             if self._inbox.dropped != self.totals.dropped:

@@ -16,7 +16,10 @@ class OnFailure(Protocol):
 
 
 class Sink(Protocol):
-    """One that holds events back also has `unsent`, their number."""
+    """One that holds events back also has `unsent`, their number.
+
+    One with `closes_last` is left open at the end to tell what the others have lost.
+    """
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         """Called on the background thread. It must not wait for a network."""

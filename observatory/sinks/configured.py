@@ -1,6 +1,5 @@
 """Which exporters the settings ask for. A client library is imported only when its exporter is opened."""
 
-import os
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -9,7 +8,7 @@ from observatory.core.events import RunInfo
 from observatory.core.settings import Settings
 from observatory.sinks.base import Detached, OnFailure, Sink
 from observatory.sinks.batched import Batched
-from observatory.sinks.otlp_settings import wants_otlp
+from observatory.sinks.otlp_settings import SIGNALS, endpoint, wants_otlp
 
 Opener = Callable[[OnFailure], Sink]
 SPANS, METRICS = "OpenTelemetry spans", "OpenTelemetry metrics"
@@ -36,12 +35,7 @@ def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> di
 
 def addresses(settings: Settings) -> tuple[object, ...]:
     """All that tells where the exporters send."""
-    endpoints = (os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT") for signal in ("", "TRACES_", "METRICS_"))
-    return settings.pushgateway_url, settings.prometheus_textfile, id(settings.tracer_provider), *endpoints
-
-
-def is_prometheus(exporter: str) -> bool:
-    return exporter.startswith(("the Prometheus", "the Pushgateway"))
+    return settings.pushgateway_url, settings.prometheus_textfile, id(settings.tracer_provider), *map(endpoint, SIGNALS)
 
 
 def is_detailed(info: RunInfo, settings: Settings) -> bool:

@@ -84,6 +84,8 @@ _opening = threading.Lock()
 
 
 class PrometheusSink:
+    closes_last = True
+
     def __init__(self, info: RunInfo, series: _Series, sender: Sender | None = None) -> None:
         self._info, self._series, self._sender = info, series, sender
         series.begin(info)

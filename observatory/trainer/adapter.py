@@ -161,6 +161,15 @@ def loading_to_host(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
+def is_being_pruned(trainer: Any) -> bool:
+    """Asked at on_train_end, which a hyperparameter search calls just before it raises."""
+    return "_report_to_hp_search" in running_methods(trainer)
+
+
+def is_pruning(error: BaseException | None) -> bool:
+    return type(error).__name__ == "TrialPruned"  # Optuna's way to stop a trial early
+
+
 def has_compiled_loss(trainer: Any) -> bool:
     """Whether the model is compiled, or one of the functions that we know to lead to the loss."""
     held = (vars(module).get(name) for module in trainer.model.modules() for name in ("forward", "_loss_function"))

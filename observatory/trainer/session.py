@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from observatory.accounting.ledger import Ledger
@@ -47,6 +48,14 @@ def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
     return {part: Settings.merged(settings) for part, settings in wanted.items()}
 
 
+def _run_settings(trainer: Any) -> Settings:
+    """A run only watches if none of its parts corrects."""
+    members = _members(trainer)
+    settings, wanted = Settings.merged(member.settings for member in members), wanted_parts(trainer)
+    modes = {wanted[part].mode for member in members for part in member.observatory_parts}
+    return replace(settings, mode="fix") if "fix" in modes else settings
+
+
 class Session:
     ledger: Ledger
     trainer: Any = WeakTrainer()
@@ -57,7 +66,7 @@ class Session:
             self.trainer = trainer
         self._thread = threading.get_ident()
         self.kind, self.late = kind, late
-        self.run = start_run(trainer, kind, Settings.merged(member.settings for member in _members(trainer)))
+        self.run = start_run(trainer, kind, _run_settings(trainer))
         self.meter = Meter(self.run, trainer.state.global_step)
         self.loop: adapter.Loop | None = None
         self.began = 0  # more than once under auto_find_batch_size
@@ -174,7 +183,7 @@ class Session:
     def close(self, error: BaseException | None = None) -> None:
         if _sessions.get(self._key) is not self:
             return
-        if type(error).__name__ == "TrialPruned":  # Optuna's way to stop a trial early
+        if adapter.is_pruning(error):
             error = None
         try:
             self._patches.undo()

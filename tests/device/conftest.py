@@ -1,5 +1,6 @@
 import ctypes
 import subprocess
+import sys
 
 import pynvml
 import pytest
@@ -10,6 +11,8 @@ from tests.support import simdev
 
 @pytest.fixture(autouse=True)
 def fresh_device():
+    for name in ("last_exc", "last_value", "last_traceback"):  # pytest keeps a failed test's frames there
+        vars(sys).pop(name, None)
     simdev.reset()
     assert torch.accelerator.memory_allocated() < 1 << 16, "an earlier test still holds device memory"
 

@@ -117,12 +117,11 @@ def halving(part_of):
     return {"model": model}
 
 
-def scaling_two_slices(is_used_between):
+def scaling_two_slices(between):
     def scale(layer, inputs):
         first, second = layer.weight[:8], layer.weight[8:]
         first.mul_(0.5)
-        if is_used_between:
-            layer.weight.sum()
+        between(layer.weight)
         second.mul_(0.9)
 
     def model():
@@ -141,10 +140,11 @@ def scaling_two_slices(is_used_between):
         halving(lambda weight: weight.data),
         halving(lambda weight: weight.detach()),
         halving(lambda weight: weight.view(-1)[:300]),
-        scaling_two_slices(False),
-        scaling_two_slices(True),
+        scaling_two_slices(lambda weight: None),
+        scaling_two_slices(lambda weight: weight.sum()),
+        scaling_two_slices(lambda weight: weight.add_(0.01)),
     ],
-    ids=["between two passes", "by its own layer", "data", "detach", "a view of a view", "two slices", "in turn"],
+    ids=["two passes", "its own layer", "data", "detach", "a view of a view", "two slices", "in turn", "and the whole"],
 )
 @pytest.mark.newest_only
 def test_a_streamed_weight_may_be_written_to_within_a_step(options):

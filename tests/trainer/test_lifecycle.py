@@ -151,6 +151,12 @@ def test_a_keyword_given_to_the_second_of_two_callbacks_counts():
         ours={"mode": "watch"},
     )
     assert 'mode="watch"' in finding("nonfinite-gradients")["action"]
+    assert report()["mode"] == "watch"
+
+
+def test_a_run_in_which_one_callback_corrects_is_not_said_to_watch():
+    trained(Toy(), rows(4), observatory.TelemetryCallback(mode="watch"))
+    assert report()["mode"] == "fix"
 
 
 def test_a_removed_callback_records_nothing():

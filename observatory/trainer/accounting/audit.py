@@ -70,7 +70,7 @@ class Audit(Part):
         step, planned = self._first_step + ledger.updates, trainer.state.max_steps
         # The loop also sets the stop flag itself, on a pass without a batch.
         asked = self._cut_short or (trainer.control.should_training_stop and ledger.fetched > 0)
-        asked = asked or "_report_to_hp_search" in adapter.running_methods(trainer)  # which is pruning this trial
+        asked = asked or adapter.is_being_pruned(trainer)
         if step > max(planned, self._first_step) or (step + self._lost_earlier < planned and not asked):
             cause = " A pass over the data was empty: can it be read more than once?" if not ledger.fetched else ""
             self.say(

@@ -42,6 +42,9 @@ class Bookmarking(Part):
             session.stop_telling(self, "boundary")
 
     def boundary(self) -> None:
+        self._note_generators()
+
+    def _note_generators(self) -> None:
         self._generators_then = self.loader.data_generators.states()
 
     def begin_pass(self) -> None:
@@ -66,7 +69,7 @@ class Bookmarking(Part):
     def end_pass(self) -> None:
         self._epoch_closed = self.session.ledger.pass_is_over or not self.trainer.control.should_training_stop
         self._at_stop = None if self._epoch_closed else capture_random(self.trainer.args.device)
-        self.boundary()
+        self._note_generators()
 
     def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         with self._random_state_of_the_step():

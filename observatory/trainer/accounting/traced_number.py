@@ -18,7 +18,7 @@ class Trace:
     @contextlib.contextmanager
     def lasting(self) -> Iterator[None]:
         """The compiler may fail on another type, so the number turns into a plain tensor when it starts."""
-        compiler = torch._dynamo.callback_handler
+        compiler = torch._dynamo.callback.callback_handler
         compiler.register_start_callback(self._compiling)
         try:
             yield
@@ -29,7 +29,7 @@ class Trace:
 
     def of(self, value: Any) -> torch.Tensor:
         traced = torch.as_tensor(value).as_subclass(_Traced)
-        traced.trace = self
+        traced.noted_in = self
         self._copies.append(traced)
         return traced
 
@@ -41,11 +41,11 @@ class Trace:
         while self._copies:
             traced = self._copies.pop()
             traced.__class__ = torch.Tensor
-            del vars(traced)["trace"]
+            del vars(traced)["noted_in"]
 
 
 class _Traced(torch.Tensor):
-    trace: Trace
+    noted_in: Trace
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,6 +55,6 @@ class _Traced(torch.Tensor):
         for traced in torch.utils._pytree.tree_leaves((args, kwargs)):
             if isinstance(traced, cls):
                 if name in _MOVES and traced is args[0]:
-                    return result if isinstance(result, cls) else traced.trace.of(result)
-                traced.trace.is_used |= name not in _LOOKS
+                    return result if isinstance(result, cls) else traced.noted_in.of(result)
+                traced.noted_in.is_used |= name not in _LOOKS
         return result
