@@ -1,6 +1,6 @@
 """What a batch holds, and which losses a model returned for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -74,6 +74,18 @@ class BatchCounter:
                     into.add("tokens", (ids != self._pad_id).sum(dtype=torch.float32))
                 else:
                     into.add("tokens", ids.numel())
+
+
+def tensors_in(batch: object) -> Iterator[torch.Tensor]:
+    """A list that begins with a number or a text is taken to hold no tensor."""
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif isinstance(batch, Mapping):
+        for value in batch.values():
+            yield from tensors_in(value)
+    elif isinstance(batch, list | tuple) and batch and not isinstance(batch[0], int | float | str):
+        for item in batch:
+            yield from tensors_in(item)
 
 
 def elements_of(batch: object) -> int:

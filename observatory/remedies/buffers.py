@@ -13,6 +13,7 @@ from observatory.core.oom import is_oom
 from observatory.remedies.shelf import Shelf
 
 _BUDGET = 64 << 20
+_NO_VERSION = -1
 
 _Slot = tuple[nn.Module, str]
 
@@ -51,8 +52,7 @@ class BufferBackup:
         if step == self._step:
             return
         if self._step is not None and not self._settled:
-            self._settled = True
-            self._tracked = list(filter(self._is_state, self._tracked))
+            self._settle()
         if len(self._tracked) < len(self._watched) and (changed := self._changed_untracked()):
             self._admit(changed)
         self._step, self._held = step, None
@@ -63,6 +63,15 @@ class BufferBackup:
             except Exception as error:
                 if not is_oom(error):
                     raise
+
+    def _settle(self) -> None:
+        """Lets go of the constants. A write through `.data` leaves the version as it is, so values are compared too."""
+        self._settled = True
+        for shelf, indices in self._shelves if self._held else ():
+            for slot, copy in zip((self._tracked[index] for index in indices), shelf.copies, strict=True):
+                if not self._is_state(slot) and _differs(_buffer(slot), copy):
+                    self._watched[slot] = weakref.ref(_buffer(slot)), _NO_VERSION
+        self._tracked = list(filter(self._is_state, self._tracked))
 
     @torch.no_grad()
     def _take(self) -> list[torch.Tensor]:
@@ -136,6 +145,13 @@ def _put_back(copies: list[tuple[_Slot, torch.Tensor, torch.Tensor]]) -> None:
             buffer.data.copy_(copy)  # through .data, so that a pending backward pass does not take it for a change
         else:
             buffer.data = copy.clone()
+
+
+def _differs(buffer: torch.Tensor, copy: torch.Tensor) -> bool:
+    try:
+        return not torch.equal(buffer, copy)
+    except RuntimeError:  # out of memory, or it has moved to another device
+        return True
 
 
 def _buffer(slot: _Slot) -> torch.Tensor:

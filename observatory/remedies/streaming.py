@@ -145,9 +145,11 @@ class Streamer:
             _streamers.pop(model, None)
 
     def copy_of(self, weight: nn.Parameter) -> torch.Tensor:
-        copy: torch.Tensor = Uploaded.apply(weight, self._upload, self._download)  # type: ignore[no-untyped-call]
-        self.lent.lend(weight, copy)
+        copy: torch.Tensor = Uploaded.apply(weight, self._lend, self._download)  # type: ignore[no-untyped-call]
         return copy
+
+    def _lend(self, weight: nn.Parameter) -> torch.Tensor:
+        return self.lent.lend(weight, self._upload(weight))
 
     def write_back(self) -> None:
         if self.lent.write_back(keeps_viewed=self._depth > 0):

@@ -48,42 +48,34 @@ class LentCopies:
     """Carries home what is written to a copy: by the operation that got it, or later, through a view of it."""
 
     def __init__(self) -> None:
-        self._lent: list[tuple[nn.Parameter, torch.Tensor, int]] = []
+        self._lent: dict[int, tuple[nn.Parameter, torch.Tensor, int]] = {}
 
-    def lend(self, weight: nn.Parameter, copy: torch.Tensor) -> None:
-        if not copy.is_inference():
-            self._lent.append((weight, copy.detach(), copy._version))  # it shares the version with every view
+    def lend(self, weight: nn.Parameter, copy: torch.Tensor) -> torch.Tensor:
+        """Returns the copy to use. While an earlier one is viewed it is that, so that views of a weight overlap."""
+        if copy.is_inference():
+            return copy
+        if earlier := self._lent.get(id(weight)):
+            earlier[1].data.copy_(copy)
+            return earlier[1].detach()
+        self._lent[id(weight)] = weight, copy.detach(), copy._version  # it shares the version with every view
+        return copy
 
     def refresh(self, weight: nn.Parameter) -> None:
         """Its views must show what has been written to the weight itself."""
-        for each, copy, _ in self._lent:
-            if each is weight:
-                copy.data.copy_(weight.data)
+        if lent := self._lent.get(id(weight)):
+            lent[1].data.copy_(weight.data)
 
     def write_back(self, keeps_viewed: bool = True) -> bool:
         """Whether any weight has changed."""
-        lent, self._lent = self._lent, []
-        written: dict[int, list[torch.Tensor]] = {}
-        for weight, copy, version in lent:
-            if copy._version != version:
-                written.setdefault(id(weight), [weight]).append(copy)
+        lent, self._lent, has_changed = self._lent, {}, False
         with torch._C.DisableTorchFunctionSubclass():
-            for home, *copies in written.values():
-                home.data.copy_(_merged(home.data, copies))
-            for weight, copy, _ in lent:
+            for weight, copy, version in lent.values():
+                if copy._version != version:
+                    weight.data.copy_(copy)
+                    has_changed = True
                 if keeps_viewed and torch._C._storage_Use_Count(copy.untyped_storage()._cdata) > _OWN_USES:
-                    if id(weight) in written:  # or its next write would undo those to the other copies
-                        copy.data.copy_(weight.data)
-                    self._lent.append((weight, copy, copy._version))
-        return bool(written)
-
-
-def _merged(home: torch.Tensor, copies: list[torch.Tensor]) -> torch.Tensor:
-    """Two slices of one weight are views of two copies."""
-    merged = copies[0]
-    for copy in map(torch.Tensor.cpu, copies[1:]):
-        merged = torch.where(copy != home, copy, merged.cpu())
-    return merged
+                    self._lent[id(weight)] = weight, copy, copy._version
+        return has_changed
 
 
 class FollowCasts(TorchDispatchMode):

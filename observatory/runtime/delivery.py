@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -57,25 +57,28 @@ class Delivery:
         if isinstance(record := self._sinks.pop(_RECORD, None), RecordSink):
             record.discard()
 
-    def close_first(self, deadline: float) -> None:
-        self._close_by(deadline, [name for name in self._exporters() if not hasattr(self._sinks[name], "closes_last")])
-        self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
-
-    def close_last(self, deadline: float) -> None:
-        self._close_by(deadline, self._exporters())
-
-    def _exporters(self) -> list[str]:
-        return [name for name in self._sinks if name != _RECORD]
-
-    def _close_by(self, deadline: float, names: list[str]) -> None:
+    def close(self, deadline: float) -> None:
         """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""
         soon = time.monotonic() + _LEAST_WAIT
-        for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in names]:
+        for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in self._exporters()]:
             was_silent = soon < (until := _silent_until.pop((name, self._addresses), 0))
             if not closed.wait(max((soon if was_silent else max(deadline, soon)) - time.monotonic(), 0)):
                 _silent_until[name, self._addresses] = until if was_silent else soon + _SILENCE
                 self._failed(name, "it had not taken the last data when the run ended", getattr(sink, "unsent", 0))
                 self._given_up.add(name)
+            elif hasattr(sink, "send_again"):
+                self._sinks[name] = sink
+        self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
+
+    def send_again(self) -> None:
+        """What has been written since the close. It is hardly waited for, and a failure is not named."""
+        soon = time.monotonic() + _LEAST_WAIT
+        sends = [send for sink in self._sinks.values() if (send := getattr(sink, "send_again", None))]
+        for done in [_aside(send, lambda reason: None) for send in sends]:
+            done.wait(max(soon - time.monotonic(), 0))
+
+    def _exporters(self) -> list[str]:
+        return [name for name in self._sinks if name != _RECORD]
 
     def _choose_traces(self, events: Sequence[Event]) -> None:
         """Here and not in the sink, so that a metric's exemplar can name the trace."""
@@ -96,17 +99,22 @@ class Delivery:
         self._inbox.once(target, finding("export-failed", None, message, "Training goes on.", sink=target))
 
     def _close(self, name: str) -> threading.Event:
-        sink, closed = self._sinks.pop(name), threading.Event()
+        return _aside(self._sinks.pop(name).close, partial(self._failed, name))
 
-        def close() -> None:
-            try:
-                sink.close()
-            except Exception as error:
-                self._failed(name, describe(error))
-            closed.set()
 
+def _aside(work: Callable[[], object], on_failure: Callable[[str], None]) -> threading.Event:
+    """On a thread that can be abandoned. The event is set when it has ended."""
+    done = threading.Event()
+
+    def run() -> None:
         try:
-            threading.Thread(target=close, name="observatory-close", daemon=True).start()
-        except RuntimeError:  # no new threads while the interpreter shuts down; the caller's own wait is bounded
-            close()
-        return closed
+            work()
+        except Exception as error:
+            on_failure(describe(error))
+        done.set()
+
+    try:
+        threading.Thread(target=run, name="observatory-close", daemon=True).start()
+    except RuntimeError:  # no new threads while the interpreter shuts down; the caller's own wait is bounded
+        run()
+    return done

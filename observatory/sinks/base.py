@@ -18,7 +18,7 @@ class OnFailure(Protocol):
 class Sink(Protocol):
     """One that holds events back also has `unsent`, their number.
 
-    One with `closes_last` is left open at the end to tell what the others have lost.
+    One with `send_again` can be written to after its close, and so tells what the others have lost at theirs.
     """
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
@@ -32,7 +32,7 @@ class Sender:
     """Calls `send` every few seconds on its own thread, and once more at the close. A failure is tried again."""
 
     def __init__(self, send: Callable[[], None], every: float, on_failure: OnFailure) -> None:
-        self._send, self._every, self._on_failure = send, every, on_failure
+        self.send, self._every, self._on_failure = send, every, on_failure
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="observatory-sender", daemon=True)
         self._thread.start()
@@ -46,7 +46,7 @@ class Sender:
         while not last:
             last = self._closing.wait(self._every)
             try:
-                self._send()
+                self.send()
             except Exception as error:
                 self._on_failure(describe(error))
 

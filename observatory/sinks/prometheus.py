@@ -84,8 +84,6 @@ _opening = threading.Lock()
 
 
 class PrometheusSink:
-    closes_last = True
-
     def __init__(self, info: RunInfo, series: _Series, sender: Sender | None = None) -> None:
         self._info, self._series, self._sender = info, series, sender
         series.begin(info)
@@ -97,6 +95,10 @@ class PrometheusSink:
         self._series.end(self._info)
         if self._sender:
             self._sender.close()
+
+    def send_again(self) -> None:
+        if self._sender:
+            self._sender.send()
 
 
 def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:

@@ -1,5 +1,6 @@
 """What differs between releases of Trainer, or can be had only from inside its loop."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,9 +21,6 @@ from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
-
-# Takes any arguments and returns None, as TrainerCallback's own events do, but without a frame.
-IGNORE: Any = ().__init__  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -173,7 +171,8 @@ def is_pruning(error: BaseException | None) -> bool:
 def has_compiled_loss(trainer: Any) -> bool:
     """Whether the model is compiled, or one of the functions that we know to lead to the loss."""
     held = (vars(module).get(name) for module in trainer.model.modules() for name in ("forward", "_loss_function"))
-    of_classes = (type(module).forward for module in trainer.model.modules())
+    kinds = set(map(type, trainer.model.modules()))
+    of_classes = (inspect.getattr_static(kind, "forward") for kind in kinds)  # TorchScript's cannot be read otherwise
     return is_compiled(trainer.model) or any(
         hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
         for function in (trainer.compute_loss_func, trainer.compute_loss, *held, *of_classes)
@@ -200,7 +199,7 @@ def has_callback_before_update(trainer: Any) -> bool:
 
 def has_callback_for(trainer: Any, event: str) -> bool:
     return any(
-        getattr(type(callback), event) not in (getattr(TrainerCallback, event), IGNORE)
+        getattr(type(callback), event) is not getattr(TrainerCallback, event)
         for callback in trainer.callback_handler.callbacks
         if isinstance(callback, TrainerCallback)
     )

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from observatory.core.settings import Settings
-from observatory.trainer import adapter, entry
+from observatory.trainer import entry
 from observatory.trainer.accounting.audit import Audit
 from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.loaded_weights import LoadedWeights
@@ -32,25 +32,31 @@ from observatory.trainer.updates.weights import WeightGuard
 
 
 class _Member(TrainerCallback):
+    """It passes its events on, since a user may mix it with a callback of their own."""
+
     observatory_parts: ClassVar[tuple[type[Part], ...]] = ()
-    on_step_begin = on_substep_end = on_pre_optimizer_step = on_optimizer_step = on_step_end = adapter.IGNORE
 
     def __init__(self, **settings: object) -> None:
         """Each setting is also an OBSERVATORY_* variable, and the keyword wins. See docs/settings.md."""
         self.settings = Settings.load(settings)
         entry.before_run(self.observatory_parts, self.settings)
 
-    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> Any:
         entry.adopt(state)
         entry.before_run(self.observatory_parts, self.settings)
+        return super().on_init_end(args, state, control, **kwargs)
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> Any:
         entry.join_training(state)
+        return super().on_train_begin(args, state, control, **kwargs)
 
     def on_prediction_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> Any:
         entry.join_evaluation(state)
+        return super().on_prediction_step(args, state, control, **kwargs)
 
 
 class TelemetryCallback(_Member):

@@ -119,7 +119,7 @@ def halving(part_of):
 
 def scaling_two_slices(between):
     def scale(layer, inputs):
-        first, second = layer.weight[:8], layer.weight[8:]
+        first, second = layer.weight[:8], layer.weight[:, :8]
         first.mul_(0.5)
         between(layer.weight)
         second.mul_(0.9)

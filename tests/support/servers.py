@@ -82,10 +82,10 @@ def prometheus(**targets):
 
 
 class Collector(http.server.ThreadingHTTPServer):
-    def __init__(self, status=200, port=0):
+    def __init__(self, status=200, port=0, delay=0.0):
         super().__init__(("127.0.0.1", port), _Receiver)
         self.status, self.traces, self.metrics, self.headers = status, [], [], []
-        self.pushes = []
+        self.pushes, self.delay = [], delay
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -114,6 +114,7 @@ class _Receiver(http.server.BaseHTTPRequestHandler):
             self.server.metrics.append(ExportMetricsServiceRequest.FromString(body))
         else:
             self.server.pushes.append(body)
+        time.sleep(self.server.delay)
         self.send_response(self.server.status)
         self.send_header("content-length", "0")
         self.end_headers()

@@ -150,7 +150,7 @@ def test_a_silent_gateway_is_waited_for_only_once(monkeypatch):
     waits, wait = [], threading.Event.wait
 
     def noting(event, timeout=None):
-        if sys._getframe(1).f_code.co_name == "_close_by":
+        if sys._getframe(1).f_code.co_name == "close":
             waits.append(timeout)
         return wait(event, timeout)
 
@@ -188,6 +188,15 @@ def test_spans_that_are_lost_at_the_end_are_counted(tmp_path, status):
         lost, os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = dropped_in(tmp_path / "m.prom"), healthy.url
         job()
     assert lost == pytest.approx(len(healthy.spans), rel=0.3)
+
+
+@pytest.mark.newest_only
+def test_a_slow_gateway_is_not_blamed_for_the_time_that_a_silent_collector_took():
+    with socket.create_server(("127.0.0.1", 0)) as silent, Collector(delay=0.5) as gateway:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        job(ours={"pushgateway_url": gateway.url})
+        eventually(lambda: b'code="export-failed"' in gateway.pushes[-1])
+    assert [found["evidence"]["sink"] for found in findings("export-failed")] == ["OpenTelemetry"]
 
 
 def test_a_folder_that_is_deleted_in_mid_run_begins_again(bare):

@@ -159,6 +159,33 @@ def test_a_run_in_which_one_callback_corrects_is_not_said_to_watch():
     assert report()["mode"] == "fix"
 
 
+def test_a_callback_that_is_mixed_with_ours_hears_its_events():
+    class Mine(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            self.steps = []
+
+        def on_step_end(self, args, state, control, **kwargs):
+            self.steps.append(state.global_step)
+
+    class Both(observatory.ObservatoryCallback, Mine):
+        pass
+
+    trained(Toy(), rows(4), both := Both(), ours=False)
+    assert (both.steps, report()["steps"]) == ([1, 2], 2)
+
+
+@pytest.mark.newest_only
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_may_have_a_torchscript_layer():
+    def run(ours):
+        model = Toy()
+        model.hidden = torch.jit.script(model.hidden)
+        optimizers = torch.optim.AdamW(model.parameters()), None
+        return trained(model, rows(8), init={"optimizers": optimizers}, accumulate=2, ours=ours)
+
+    assert distance(run(True), run(False)) == 0
+
+
 def test_a_removed_callback_records_nothing():
     built = trainer(Toy(), rows(4))
     built.remove_callback(observatory.ObservatoryCallback)

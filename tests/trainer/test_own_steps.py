@@ -59,6 +59,32 @@ def test_the_replay_of_a_step_that_writes_to_its_batch_is_called_inexact(step):
     assert finding("oom-recovered")["evidence"]["exact"] is False
 
 
+def test_a_write_to_a_nested_batch_is_seen():
+    class Views(Halving):
+        def forward(self, views, labels=None):
+            return super().forward(views[0], labels)
+
+    def collate(examples):
+        batch = default_data_collator(examples)
+        return {"views": [batch["x"]], "labels": batch["labels"]}
+
+    trained(Views(failing_in_call(2)), rows(8), init={"data_collator": collate}, remove_unused_columns=False)
+    assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+def test_an_unsaved_buffer_that_is_written_through_data_is_put_back():
+    class Centring(Toy):
+        def __init__(self, spoil=None):
+            super().__init__(spoil)
+            self.register_buffer("mean", torch.zeros(1), persistent=False)
+
+        def forward(self, x, labels=None):
+            self.mean.data.lerp_(x.mean(), 0.1)
+            return super().forward(x - self.mean, labels)
+
+    assert distance(trained(Centring(failing_in_call(4)), rows(16)), trained(Centring(), rows(16), ours=False)) == 0
+
+
 class BetweenBatches(TrainerCallback):
     def __init__(self, clips_from):
         self.clips_from = clips_from

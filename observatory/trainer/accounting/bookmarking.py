@@ -56,14 +56,14 @@ class Bookmarking(Part):
         ledger = self.session.ledger
         window = ledger.shape.batch * ledger.shape.accumulation
         self.pass_start = PassStart(capture_random(), window) if ledger.position.is_start else None
-        self._sampler_state = self._sampler_now() if ledger.position.is_start else None
+        self._sampler_state = self.sampler_now() if ledger.position.is_start else None
 
     def rewind_sampler(self, state: torch.Tensor | None) -> None:
         if state is not None and (generator := self.loader.own_generator):
             generator.set_state(state)
             self._sampler_state = state
 
-    def _sampler_now(self) -> torch.Tensor | None:
+    def sampler_now(self) -> torch.Tensor | None:
         return generator.get_state() if (generator := self.loader.own_generator) else None
 
     def end_pass(self) -> None:
@@ -104,8 +104,10 @@ class Bookmarking(Part):
             Position(ledger.position.epoch + 1) if over else ledger.position,
             ledger.promised,
         )
-        if progress.position.is_start:
-            saved = Bookmark(progress, self._epoch_closed or not over, sampler_state=self._sampler_now())
+        if over:
+            saved = Bookmark(progress, self._epoch_closed, sampler_state=self.sampler_now())
+        elif progress.position.is_start:  # the first step of a pass did not get to its update
+            saved = Bookmark(progress, True, self.pass_start, sampler_state=self._sampler_state)
         else:
             saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
         have_moved_on = self.session.in_step or self._at_stop is not None

@@ -111,10 +111,14 @@ class FastForward:
         if loader.workers and position.batches and start and loader.workers_draw_random():
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
-        loader.data_generators.restore(self._bookmark.ahead_generators)
         indices = getattr(loader.base, loader.index_attribute)
-        skipping = _SkipOnce(indices, position.batches * loader.stride, self._ahead.restore)
+        skipping = _SkipOnce(indices, position.batches * loader.stride, self._before_first_read)
         self._patches.set(loader.base, loader.index_attribute, skipping)
+
+    def _before_first_read(self) -> None:
+        """No sooner, since set_epoch() may seed the data's generators, and the sampler may draw from one."""
+        self._ahead.restore()
+        self._loader.data_generators.restore(self._bookmark.ahead_generators or self._bookmark.data_generators)
 
     def _prepare_stream(self) -> None:
         loader, position, stream = self._loader, self._position, self._loader.holder.dataset

@@ -36,14 +36,14 @@ class OwnGenerators:
             with contextlib.suppress(TypeError, ValueError, KeyError, RuntimeError):  # it is of another kind now
                 _set_state(getattr(holder, name), states[key])
 
-    def _find(self, role: str, path: str, holder: object) -> None:
+    def _find(self, role: str, path: str, holder: object, *outer: object) -> None:
         attributes = getattr(holder, "__dict__", {})
         names = [name for name, value in attributes.items() if isinstance(value, _KINDS) and _has_state(value)]
         if attributes.get("seed") is not None and "generator" in attributes and hasattr(holder, "create_rng"):
             names.append("generator")  # transformers' collators make theirs at the first batch
         self._places |= {f"{path}.{name}": (holder, name) for name in names}
-        if (inner := attributes.get(role)) is not None and inner is not holder:
-            self._find(role, f"{path}.{role}", inner)
+        if (inner := attributes.get(role)) is not None and not any(inner is each for each in (holder, *outer)):
+            self._find(role, f"{path}.{role}", inner, holder, *outer)
 
 
 def _has_state(generator: object) -> bool:

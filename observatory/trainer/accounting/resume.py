@@ -33,7 +33,7 @@ class ExactResume(Part):
         self._resumption: Resumption | None = None
         self._steering = False
         self._rest: Iterator[Any] | None = None
-        self._pass_is_new = self._has_begun_a_pass = False
+        self._pass_is_new = self._has_begun_a_pass = self._is_loaded = False
         self.patches.wrap(self.trainer, "_inner_training_loop", self._inner_training_loop)
         self.patches.wrap(self.trainer, "_load_callback_state", self._state_loaded)
         self.patches.wrap(self.trainer, "_load_rng_state", self._load_rng_state, takes=1)
@@ -60,7 +60,7 @@ class ExactResume(Part):
     # Before the loop begins.
 
     def _inner_training_loop(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._resumption, self._steering = None, False
+        self._resumption, self._steering, self._is_loaded, self._pass_is_new = None, False, False, False
         if kwargs.get("resume_from_checkpoint") and "batch_size" in kwargs and not self._obstacle():
             kwargs["batch_size"] = self.trainer.args.train_batch_size  # 4.x silently goes back to the checkpoint's
         return call(*args, **kwargs)
@@ -129,6 +129,8 @@ class ExactResume(Part):
         if (steps or recounted) and not schedule.shift(trainer.lr_scheduler, steps) and steps:
             resumption.doubts.append("this kind of scheduler cannot be moved to the same share of the work")
         self.loop_patches.wrap(trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        if plan.position.is_start and not resumption.saved.pass_start:
+            self.loop_patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
         if trainer.args.eval_on_start:
             self.loop_patches.wrap(trainer, "_evaluate", self._evaluate)
 
@@ -177,18 +179,31 @@ class ExactResume(Part):
     def begin_pass(self) -> None:
         self._rest, self._pass_is_new, self._has_begun_a_pass = None, True, True
 
-    def _load_rng_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        if self._steering and self._resumption and self.session.loop:
-            self.session.guarded(self, self._restore_data_generators, self._resumption)
-            self._pay_evaluation(self._resumption, self.session.loop)
-            self.session.guarded(self, self._go_to_bookmark, self._resumption)
-        elif self.session.began and (bookmarks := self.session.part(Bookmarking)):
-            bookmarks.note_pass_start()
-        return result
+    def _on_epoch_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Trainer loads the random state after this event, and so undoes what a callback draws or seeds in it."""
+        if not self._is_loaded and self._resumption and (loop := self.session.loop):
+            self._has_begun_a_pass = True
+            self.trainer._load_rng_state(loop.resume_from_checkpoint)
+        return call(*args, **kwargs)
 
-    def _restore_data_generators(self, resumption: Resumption) -> None:
+    def _load_rng_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._steering and self._resumption and self.session.loop):
+            result = call(*args, **kwargs)
+            if self.session.began and (bookmarks := self.session.part(Bookmarking)):
+                bookmarks.note_pass_start()
+            return result
+        if not self._is_loaded:
+            self._is_loaded = True
+            call(*args, **kwargs)
+            self.session.guarded(self, self._restore_generators, self._resumption)
+            self._pay_evaluation(self._resumption, self.session.loop)
+        if self._pass_is_new:
+            self.session.guarded(self, self._go_to_bookmark, self._resumption)
+        return None
+
+    def _restore_generators(self, resumption: Resumption) -> None:
         self._bookmarks.loader.data_generators.restore(resumption.saved.data_generators)
+        self._bookmarks.rewind_sampler(resumption.saved.sampler_state)
 
     def _pay_evaluation(self, resumption: Resumption, loop: adapter.Loop) -> None:
         """A checkpoint of an epoch's last step comes before that epoch's evaluation, which draws random numbers too."""
@@ -203,15 +218,15 @@ class ExactResume(Part):
         loader = bookmarks.loader
         if ledger.position.is_start:
             if loader.workers and loader.base.persistent_workers and ledger.position.epoch:
-                loaded = capture_random()
+                loaded, sampler = capture_random(), bookmarks.sampler_now()
                 iter(loader.base)  # starting them draws a seed, which only the first pass of a run does
                 loaded.restore()
-            bookmarks.rewind_sampler(resumption.saved.sampler_state)
+                bookmarks.rewind_sampler(sampler)
             bookmarks.note_pass_start()
             return
         bookmarks.pass_start = resumption.saved.pass_start
         forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position, ledger.shape)
-        bookmarks.rewind_sampler(resumption.saved.sampler_state)  # only now, since FastForward may draw from it
+        bookmarks.rewind_sampler(resumption.saved.sampler_state)  # again, since FastForward may draw from it
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)
         if steps := self.session.part(StepAccounting):

@@ -2,14 +2,14 @@
 
 import contextlib
 import copy
-from itertools import repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from observatory.core.patching import Call, Patches
-from observatory.probes.batches import elements_of
+from observatory.probes.batches import elements_of, tensors_in
 from observatory.remedies import ddp
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.remedies.rung import Rung
@@ -20,6 +20,8 @@ from observatory.trainer.memory.split import Split
 
 if TYPE_CHECKING:
     from observatory.trainer.session import Session
+
+_version_of = attrgetter("_version")
 
 
 class _MicroBatch(NamedTuple):
@@ -35,11 +37,9 @@ class _MicroBatch(NamedTuple):
 
 def _versions(inputs: Any) -> list[int]:
     try:
-        return list(map(getattr, inputs.values(), repeat("_version"), repeat(0)))
-    except AttributeError:  # it is no mapping
-        return []
-    except RuntimeError:  # a tensor that was made in inference mode has none
-        return [value._version for value in inputs.values() if torch.is_tensor(value) and not value.is_inference()]
+        return list(map(_version_of, inputs.values()))
+    except (AttributeError, RuntimeError):  # it is not flat, or a tensor was made in inference mode and has none
+        return [tensor._version for tensor in tensors_in(inputs) if not tensor.is_inference()]
 
 
 class Window:
