@@ -40,7 +40,7 @@ class AtEachEpoch(TrainerCallback):
 
 
 def drawing(data, epoch):
-    data.shift = random.random()
+    data.shift = random.random() + torch.rand(1, generator=data.generator)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def drawing(data, epoch):
     [lambda data, epoch: data.generator.manual_seed(epoch), lambda data, epoch: torch.manual_seed(epoch), drawing],
     ids=["seeds the dataset", "seeds torch", "draws"],
 )
-@pytest.mark.parametrize("saving", [{"save_strategy": "epoch"}, {"save_steps": 4, "eval_strategy": "epoch"}])
+@pytest.mark.parametrize("saving", [{"save_strategy": "epoch"}, {"save_steps": 2, "eval_strategy": "epoch"}])
 def test_what_a_callback_does_to_a_generator_as_an_epoch_begins_is_not_undone(tmp_path, action, saving):
     def run(**options):
         data = Noisy()
@@ -57,7 +57,7 @@ def test_what_a_callback_does_to_a_generator_as_an_epoch_begins_is_not_undone(tm
 
     right = run(ours=False)
     run(out=tmp_path)
-    assert distance(run(resume=tmp_path / "checkpoint-4"), right) == 0
+    assert {distance(run(resume=checkpoint), right) for checkpoint in tmp_path.glob("checkpoint-[468]")} == {0}
 
 
 @pytest.mark.parametrize(("data", "kind"), [(SeededByEpoch, Trainer), (Noisy, SharingTheGenerator)])

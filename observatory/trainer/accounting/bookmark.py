@@ -28,6 +28,13 @@ class PassStart(NamedTuple):
     window_rows: int  # grouping by length sorts within stretches that depend on it
 
 
+class EpochBegin(NamedTuple):
+    """What on_epoch_begin was called with. A callback may draw the epoch's data from it."""
+
+    random: RandomState
+    generators: dict[str, Any] | None
+
+
 @dataclass(frozen=True)
 class Bookmark:
     progress: Progress
@@ -38,17 +45,19 @@ class Bookmark:
     ahead_generators: dict[str, Any] | None = None  # the dataset's and the collator's, likewise
     sampler_state: torch.Tensor | None = None  # of its own generator, at the start of the position's pass
     data_generators: dict[str, Any] | None = None  # at the checkpoint, after an evaluation may have drawn from them
+    epoch_begin: EpochBegin | None = None  # of the position's pass, if that has begun
     ours: bool = True
 
 
 def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float | None) -> None:
-    start = bookmark.pass_start
+    start, begin = bookmark.pass_start, bookmark.epoch_begin
     content = {
         "format": FORMAT,
         "progress": asdict(bookmark.progress),
         "logged_epoch": logged_epoch,
         "epoch_closed": bookmark.epoch_closed,
         "pass_start": start and {"random": start.random.to_json(), "window_rows": start.window_rows},
+        "epoch_begin": begin and {"random": begin.random.to_json(), "generators": _packed(begin.generators)},
         "ahead_random": bookmark.ahead_random and bookmark.ahead_random.to_json(),
         "stream_state": _packed(bookmark.stream_state),
         "ahead_generators": _packed(bookmark.ahead_generators or None),
@@ -110,7 +119,7 @@ def _file(checkpoint: Path, rank: int) -> Path:
 
 
 def _parsed(content: dict[str, Any]) -> Bookmark:
-    saved, start = content["progress"], content["pass_start"]
+    saved, start, begin = content["progress"], content["pass_start"], content.get("epoch_begin")
     progress = Progress(**saved | {"shape": Shape(**saved["shape"]), "position": Position(**saved["position"])})
     return Bookmark(
         progress,
@@ -118,6 +127,7 @@ def _parsed(content: dict[str, Any]) -> Bookmark:
         start and PassStart(RandomState.from_json(start["random"]), start["window_rows"]),
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
         content["stream_state"] and _unpacked(content["stream_state"]),
+        epoch_begin=begin and EpochBegin(RandomState.from_json(begin["random"]), _unpacked(begin["generators"])),
         **{key: _unpacked(content[key]) for key in _OPTIONAL if content.get(key)},
     )
 

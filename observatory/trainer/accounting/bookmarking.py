@@ -13,7 +13,7 @@ from observatory.accounting.resume import Progress
 from observatory.core.patching import Call
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting import bookmark
-from observatory.trainer.accounting.bookmark import Bookmark, PassStart
+from observatory.trainer.accounting.bookmark import Bookmark, EpochBegin, PassStart
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.marks import ReadAhead
 from observatory.trainer.memory.recovery import OomRecovery
@@ -28,6 +28,7 @@ class Bookmarking(Part):
         trainer = self.trainer
         self.loader = Loader(trainer.callback_handler.train_dataloader)
         self.pass_start: PassStart | None = None
+        self._epoch_begin: EpochBegin | None = None
         self._sampler_state: torch.Tensor | None = None
         self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of shape
         self._epoch_closed = False
@@ -38,6 +39,7 @@ class Bookmarking(Part):
         self.read_ahead = ReadAhead(self.loader, session.ledger, session.run.timeline, patches)
         if patches:
             patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
+            patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
         if not (patches and self.loader.data_generators):
             session.stop_telling(self, "boundary")
 
@@ -46,6 +48,13 @@ class Bookmarking(Part):
 
     def _note_generators(self) -> None:
         self._generators_then = self.loader.data_generators.states()
+
+    def _on_epoch_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.session.guarded(self, self._note_epoch_begin)
+        return call(*args, **kwargs)
+
+    def _note_epoch_begin(self) -> None:
+        self._epoch_begin = EpochBegin(capture_random(), self.loader.data_generators.states())
 
     def begin_pass(self) -> None:
         self._epoch_closed = False
@@ -112,7 +121,7 @@ class Bookmarking(Part):
             saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
         have_moved_on = self.session.in_step or self._at_stop is not None
         generators = self._generators_then if have_moved_on else self.loader.data_generators.states()
-        saved = replace(saved, data_generators=generators)
+        saved = replace(saved, data_generators=generators, epoch_begin=None if over else self._epoch_begin)
         folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
         if folder.is_dir():
             bookmark.write(saved, folder, trainer.args.process_index, state.epoch)

@@ -12,6 +12,7 @@ from observatory.core.patching import Call, Patches
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
+from observatory.trainer.accounting.bookmark import EpochBegin
 from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.fast_forward import FastForward
 from observatory.trainer.accounting.loader import Loader
@@ -60,7 +61,8 @@ class ExactResume(Part):
     # Before the loop begins.
 
     def _inner_training_loop(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._resumption, self._steering, self._is_loaded, self._pass_is_new = None, False, False, False
+        self._resumption, self._steering = None, False
+        self._pass_is_new = self._has_begun_a_pass = self._is_loaded = False  # auto_find_batch_size comes here again
         if kwargs.get("resume_from_checkpoint") and "batch_size" in kwargs and not self._obstacle():
             kwargs["batch_size"] = self.trainer.args.train_batch_size  # 4.x silently goes back to the checkpoint's
         return call(*args, **kwargs)
@@ -129,8 +131,7 @@ class ExactResume(Part):
         if (steps or recounted) and not schedule.shift(trainer.lr_scheduler, steps) and steps:
             resumption.doubts.append("this kind of scheduler cannot be moved to the same share of the work")
         self.loop_patches.wrap(trainer, "get_batch_samples", self._get_batch_samples, takes=2)
-        if plan.position.is_start and not resumption.saved.pass_start:
-            self.loop_patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
+        self.loop_patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
         if trainer.args.eval_on_start:
             self.loop_patches.wrap(trainer, "_evaluate", self._evaluate)
 
@@ -181,10 +182,17 @@ class ExactResume(Part):
 
     def _on_epoch_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Trainer loads the random state after this event, and so undoes what a callback draws or seeds in it."""
-        if not self._is_loaded and self._resumption and (loop := self.session.loop):
+        if not self._has_begun_a_pass and (resumption := self._resumption) and (loop := self.session.loop):
             self._has_begun_a_pass = True
-            self.trainer._load_rng_state(loop.resume_from_checkpoint)
+            if resumption.saved.epoch_begin:
+                self.session.guarded(self, self._rewind_to, resumption.saved.epoch_begin)
+            elif resumption.plan.position.is_start:
+                self.trainer._load_rng_state(loop.resume_from_checkpoint)
         return call(*args, **kwargs)
+
+    def _rewind_to(self, begin: EpochBegin) -> None:
+        begin.random.restore()
+        self._bookmarks.loader.data_generators.restore(begin.generators)
 
     def _load_rng_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._steering and self._resumption and self.session.loop):
