@@ -89,8 +89,8 @@ def top(
 
 @app.command()
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="A")],
-    after: Annotated[Path, typer.Argument(metavar="B")],
+    before: Annotated[Path, typer.Argument(metavar="A", callback=_as_typed)],
+    after: Annotated[Path, typer.Argument(metavar="B", callback=_as_typed)],
     threshold: Annotated[
         str | None,
         typer.Option(metavar="SHARE", help="Exit with 1 if B's time or device peak is over A's by this, such as 5%."),

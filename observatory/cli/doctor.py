@@ -2,8 +2,10 @@
 
 import os
 import platform
+import queue
 import socket
 import tempfile
+import threading
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -109,11 +111,21 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], object]]]:
 
 
 def _attempt(check: Callable[[], object]) -> str | None:
+    """On a thread, since a socket's timeout does not end an answer that trickles."""
+    problems: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            check()
+            problems.put(None)
+        except Exception as error:
+            problems.put(f"FAILS, {describe(error)}")
+
+    threading.Thread(target=run, daemon=True).start()
     try:
-        check()
-    except (OSError, ValueError, metadata.PackageNotFoundError) as error:
-        return f"FAILS, {describe(error)}"
-    return None
+        return problems.get(timeout=_WAIT + 1)
+    except queue.Empty:
+        return f"FAILS, no whole answer within {_WAIT + 1:g} s"
 
 
 def _without_login(url: str) -> str:

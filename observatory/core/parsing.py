@@ -84,6 +84,8 @@ def share(value: object) -> float:
 
 def growth(value: object) -> float:
     word = str(value).strip()
+    if re.fullmatch(r"0*\.?0+ *%?", word):
+        return 0.0
     return positive(word[:-1]) / 100 if word.endswith("%") else share(value)
 
 

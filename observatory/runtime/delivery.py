@@ -14,11 +14,12 @@ from observatory.diagnosis.measurements import Measurements
 from observatory.diagnosis.sampling import TraceSampler
 from observatory.runtime.inbox import Inbox
 from observatory.sinks.base import Sink
-from observatory.sinks.configured import SPANS, addresses, destination, exporters, is_detailed
+from observatory.sinks.configured import METRICS, SPANS, addresses, destination, exporters, is_detailed
 from observatory.sinks.record import RecordSink
 
 EXPORT_WAIT = 2.0
 _LEAST_WAIT = 0.3
+_SILENT_WAIT = 0.1
 _SILENCE = 60.0
 _RECORD = "the record"
 _silent_until: dict[tuple[str, object], float] = {}
@@ -38,9 +39,10 @@ class Delivery:
                 self._sinks[name] = open_sink(partial(self._failed, name))
             except Exception as error:
                 self._failed(name, describe(error))
-        self.traces = SPANS in self._sinks
+        self.traces, self._has_news = SPANS in self._sinks, False
 
     def write(self, events: Sequence[Event]) -> None:
+        self._has_news = True
         if self.traces:
             self._inbox.probe("Sampling traces", self._choose_traces, events)
         points = self._inbox.probe("Metrics", self._measurements.points, events) if self._exporters() else None
@@ -57,25 +59,37 @@ class Delivery:
         if isinstance(record := self._sinks.pop(_RECORD, None), RecordSink):
             record.discard()
 
-    def close(self, deadline: float) -> None:
-        """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""
+    def close_first(self, deadline: float) -> None:
+        """What takes metrics can still be written to afterwards, so that it tells what the others have lost."""
+        self._close_by(deadline, [name for name in self._exporters() if name != METRICS])
+        self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
+        self._has_news = False
+
+    def close_last(self, deadline: float) -> None:
+        """A second push is hardly waited for, and its failure is not named."""
         soon = time.monotonic() + _LEAST_WAIT
-        for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in self._exporters()]:
-            was_silent = soon < (until := _silent_until.pop((name, self._addresses), 0))
-            if not closed.wait(max((soon if was_silent else max(deadline, soon)) - time.monotonic(), 0)):
-                _silent_until[name, self._addresses] = until if was_silent else soon + _SILENCE
-                self._failed(name, "it had not taken the last data when the run ended", getattr(sink, "unsent", 0))
+        sends = [
+            send for sink in self._sinks.values() if self._has_news and (send := getattr(sink, "send_again", None))
+        ]
+        pushes = [_aside(send, lambda reason: None) for send in sends]
+        self._close_by(deadline, [METRICS] if METRICS in self._sinks else [])
+        for done in pushes:
+            done.wait(max(soon - time.monotonic(), 0))
+
+    def _close_by(self, deadline: float, names: list[str]) -> None:
+        """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""
+        start = time.monotonic()
+        had_time = deadline > start
+        for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in names]:
+            was_silent = start < (until := _silent_until.pop((name, self._addresses), 0))
+            limit = start + _SILENT_WAIT if was_silent else max(deadline, start + _LEAST_WAIT)
+            if not closed.wait(max(limit - time.monotonic(), 0)):
+                _silent_until[name, self._addresses] = until if was_silent else start + _SILENCE
+                if had_time:
+                    self._failed(name, "it had not taken the last data when the run ended", getattr(sink, "unsent", 0))
                 self._given_up.add(name)
             elif hasattr(sink, "send_again"):
                 self._sinks[name] = sink
-        self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
-
-    def send_again(self) -> None:
-        """What has been written since the close. It is hardly waited for, and a failure is not named."""
-        soon = time.monotonic() + _LEAST_WAIT
-        sends = [send for sink in self._sinks.values() if (send := getattr(sink, "send_again", None))]
-        for done in [_aside(send, lambda reason: None) for send in sends]:
-            done.wait(max(soon - time.monotonic(), 0))
 
     def _exporters(self) -> list[str]:
         return [name for name in self._sinks if name != _RECORD]

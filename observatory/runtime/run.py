@@ -44,9 +44,14 @@ class Run:
         self._inbox = inbox = Inbox()
         self.emit, self.probe, self.turn_off = inbox.put, inbox.probe, inbox.turn_off
         self._pid = os.getpid()
-        self.allocator = inbox.probe("The device memory probe", AllocatorProbe.of, device)
-        self.host = inbox.probe("The host memory probe", HostProbe, settings.host_memory_limit)
-        self.worker = Worker(info, settings, folder, device, self.timeline, self.host, inbox, uses_wandb)
+        try:
+            self.allocator = inbox.probe("The device memory probe", AllocatorProbe.of, device)
+            self.host = inbox.probe("The host memory probe", HostProbe, settings.host_memory_limit)
+            self.worker = Worker(info, settings, folder, device, self.timeline, self.host, inbox, uses_wandb)
+        except BaseException as error:  # such as a Ctrl-C while an exporter is imported
+            inbox.end = RunEnd(0.0, "failed", type(error).__name__, None, None)  # for a thread that has started
+            self.timeline.close()
+            raise
         _open.append(self)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
             inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)

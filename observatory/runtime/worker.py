@@ -123,14 +123,13 @@ class Worker:
         self.recorded.set()
         if self._nvml:
             self._nvml.close()
-        self.delivery.close(deadline)
-        events = self._drain()
-        if self._inbox.dropped != self.totals.dropped:
-            events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
-        if events:
+        for close in (self.delivery.close_first, self.delivery.close_last):
+            close(deadline)
+            events = self._drain()
+            if self._inbox.dropped != self.totals.dropped:
+                events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
             self._fold(events)
             self._deliver(events)
-            self.delivery.send_again()
 
     def _drain_all(self) -> list[Event]:
         events, deadline = self._drain(), time.monotonic() + _DEVICE_WAIT

@@ -1,6 +1,8 @@
 """What a sink is, and the thread for one that talks to a network."""
 
+import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -8,6 +10,8 @@ from typing import Protocol
 from observatory.core.events import Event
 from observatory.core.metrics import Point
 from observatory.core.text import describe
+
+_PAUSE = 0.2
 
 
 class OnFailure(Protocol):
@@ -42,13 +46,23 @@ class Sender:
         self._thread.join()
 
     def _loop(self) -> None:
-        last = False
-        while not last:
-            last = self._closing.wait(self._every)
-            try:
+        was_taken = True
+        while not self._closing.wait(self._every):
+            was_taken = self._attempt()
+        if was_taken:  # nothing makes up for the last send, so one refusal must not lose it
+            with contextlib.suppress(Exception):
                 self.send()
-            except Exception as error:
-                self._on_failure(describe(error))
+                return
+            time.sleep(_PAUSE)
+        self._attempt()
+
+    def _attempt(self) -> bool:
+        try:
+            self.send()
+        except Exception as error:
+            self._on_failure(describe(error))
+            return False
+        return True
 
 
 class Detached:
@@ -57,7 +71,12 @@ class Detached:
     def __init__(self, sink: Sink, on_failure: OnFailure) -> None:
         self._sink, self._on_failure = sink, on_failure
         self._batches: deque[tuple[Sequence[Event], Sequence[Point]]] = deque(maxlen=100)
+        self._in_hand = 0
         self._sender = Sender(self._send, 0.2, on_failure)
+
+    @property
+    def unsent(self) -> int:
+        return self._in_hand + sum(len(events) for events, _ in self._batches.copy())
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         if len(self._batches) == self._batches.maxlen:
@@ -70,4 +89,7 @@ class Detached:
 
     def _send(self) -> None:
         while self._batches:
-            self._sink.write(*self._batches.popleft())
+            events, points = self._batches.popleft()
+            self._in_hand = len(events)
+            self._sink.write(events, points)
+            self._in_hand = 0

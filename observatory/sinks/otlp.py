@@ -108,7 +108,7 @@ def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
     try:
         kind = getattr(import_module(f"{package}.{module}_exporter"), name)
         with _without_fork_handlers() if transport == "grpc" else nullcontext():
-            exporter = kind(endpoint=endpoint(signal))  # the SDK would keep the white space around the variable
+            exporter = kind(endpoint=endpoint(signal))  # the SDK would keep white space and quotes
     except ImportError as error:
         raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
     for name in (f"{package}.{module}_exporter", f"{package}.exporter", "opentelemetry.exporter.otlp.common.http"):

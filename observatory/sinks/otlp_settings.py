@@ -3,6 +3,8 @@
 import os
 from typing import Literal
 
+from observatory.core.parsing import unquoted
+
 Signal = Literal["TRACES", "METRICS"]
 SIGNALS: tuple[Signal, ...] = ("TRACES", "METRICS")
 
@@ -32,10 +34,11 @@ def protocol(signal: Signal) -> str:
 
 def endpoint(signal: Signal) -> str:
     """Where the SDK's exporter will send."""
-    own, common = (os.environ.get(f"OTEL_EXPORTER_OTLP_{part}ENDPOINT", "").strip() for part in (f"{signal}_", ""))
+    own, common = (_as_typed(f"OTEL_EXPORTER_OTLP_{part}ENDPOINT") for part in (f"{signal}_", ""))
     if protocol(signal) == "grpc":
         return own or common or "http://localhost:4317"
-    return own or f"{(common or 'http://localhost:4318').rstrip('/')}/v1/{signal.lower()}"
+    address = own or f"{(common or 'localhost:4318').rstrip('/')}/v1/{signal.lower()}"
+    return address if "://" in address else f"http://{address}"
 
 
 def _otlp_variable(signal: Signal, name: str) -> str:
@@ -43,4 +46,8 @@ def _otlp_variable(signal: Signal, name: str) -> str:
 
 
 def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip().lower()
+    return _as_typed(name).lower()
+
+
+def _as_typed(name: str) -> str:
+    return unquoted(os.environ.get(name, "")).strip()

@@ -27,6 +27,7 @@ class RecordSink:
         self._unwritten = bytearray()
         self._written = self._lines = 0  # of the header, in bytes; and after it
         self._is_mid_line = False
+        self._size, self._trusts_size = 0, True
         self._memory: DeviceMemory | None = None
         self._memory_step = 0
         self._made_parent = not os.path.exists(folder.parent)
@@ -72,8 +73,11 @@ class RecordSink:
     def _flush(self) -> None:
         # Opened anew each time: forked workers inherit no descriptor, and a deleted folder is noticed.
         try:
-            if not (self._path.exists() and self._path.stat().st_size):
+            size = self._path.stat().st_size if self._path.exists() else 0
+            if not size:
                 self._begin_again()
+            elif size < self._size and self._trusts_size:
+                self._count_again()
             with open(self._path, "ab", buffering=0) as file:
                 while self._written < len(self._header):
                     self._written += os.write(file.fileno(), self._header[self._written :])
@@ -82,8 +86,21 @@ class RecordSink:
                     self._lines += self._unwritten.count(b"\n", 0, end)
                     self._is_mid_line = self._unwritten[end - 1 : end] != b"\n"
                     del self._unwritten[:end]
+                self._size = file.tell()
         except OSError as error:
             self._on_failure(describe(error))
+
+    def _count_again(self) -> None:
+        """An earlier copy may have been put in its place. Or the size lags, as on some mounts of cloud storage."""
+        with open(self._path, "rb") as file:
+            lines, last = -1, b"\n"  # the header is not counted
+            while chunk := file.read(1 << 20):
+                lines, last = lines + chunk.count(b"\n"), chunk[-1:]
+        self._trusts_size = lines < self._lines
+        if self._trusts_size:
+            self._on_failure(f"{self._path} was replaced by a shorter file", self._lines - lines)
+            self._unwritten[:0] = b"" if last == b"\n" else b"\n"
+            self._lines = lines
 
     def _begin_again(self) -> None:
         if self._written:

@@ -120,10 +120,10 @@ def _wrapped(base: type, kind: str) -> Call:
                 result = call(session.choose_checkpoint(args[0]), *args[1:], **kwargs)
             else:
                 result = call(*args, **kwargs)
+            session.close()
         except BaseException as error:
             session.close(error)
             raise
-        session.close()
         return result
 
     return method

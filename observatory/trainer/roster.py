@@ -58,11 +58,11 @@ class Roster:
         self._deaf, self._listeners = set(), ({}, {})
 
     def dismiss(self) -> None:
-        for part in reversed(self.parts.values()):
+        for kind, part in reversed(list(self.parts.items())):
             part.loop_patches.undo()
             part.patches.undo()
+            del self.parts[kind]
             vars(part).clear()  # a part's hooks make cycles, which must not hold a model until gc comes
-        self.parts.clear()
         self.begin_again()
 
     def _find_listeners(self, event: str, is_sampled: bool) -> list[Any]:

@@ -66,27 +66,34 @@ class Session:
             self.trainer = trainer
         self._thread = threading.get_ident()
         self.kind, self.late = kind, late
-        self.run = start_run(trainer, kind, _run_settings(trainer))
-        self.meter = Meter(self.run, trainer.state.global_step)
         self.loop: adapter.Loop | None = None
         self.began = 0  # more than once under auto_find_batch_size
         self.earlier_updates = 0
         self.in_step = False  # from the boundary to the update
         self.is_sampled = True  # the step under way
         self._sample_at, self._sample_step = 0.0, 0
-        self._timeline = self.run.timeline
         self._depth = 0  # of hooked calls
         self._evaluating = False
         self._buffers: BufferBackup | None = None
         self._patches = Patches(weakly=late)
+        self.run = start_run(trainer, kind, _run_settings(trainer))
         self._finalizer = weakref.finalize(trainer, self.close, UnseenError())
-        wanted = sorted(wanted_parts(trainer).items(), key=lambda item: item[0].depth)
         self._roster = roster = Roster(self.run.turn_off)
         self._tell, self.guarded = roster.tell, roster.guarded
         self.stop_telling, self.tell_at_every_step = roster.stop_telling, roster.tell_at_every_step
-        roster.parts = {part: part(self, own) for part, own in wanted if kind == "train" or part.in_evaluation}
         _sessions[self._key] = self
-        if late and kind != "train":
+        try:
+            self._open(trainer)
+        except BaseException as error:  # such as a Ctrl-C. Later calls must not take this one to be under way.
+            self.close(error)
+            raise
+
+    def _open(self, trainer: Any) -> None:
+        kind = self.kind
+        self.meter, self._timeline = Meter(self.run, trainer.state.global_step), self.run.timeline
+        wanted = sorted(wanted_parts(trainer).items(), key=lambda item: item[0].depth)
+        self._roster.parts = {part: part(self, own) for part, own in wanted if kind == "train" or part.in_evaluation}
+        if self.late and kind != "train":
             self.meter.join_interval(kind, "evaluate")
         self._tell("attach")
         self.run.probe("Following Trainer's events", self._attach)
@@ -189,13 +196,18 @@ class Session:
             self._patches.undo()
             if error is not None and self.trainer is not None:
                 self._tell("fail", True, error)
+            self._let_go()
         finally:
-            del _sessions[self._key]
-            self._finalizer.detach()
-            self._roster.dismiss()
-            self.loop = self._buffers = None
-            vars(self).pop("trainer", None)
+            self._let_go()  # again, should a Ctrl-C have cut it short
             self.run.close(error, self.ledger.epochs if self.began else None)
+
+    def _let_go(self) -> None:
+        _sessions.pop(self._key, None)
+        self._finalizer.detach()
+        self._patches.undo()
+        self._roster.dismiss()
+        self.loop = self._buffers = None
+        vars(self).pop("trainer", None)
 
     def _attach(self) -> None:
         trainer, handler = self.trainer, self.trainer.callback_handler

@@ -115,7 +115,7 @@ class _Receiver(http.server.BaseHTTPRequestHandler):
         else:
             self.server.pushes.append(body)
         time.sleep(self.server.delay)
-        self.send_response(self.server.status)
+        self.send_response(status if isinstance(status := self.server.status, int) else next(status))
         self.send_header("content-length", "0")
         self.end_headers()
 

@@ -150,7 +150,7 @@ def test_a_silent_gateway_is_waited_for_only_once(monkeypatch):
     waits, wait = [], threading.Event.wait
 
     def noting(event, timeout=None):
-        if sys._getframe(1).f_code.co_name == "close":
+        if sys._getframe(1).f_code.co_name == "_close_by":
             waits.append(timeout)
         return wait(event, timeout)
 
@@ -197,6 +197,24 @@ def test_a_slow_gateway_is_not_blamed_for_the_time_that_a_silent_collector_took(
         job(ours={"pushgateway_url": gateway.url})
         eventually(lambda: b'code="export-failed"' in gateway.pushes[-1])
     assert [found["evidence"]["sink"] for found in findings("export-failed")] == ["OpenTelemetry"]
+
+
+def test_one_refusal_of_the_last_push_loses_nothing():
+    with Collector(status=iter([429, 200])) as gateway:
+        job(ours={"pushgateway_url": gateway.url})
+    assert (len(gateway.pushes), warnings()) == (2, [])
+
+
+def test_a_record_that_is_replaced_by_an_earlier_copy_is_named():
+    def put_back(step, control):
+        if step == 4:
+            eventually(lambda: report()["steps"] == 3)
+            file = Path(report()["path"], "rank-0.jsonl")
+            os.truncate(file, file.read_bytes().index(b'{"step":2') + 5)
+
+    job(AfterStep(put_back))
+    assert (report()["steps"], report()["damaged_lines"], report()["dropped_events"] >= 2) == (4, 1, True)
+    assert "a shorter file" in finding("export-failed")["message"]
 
 
 def test_a_folder_that_is_deleted_in_mid_run_begins_again(bare):

@@ -4,7 +4,9 @@ import copy
 import gc
 import os
 import pickle
+import shutil
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -184,6 +186,24 @@ def test_a_model_may_have_a_torchscript_layer():
         return trained(model, rows(8), init={"optimizers": optimizers}, accumulate=2, ours=ours)
 
     assert distance(run(True), run(False)) == 0
+
+
+@pytest.mark.parametrize("function", ["_flush", "attach", "undo"], ids=["the record opens", "at the start", "the end"])
+def test_a_ctrl_c_as_a_run_opens_or_closes_leaves_the_next_one_guarded(function):
+    def interrupt(frame, event, argument):
+        closing = frame.f_back.f_code.co_name == "dismiss"
+        if event == "call" and frame.f_code.co_name == function and closing == (function == "undo"):
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    built, callbacks = trainer(Toy(), rows(4)), len(gc.callbacks)
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        built.train()
+    assert (len(gc.callbacks), "training_step" in vars(built)) == (callbacks, False)
+    shutil.rmtree(os.environ["OBSERVATORY_DIR"], ignore_errors=True)
+    built.train()
+    assert (report()["status"], report()["steps"]) == ("finished", 2)
 
 
 def test_a_removed_callback_records_nothing():

@@ -57,3 +57,20 @@ def test_white_space_after_an_endpoint_loses_nothing(endings):
         trained(Toy(), rows(4))
     assert [span.name for span in collector.spans].count("train.step") == 2
     assert collector.metrics
+
+
+@pytest.mark.parametrize("form", ["{}", '"http://{}"'])
+def test_an_endpoint_may_lack_its_scheme_or_be_in_quotes(form):
+    with Collector() as collector:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = form.format(collector.url.removeprefix("http://"))
+        trained(Toy(), rows(4))
+    assert [span.name for span in collector.spans].count("train.step") == 2
+
+
+def test_spans_that_are_lost_at_the_end_are_counted_in_the_otlp_metric():
+    with Collector() as healthy, Collector(status=400) as refusing:
+        os.environ["OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"] = f"{healthy.url}/v1/metrics"
+        os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{refusing.url}/v1/traces"
+        trained(Toy(), rows(4))
+    [point] = healthy.last_points("observatory_dropped_events_total")
+    assert point.as_double + point.as_int == len(refusing.spans) > 0
