@@ -23,7 +23,10 @@ class _WeakMethod:
 
     def bound(self) -> Call:
         owner = self._owner()
-        return getattr(type(owner), self._name).__get__(owner)  # type: ignore[no-any-return]
+        for kind in type(owner).__mro__:  # getattr would not tell a static method from a plain one
+            if self._name in vars(kind):
+                return vars(kind)[self._name].__get__(owner, type(owner))  # type: ignore[no-any-return]
+        raise AttributeError(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.bound()(*args, **kwargs)
@@ -211,6 +214,14 @@ def _fitted(around: Call, leading: list[inspect.Parameter]) -> Call:
         return around(call, *args, **kwargs)
 
     return by_position
+
+
+def without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    plain = dict(attributes)
+    for name in attributes:
+        while isinstance(hook := plain[name], Hook):
+            plain[name] = hook.shadowed
+    return {name: value for name, value in plain.items() if value is not _MISSING}
 
 
 def check(owner: object, name: str, takes: int = 0) -> inspect.Signature:

@@ -141,7 +141,9 @@ class CallTrace:
         return output
 
     def _add_latents(self, output: Any) -> None:
-        latents = output if isinstance(output, torch.Tensor) else output[0]
+        if isinstance(output, dict | tuple | list):
+            output = next(iter(output.values() if isinstance(output, dict) else output), None)
+        latents = getattr(output, "prev_sample", output)
         if isinstance(latents, torch.Tensor) and latents.is_floating_point() and not latents.is_meta:
             self._sums.add_value(str(self.steps), latents.detach().sum(dtype=torch.float32))  # any NaN shows in it
 

@@ -7,7 +7,7 @@ from observatory.core.patching import Call, Patches
 from observatory.placement import loading
 from observatory.runtime import ambient
 
-_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+_seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id, since one may be unhashable
 
 
 def hook(module: Any, patches: Patches) -> None:
@@ -20,8 +20,8 @@ def _register_modules(call: Call, pipe: Any, /, **modules: Any) -> Any:
     from observatory.pipelines.watching import watch  # not before now: it imports the module that is being hooked
 
     result = call(pipe, **modules)
-    if pipe not in _seen and callable(pipe):
-        _seen.add(pipe)
+    if id(pipe) not in _seen and callable(pipe):
+        _seen[id(pipe)] = pipe
         ambient.observing("Watching each pipeline", watch, pipe)
     return result
 
@@ -30,4 +30,4 @@ def _unwatch_all() -> None:
     while _seen:
         from observatory.pipelines.watching import unwatch
 
-        unwatch(_seen.pop())
+        unwatch(_seen.popitem()[1])

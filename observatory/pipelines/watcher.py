@@ -126,7 +126,10 @@ class Watcher:
     def move(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
         target = kwargs.get("device") or next((a for a in args if isinstance(a, str | int | torch.device)), None)
         dtype = kwargs.get("dtype") or next((a for a in args if isinstance(a, torch.dtype)), None)
-        fallback, device = self._fallback, None if target is None else _with_index(torch.device(target))
+        try:
+            fallback, device = self._fallback, None if target is None else _with_index(target)
+        except RuntimeError:  # it names no device, which is for the pipeline's own to() to judge
+            fallback, device = self._fallback, None
         if device is None or (fallback.offload.mode and device == fallback.offload.device):
             return self.on_host(call, pipe, dtype=dtype) if dtype else pipe if device else call(pipe, *args, **kwargs)
         with self._working(device), components.without(pipe, self._left_out(pipe)):
@@ -266,7 +269,8 @@ def _is_being_trained(pipe: Any) -> bool:
     return any(weight is not None and weight.grad is not None for weight in weights)
 
 
-def _with_index(device: torch.device) -> torch.device:
+def _with_index(named: torch.device | str | int) -> torch.device:
+    device = torch.device(named)
     if device.index is None and device.type not in ("cpu", "meta"):
         return torch.device(device.type, torch.accelerator.current_device_index())
     return device

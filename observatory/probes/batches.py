@@ -1,10 +1,12 @@
 """What a batch holds, and which losses a model returned for it."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from observatory.core.signals import reraise_if_signalled
 from observatory.probes.scalars import Scalars
 
 _BY_ROW = ("input_ids", "labels", "attention_mask")
@@ -74,6 +76,15 @@ class BatchCounter:
                     into.add("tokens", (ids != self._pad_id).sum(dtype=torch.float32))
                 else:
                     into.add("tokens", ids.numel())
+
+
+def shallow_copy(batch: Any) -> Any:
+    """For a pass that may pop the labels. What cannot be copied, such as a read-only mapping, stays itself."""
+    try:
+        return copy.copy(batch)
+    except Exception as error:
+        reraise_if_signalled(error)
+        return batch
 
 
 def tensors_in(batch: object) -> Iterator[torch.Tensor]:

@@ -22,8 +22,10 @@ class BufferBackup:
     """Copies the buffers that are saved or seen to change, up to 64 MiB, and any other once it has been missed."""
 
     def __init__(self, model: nn.Module) -> None:
-        slots = [(m, name) for m in model.modules() for name, buffer in m._buffers.items() if _is_plain(buffer)]
-        self.has_any = bool(slots)
+        registered = [(module, name) for module in model.modules() for name, _ in module._buffers.items()]
+        slots = [slot for slot in registered if _is_plain(_buffer(slot))]
+        self._unfilled = [slot for slot in registered if _buffer(slot) is None or nn.parameter.is_lazy(_buffer(slot))]
+        self.has_any = bool(slots or self._unfilled)
         self._tracked: list[_Slot] = []
         self._watched = {slot: _fingerprint(slot) for slot in slots}
         self._admit(slots)
@@ -47,11 +49,14 @@ class BufferBackup:
         tracked = set(self._tracked)
         return [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
 
-    def capture(self, step: int) -> None:
-        """Does nothing the second time in a step, so that several guards can share it."""
-        if step == self._step:
+    def knows(self, slot: _Slot) -> bool:
+        return slot in self._watched
+
+    def capture(self, step: int, again: bool = False) -> None:
+        """Unless `again`, it does nothing the second time in a step, so that several guards can share it."""
+        if step == self._step and not again:
             return
-        if self._step is not None and not self._settled:
+        if self._step not in (None, step) and not self._settled:
             self._settle()
         if len(self._tracked) < len(self._watched) and (changed := self._changed_untracked()):
             self._admit(changed)
@@ -72,10 +77,13 @@ class BufferBackup:
                 if not self._is_state(slot) and _differs(_buffer(slot), copy):
                     self._watched[slot] = weakref.ref(_buffer(slot)), _NO_VERSION
         self._tracked = list(filter(self._is_state, self._tracked))
+        filled = [slot for slot in self._unfilled if _is_plain(_buffer(slot))]  # by the first forward pass
+        self._watched |= {slot: _fingerprint(slot) for slot in filled}
+        self._admit(filled)
 
     @torch.no_grad()
     def _take(self) -> list[torch.Tensor]:
-        buffers: list[Any] = [module._buffers.get(name) for module, name in self._tracked]
+        buffers: list[Any] = list(map(_buffer, self._tracked))
         layout = [(b.shape, b.dtype, b.device) if type(b) is torch.Tensor else None for b in buffers]
         if layout != self._layout:
             self._layout, self._shelves, kinds = None, [], defaultdict(list)
@@ -155,11 +163,13 @@ def _differs(buffer: torch.Tensor, copy: torch.Tensor) -> bool:
 
 
 def _buffer(slot: _Slot) -> torch.Tensor:
-    return slot[0]._buffers.get(slot[1])  # type: ignore[return-value]
+    buffers, name = slot[0]._buffers, slot[1]  # TorchScript's have no get()
+    return buffers[name] if name in buffers else None  # type: ignore[return-value]  # noqa: SIM401
 
 
-def _is_plain(buffer: torch.Tensor | None) -> bool:
-    return type(buffer) is torch.Tensor and not (buffer.is_meta or buffer.is_sparse or buffer.is_inference())
+def _is_plain(buffer: Any) -> bool:
+    is_dense = type(buffer) is torch.Tensor and buffer.layout == torch.strided
+    return is_dense and not (buffer.is_meta or buffer.is_nested or buffer.is_quantized or buffer.is_inference())
 
 
 def _size(slot: _Slot) -> int:

@@ -19,6 +19,8 @@ from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
 from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
+from observatory.remedies.module_state import ModuleState
+from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
 
@@ -182,13 +184,17 @@ def has_compiled_loss(trainer: Any) -> bool:
 def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool = False) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
     compiler = torch.compiler.set_stance("force_eager") if compiles or has_compiled_loss(trainer) else torch.no_grad()
-    attributes = Attributes(trainer)
+    attributes, modules = Attributes(trainer), ModuleState(trainer.model)
+    states = (generators := OwnGenerators.of_model(trainer.model)).states()
     try:
         with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
             inputs = trainer._prepare_inputs(cloned(batch))
             loss: torch.Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items)
     finally:
         attributes.restore()
+        generators.restore(states)
+        if not is_sharded(trainer):  # whose modules hold the counters of the sharding itself
+            modules.restore_numbers()
     return loss.float().mean()
 
 

@@ -5,13 +5,16 @@ wraps those three calls. An attribute on the instance would not do: holding the 
 holding it weakly it lets `Trainer(...).train()` lose its Trainer before the call.
 """
 
+import abc
 import functools
 import inspect
 import logging
 from collections.abc import Iterable
 from typing import Any
 
-from observatory.core.patching import Call
+from transformers import Trainer
+
+from observatory.core.patching import Call, without_hooks
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
@@ -76,7 +79,8 @@ def observe(trainer: Any) -> None:
         return
     try:
         _set_class(trainer, _observed_class(trainer.__class__))
-    except TypeError as error:
+    except Exception as error:
+        reraise_if_signalled(error)
         logger.warning("Observatory cannot subclass this Trainer, and joins each call late: %s", describe(error))
 
 
@@ -88,10 +92,25 @@ def _observed_class(base: type) -> type:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__class__": property(lambda self: base, _set_class),
-        "__reduce_ex__": lambda self, protocol: (_blank, (base,), *base.__reduce_ex__(self, max(protocol, 2))[2:]),  # type: ignore[call-arg]
+        "__reduce_ex__": lambda self, protocol: _reduced(self, base, protocol),
     }
-    namespace |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict")}
-    return type(base)(base.__name__, (base,), namespace)
+    namespace |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict") if _is_method(base, kind)}
+    # It is no class of the user's, so their metaclass and their __init_subclass__ must not hear of it.
+    make = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__
+    is_listening = any("__init_subclass__" in vars(kind) for kind in base.__mro__[:-1])
+    observed: type = make(type(base), base.__name__, (Trainer if is_listening else base,), namespace)
+    observed.__bases__ = (base,)
+    return observed
+
+
+def _is_method(base: type, name: str) -> bool:
+    return callable(getattr(base, name)) and not isinstance(inspect.getattr_static(base, name), staticmethod)
+
+
+def _reduced(trainer: Any, base: Any, protocol: int) -> tuple[Any, ...]:
+    """Our hooks are left out, since those of a shallow copy would call the methods of the original."""
+    _, _, state, *rest = base.__reduce_ex__(trainer, max(protocol, 2))
+    return _blank, (base,), without_hooks(state) if type(state) is dict else state, *rest
 
 
 def _blank(base: type) -> object:

@@ -34,7 +34,7 @@ def _init(call: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     with Patches() as patches:
         patches.set(trainer, "_observatory_settings", callback.settings if callback else own[0].settings)
         call(trainer, *args, **kwargs)
-    if callback and not any(hasattr(c, "observatory_parts") for c in trainer.callback_handler.callbacks):
+    if callback and not any(hasattr(type(c), "observatory_parts") for c in trainer.callback_handler.callbacks):
         trainer.add_callback(callback)
         entry.observe(trainer)
 

@@ -23,6 +23,7 @@ class Part:
     # Parts attach, and hear events, in the order of their depth. So a low one's hooks lie closest to Trainer's code.
     depth: ClassVar[int] = 50
     in_evaluation: ClassVar[bool] = False  # whether it also serves a stand-alone evaluate() or predict()
+    hooks_optimizer: ClassVar[bool] = False  # then it begins again when a callback replaces that
     only_when_sampled: ClassVar[tuple[str, ...]] = ()  # of boundary and step_end
 
     def __init__(self, session: "Session", settings: Settings) -> None:

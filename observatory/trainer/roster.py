@@ -57,6 +57,15 @@ class Roster:
             part.loop_patches.undo()
         self._deaf, self._listeners = set(), ({}, {})
 
+    def follow_optimizer(self) -> None:
+        """The parts that hook the optimizer begin again, with the new one."""
+        parts = [part for part in self.parts.values() if part.hooks_optimizer]
+        for part in reversed(parts):
+            part.loop_patches.undo()
+        self._deaf, self._listeners = {deaf for deaf in self._deaf if deaf[0] not in parts}, ({}, {})
+        for part in parts:
+            self.guarded(part, part.begin)
+
     def dismiss(self) -> None:
         for kind, part in reversed(list(self.parts.items())):
             part.loop_patches.undo()

@@ -36,7 +36,7 @@ class UnseenError(Exception):
 
 
 def _members(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.callback_handler.callbacks if hasattr(callback, "observatory_parts")]
+    return [callback for callback in trainer.callback_handler.callbacks if hasattr(type(callback), "observatory_parts")]
 
 
 def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
@@ -67,7 +67,9 @@ class Session:
         self._thread = threading.get_ident()
         self.kind, self.late = kind, late
         self.loop: adapter.Loop | None = None
-        self.began = 0  # more than once under auto_find_batch_size
+        self.began = 0  # more than once under auto_find_batch_size, or where a subclass trains in stages
+        self.is_restart = self._is_in_loop = False  # the first: the loop before this one did not end
+        self._optimizer: object = None
         self.earlier_updates = 0
         self.in_step = False  # from the boundary to the update
         self.is_sampled = True  # the step under way
@@ -148,9 +150,10 @@ class Session:
         self.run.probe("Following Trainer's loop", self._begin)
 
     def _begin(self) -> None:
+        self.is_restart, self._is_in_loop, self._buffers = self._is_in_loop, True, None
         if self.began:
             self.meter.close_step()
-            self.earlier_updates += self.ledger.updates
+            self.earlier_updates = self.earlier_updates + self.ledger.updates if self.is_restart else 0
         self._roster.begin_again()
         trainer = self.trainer
         self.loop = adapter.loop_of(trainer)
@@ -161,6 +164,7 @@ class Session:
         self.sample_closely()
         self.in_step = False
         self.meter.begin_at(trainer.state.global_step)
+        self._optimizer = trainer.optimizer
         self._tell("begin")
         self.meter.begin_at(trainer.state.global_step)
         if self.loop is None:  # it may fetch its batches by other means
@@ -206,7 +210,7 @@ class Session:
         self._finalizer.detach()
         self._patches.undo()
         self._roster.dismiss()
-        self.loop = self._buffers = None
+        self.loop = self._buffers = self._optimizer = None
         vars(self).pop("trainer", None)
 
     def _attach(self) -> None:
@@ -249,8 +253,12 @@ class Session:
     def boundary(self) -> None:
         """The next step begins, unless it has already."""
         if self.began and not self.in_step:
-            self.in_step = True
             self.meter.open_step()
+            if self.trainer.optimizer is not self._optimizer:  # a callback has replaced it
+                self._optimizer = self.trainer.optimizer
+                self._roster.follow_optimizer()
+                self.sample_closely()
+            self.in_step = True
             now, updates = self._timeline.progressed, self.ledger.updates
             self.is_sampled = now >= self._sample_at or updates >= self._sample_step
             if self.is_sampled:
@@ -275,6 +283,7 @@ class Session:
 
     def _on_train_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._tell("finish")
+        self._is_in_loop = False
         control = call(*args, **kwargs)
         if self.late:
             self.close()

@@ -20,7 +20,7 @@ _COUNTING = "Counting samples and tokens"
 class Telemetry(Part):
     title = "Telemetry"
     depth = 60
-    in_evaluation = True
+    in_evaluation = hooks_optimizer = True
 
     def attach(self) -> None:
         trainer, wrap = self.trainer, self.patches.wrap
@@ -165,7 +165,7 @@ class Telemetry(Part):
             self._counter.count(inputs, aside)
 
     def _on_metrics(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        metrics = kwargs.get("metrics", args[-1])
+        metrics = kwargs["metrics"] if "metrics" in kwargs else args[-1]
         if self._meter.aside and isinstance(metrics, dict):
             for name, value in metrics.items():
                 if isinstance(value, int | float) and name != "epoch":

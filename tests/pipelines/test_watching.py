@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from observatory import PlacementError, unwatch, watch
+from observatory import PlacementError, install, unwatch, watch
 from tests.support.pipelines import PIPELINES, generate, image_pipeline, video_pipeline, with_tokenizer
 from tests.support.toys import AfterStep, Toy, finding, report, rows, trained, warnings
 
@@ -174,3 +174,32 @@ def test_an_internal_that_is_not_as_expected_is_named_and_the_image_is_right(mon
     monkeypatch.delattr(owner, name) if fault == "missing" else monkeypatch.setattr(owner, name, lambda: None)
     assert torch.equal(generate(watch(image_pipeline())), right)
     assert (name in finding("probe-failed")["message"], report()["steps"]) == (True, 3)
+
+
+@pytest.mark.newest_only
+def test_a_pipeline_of_ones_own_making_is_watched_too():
+    class Codec(torch.nn.Linear):
+        @staticmethod
+        def decode(latents):
+            return 2 * latents
+
+    class Scheduler(diffusers.DDIMScheduler):
+        def step(self, latents):
+            return {"prev_sample": latents + 1}
+
+    class Own(diffusers.DiffusionPipeline):
+        __hash__ = None
+        device = property(lambda self: "cpu")
+
+        def __init__(self, codec, scheduler):
+            self.register_modules(codec=codec, scheduler=scheduler)
+
+        def to(self, precision):
+            return self
+
+        def __call__(self):
+            return self.codec.decode(self.scheduler.step(torch.ones(()))["prev_sample"])
+
+    install()
+    pipe = Own(Codec(1, 1), Scheduler()).to("float32")
+    assert (pipe(), report()["steps"], warnings()) == (4, 1, [])

@@ -22,7 +22,8 @@ class Audit(Part):
         trainer, before = self.trainer, self._batch_size
         self._batch_size, self._first_step = trainer._train_batch_size, trainer.state.global_step
         self._lost_earlier = self._steps_lost_earlier()
-        if self.session.began == 1:
+        if not self.session.is_restart:
+            self._cut_short = False
             return
         kept = self._kept_updates = self.session.earlier_updates
         total = kept + trainer.state.max_steps

@@ -28,8 +28,8 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def faults_of(checkpoint: Path, model_only: bool) -> list[str]:
-    """What is missing or cut short. A `model_only` run saves no optimizer."""
+def faults_of(checkpoint: Path, model_only: bool, own_weights: bool, own_optimizer: bool) -> list[str]:
+    """What is missing or cut short. A `model_only` run saves no optimizer, and a subclass may have files of its own."""
     files = [path for path in checkpoint.rglob("*") if path.is_file()]
     names = [path.relative_to(checkpoint).as_posix() for path in files]
     faults = [f"{name} is cut short" for name, path in zip(names, files, strict=True) if not _is_whole(path)]
@@ -37,7 +37,7 @@ def faults_of(checkpoint: Path, model_only: bool) -> list[str]:
         faults.append(f"{_UNFINISHED} says that it was cut off")
     if STATE not in names:
         faults.append(f"{STATE} is missing")
-    if not any(_WEIGHTS.fullmatch(path.name) for path in files) and not _has_shards(names, "model"):
+    if not (own_weights or any(_WEIGHTS.fullmatch(path.name) for path in files) or _has_shards(names, "model")):
         faults.append("the weights are missing")
     for index in (path for path in files if path.name.endswith(".index.json") and _is_whole(path)):
         shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
@@ -46,7 +46,7 @@ def faults_of(checkpoint: Path, model_only: bool) -> list[str]:
     if sharded and not any(name.endswith(".index.json") for name in names):
         faults.append("the index of the weights is missing")
     by_deepspeed = any(name.startswith("global_step") for name in names)
-    if not (saved_arguments(checkpoint).get("save_only_model", model_only) or by_deepspeed):
+    if not (saved_arguments(checkpoint).get("save_only_model", model_only) or by_deepspeed or own_optimizer):
         if not any("optimizer" in name for name in names):
             faults.append("optimizer.pt is missing")
         if "scheduler.pt" not in names:

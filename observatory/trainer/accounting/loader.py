@@ -13,9 +13,9 @@ from accelerate.data_loader import (
 from torch.utils import _pytree as pytree
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
+from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
-from observatory.trainer.accounting.own_generators import OwnGenerators
 
 
 class Loader:
@@ -78,7 +78,7 @@ class Loader:
     def data_generators(self) -> OwnGenerators:
         """Workers advance copies of them, and a stream that is read again would too."""
         in_reach = self.is_known and not (self.workers or self.is_stream)
-        return OwnGenerators(self.base.dataset, self.base.collate_fn) if in_reach else OwnGenerators(None, None)
+        return OwnGenerators.of_data(self.base.dataset, self.base.collate_fn) if in_reach else OwnGenerators()
 
     @property
     def order_is_seeded(self) -> bool:
@@ -119,7 +119,7 @@ class _RandomnessProbe(Dataset[bool]):
         return 1
 
     def __getitem__(self, index: int) -> bool:
-        own = OwnGenerators(self._dataset, self._collate)
+        own = OwnGenerators.of_data(self._dataset, self._collate)
         before = self._states(own)
         self._collate([self._dataset[i] for i in self._indices] if self._batched else self._dataset[self._indices])
         return self._states(own) != before

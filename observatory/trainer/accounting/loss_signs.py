@@ -35,9 +35,16 @@ def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> 
         node = terms.pop()
         if node is not None and node.name().startswith(("AddBackward", "SubBackward")):
             terms += [edge for edge, _ in node.next_functions if edge]
-        elif not _is_among(_divisor(node), accumulation) and not _is_sum_over(node, rows * accumulation, world):
+        elif not _is_among(_last_divisor(node), accumulation) and not _is_sum_over(node, rows * accumulation, world):
             return False
     return True
+
+
+def _last_divisor(node: Any) -> float:
+    """It may come before the mean, or a cast."""
+    while node is not None and node.name().startswith(("MeanBackward", "ToCopyBackward")):
+        node = node.next_functions[0][0]
+    return _divisor(node)
 
 
 def _is_sum_over(node: Any, rows: int, world: int) -> bool:

@@ -4,7 +4,6 @@ Trainer divides a loss by the length of the window, or trusts the model to divid
 is read from the autograd graph, and what the model does is seen by handing it a number that notices being used.
 """
 
-import copy
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
-from observatory.probes.batches import rows_of
+from observatory.probes.batches import rows_of, shallow_copy
 from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
@@ -76,7 +75,7 @@ class LossWeight(Part):
             self._loss = call(model, inputs, *args, **kwargs)
             return self._loss
         items, trace = kwargs.get("num_items_in_batch"), Trace()
-        self._probe = (copy.copy(inputs), items, trace)  # a copy, since compute_loss may pop the labels
+        self._probe = shallow_copy(inputs), items, trace
         # What is compiled already would be compiled once more for another type, and nn.DataParallel strips the type.
         compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
         if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:

@@ -56,15 +56,29 @@ class StepAccounting(Part):
             self.step_aside("the training loop is not Trainer's own")
         elif (right := self.right_total(loop)) != loop.max_steps:
             self._correct(loop, right)
+        self._name_obstacle()
+
+    def _name_obstacle(self, advice: str | None = None) -> None:
         if self.obstacle and self.settings.mode == "fix" and self.first_time("obstacle"):
             self.say(
                 "correction-unavailable",
                 f"Steps, epochs and the resume position cannot be corrected, because {self.obstacle}.",
                 "They are left as Trainer has them. Measuring goes on, and any fault that is seen is named.",
                 severity="info" if self.trainer.is_deepspeed_enabled else None,
-                advice="Nothing needs to change." if self.trainer.is_deepspeed_enabled else None,
+                advice="Nothing needs to change." if self.trainer.is_deepspeed_enabled else advice,
                 reason=self.obstacle,
             )
+
+    def begin_pass(self) -> None:
+        self.notice_new_accumulation()
+
+    def notice_new_accumulation(self) -> bool:
+        """Trainer's loop follows a callback's change of the argument, and our plan does not."""
+        before, now = self.session.ledger.shape.accumulation, self.trainer.args.gradient_accumulation_steps
+        if now != before:
+            self.step_aside(f"gradient_accumulation_steps was changed from {before} to {now} in mid-run")
+            self._name_obstacle("Keep it as it is within a run, or resume from a checkpoint with the new value.")
+        return bool(now != before)
 
     def recount(self) -> None:
         state, ledger = self.trainer.state, self.session.ledger

@@ -1,5 +1,6 @@
 """Keeps a run from resuming at a checkpoint that is not whole. It deletes nothing."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from observatory.core.errors import CheckpointError
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import listed
+from observatory.trainer import adapter
 from observatory.trainer.accounting.checkpoint_files import checkpoints_in, faults_of, step_of
 from observatory.trainer.part import Part
 
@@ -66,7 +68,9 @@ class TornCheckpoints(Part):
             return call(*args, **kwargs)
 
     def _faults(self, path: Path) -> list[str]:
-        return faults_of(path, self.trainer.args.save_only_model)
+        overrides = functools.partial(adapter.overrides, self.trainer)
+        own_optimizer = overrides("_save_optimizer_and_scheduler") or overrides("_load_optimizer_and_scheduler")
+        return faults_of(path, self.trainer.args.save_only_model, overrides("_load_from_checkpoint"), own_optimizer)
 
     def _name(self, path: Path, faults: list[str], action: str) -> None:
         message = f"{path.name} is not whole: {listed(faults)}."

@@ -47,6 +47,9 @@ class Trace:
 class _Traced(torch.Tensor):
     noted_in: Trace
 
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.clone()
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():

@@ -59,9 +59,9 @@ class WholeWindows(Part):
             return call(epoch_iterator, num_batches, *args, **kwargs)
         ledger = self.session.ledger
         accumulation, promised = ledger.shape.accumulation, ledger.promised_in_pass
-        if (steps := self.session.part(StepAccounting)) is None:
+        if (steps := self.session.part(StepAccounting)) is None or steps.notice_new_accumulation():
             return call(epoch_iterator, num_batches, *args, **kwargs)
-        right = num_batches
+        right = 0 if promised is not None and ledger.exhausted else num_batches
         if promised is not None and not ledger.exhausted:
             right = max(min(accumulation, promised - ledger.fetched), 0)
             if num_batches < right:

@@ -32,6 +32,7 @@ _ONE_PASS = (GeneratorType, Iterator)  # the first is quicker to tell
 class OomRecovery(MemoryPart):
     title = "Out-of-memory recovery"
     depth = 15
+    hooks_optimizer = True
     only_when_sampled = ("step_end",)
 
     def attach(self) -> None:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 from observatory.core.findings import Repeats
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
+from observatory.core.text import listed
 from observatory.remedies import kernels
 from observatory.remedies.checkpointing import Checkpointing
+from observatory.remedies.module_state import ModuleState
 from observatory.remedies.reclaim import Reclaimed
 from observatory.remedies.rung import UNAFFECTED, Failure, Rung
 from observatory.remedies.streamed_weights import STREAMED
@@ -42,6 +44,7 @@ class Retries:
             try:
                 if raised:
                     raise raised.pop()
+                before = part.session.guarded(part, ModuleState, part.trainer.model)
                 result = attempt()
             except Exception as error:
                 if not ((misfit := self.misfit(error)) or is_oom(error)):
@@ -57,7 +60,7 @@ class Retries:
                     raise
             else:
                 if failures:
-                    part.session.guarded(part, self._report, failures, tried)
+                    part.session.guarded(part, self._report, failures, tried, before)
                 return result
 
     def misfit(self, error: Exception) -> Rung | None:
@@ -94,7 +97,8 @@ class Retries:
         cause = self._part.window and self._part.window.why_inexact
         return f"exact=True forbids it, since {cause}" if cause and self._part.settings.exact else None
 
-    def _why_inexact(self) -> str | None:
+    def _why_inexact(self, before: ModuleState) -> str | None:
+        """What the replay has changed, the attempt that failed may have changed too."""
         part = self._part
         if part.split in part.ladder.engaged:
             statistics = ", and any statistic that this loss takes over the batch is taken over a part"
@@ -103,9 +107,11 @@ class Retries:
             )
         if part.window and part.window.why_inexact:
             return part.window.why_inexact
+        if lost := [name for name, slot in before.changed_tensors().items() if not part.session.buffers.knows(slot)]:
+            return f"the forward pass writes to {listed(lost)}, which a replay does not put back"
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None
 
-    def _report(self, failures: list[Failure], tried: list[Rung | None]) -> None:
+    def _report(self, failures: list[Failure], tried: list[Rung | None], before: ModuleState) -> None:
         part = self._part
         assert part.window
         # After the cache was cleared, an error tells real use from fragmentation better than the first one did.
@@ -113,11 +119,13 @@ class Retries:
         if not (self._repeats.speaks() or any(tried)):
             return
         means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
-        cause = self._why_inexact()
+        cause = self._why_inexact(before)
         caveats = " ".join(filter(None, (rung.caveat() for rung in rungs)))
         exact, effect = cause is None, f"This is inexact: {cause}." if cause else caveats or UNAFFECTED
         if exact and adapter.overrides(part.trainer, "training_step"):
             effect += " Whatever else this Trainer's training_step changes, such as an EMA, was changed again."
+        if exact and (numbers := before.changed_numbers()):
+            effect += f" That is, unless they depend on the model's {listed(numbers)}, which was not rewound."
         if part.streaming in tried:
             part.say("offload-fallback", part.what_happened(first), f"{STREAMED} {effect}", streamed=True, exact=exact)
         part.say(

@@ -1,7 +1,8 @@
 """Runs the micro-batches of one accumulation window, and can run them again from its start."""
 
 import contextlib
-import copy
+import threading
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,8 +10,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from observatory.core.patching import Call, Patches
-from observatory.probes.batches import elements_of, tensors_in
+from observatory.probes.batches import elements_of, shallow_copy, tensors_in
 from observatory.remedies import ddp
+from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.remedies.rung import Rung
 from observatory.runtime import ranks
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
 _version_of = attrgetter("_version")
+_windows: dict[int, list["Window"]] = {}  # by thread
 
 
 class _MicroBatch(NamedTuple):
@@ -37,16 +40,24 @@ class _MicroBatch(NamedTuple):
 
 def _versions(inputs: Any) -> list[int]:
     try:
-        return list(map(_version_of, inputs.values()))
+        if isinstance(inputs, (dict, Mapping)):
+            return list(map(_version_of, inputs.values()))
     except (AttributeError, RuntimeError):  # it is not flat, or a tensor was made in inference mode and has none
-        return [tensor._version for tensor in tensors_in(inputs) if not tensor.is_inference()]
+        pass
+    return [tensor._version for tensor in tensors_in(inputs) if not tensor.is_inference()]
+
+
+def _optimizer_stepped(*hook_arguments: object) -> None:
+    """No method, since `datasets` hashes an optimizer with all that its class's hooks lead to."""
+    for window in _windows.get(threading.get_ident(), ()):
+        window.stepped_inside |= window.is_running
 
 
 class Window:
     def __init__(self, session: "Session", patches: Patches) -> None:
         self._session = session
         self._batches: list[_MicroBatch] = []
-        self._stepped_inside = False
+        self.stepped_inside = False
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
         self._is_stock = adapter.steps_as_stock(session.trainer)
@@ -55,6 +66,11 @@ class Window:
         self._edits_gradients = False  # a callback does, between micro-batches
         if adapter.has_callback_for(session.trainer, "on_substep_end"):
             patches.wrap(session.trainer.callback_handler, "on_substep_end", self._on_substep_end)
+        self._began_with_gradients = False
+        if adapter.has_callback_for(session.trainer, "on_step_begin"):
+            patches.wrap(session.trainer.callback_handler, "on_step_begin", self._on_step_begin)
+        self._generators = OwnGenerators.of_model(session.trainer.model) or None
+        self._generator_states: dict[str, Any] = {}
         self._is_past_backward = False  # in a training_step that has not returned
         if adapter.overrides(session.trainer, "training_step"):
             patches.wrap(session.trainer.accelerator, "backward", self._backward)
@@ -63,7 +79,9 @@ class Window:
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
         if wrapper:
             self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
-        patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_stepped).remove)
+        (on_this_thread := _windows.setdefault(threading.get_ident(), [])).append(self)
+        patches.on_undo(lambda: on_this_thread.remove(self))
+        patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
 
     @property
@@ -80,11 +98,13 @@ class Window:
 
     def begin(self) -> None:
         self._batches.clear()
-        self._stepped_inside = self._edits_gradients = False
+        self.stepped_inside = self._edits_gradients = False
         self.why_inexact = None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
             self._buffers.capture(self._session.meter.step)
+        if self._generators is not None:
+            self._generator_states = self._generators.states()
         if self._redo:
             self._redo.begin_window()
 
@@ -107,7 +127,7 @@ class Window:
 
     def rewind(self) -> str | None:
         """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
-        if self._stepped_inside:
+        if self.stepped_inside:
             return "an optimizer has stepped inside training_step"
         if self._is_past_backward:
             return "this training_step had made a backward pass already, and may have changed the weights since"
@@ -117,6 +137,10 @@ class Window:
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
         if self._edits_gradients and len(self._batches) > 1:
             self.why_inexact = "a callback changes the gradients in on_substep_end, which a replay does not call"
+        if self._began_with_gradients:
+            self.why_inexact = "there were gradients after on_step_begin, which a replay does not call"
+        if self._generators:
+            self._generators.restore(self._generator_states)
         trainer = self._session.trainer
         trainer.model.zero_grad(set_to_none=True)
         for weight in adapter.optimized_parameters(trainer):
@@ -165,7 +189,7 @@ class Window:
                         stack.enter_context(rung.micro_batch())
                     if split and len(parts) > 1:
                         self._weigh(stack.enter_context(Patches()), split, weight, len(parts))
-                    loss = batch.call(batch.model, copy.copy(inputs), *batch.args, **batch.kwargs)
+                    loss = batch.call(batch.model, shallow_copy(inputs), *batch.args, **batch.kwargs)
                     self._is_past_backward = False
                 losses.append(loss if weight == 1 else loss * weight)
             return sum(losses[1:], losses[0])
@@ -189,6 +213,15 @@ class Window:
         self._is_past_backward = self.is_running
         return result
 
+    def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """A replay begins after this event, in which a callback may have set a buffer."""
+        control = call(*args, **kwargs)
+        if not self._batches:
+            self._began_with_gradients = bool(self._gradient_versions())
+            if self._buffers.has_any:
+                self._buffers.capture(self._session.meter.step, again=True)
+        return control
+
     def _on_substep_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._edits_gradients:
             return call(*args, **kwargs)
@@ -200,7 +233,3 @@ class Window:
     def _gradient_versions(self) -> list[tuple[int, int]]:
         gradients = (weight.grad for weight in adapter.optimized_parameters(self._session.trainer))
         return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
-
-    def _optimizer_stepped(self, *hook_arguments: object) -> None:
-        if self.is_running and self._session.is_on_this_thread():
-            self._stepped_inside = True

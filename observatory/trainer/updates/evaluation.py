@@ -26,7 +26,7 @@ class EvaluationLosses(Part):
 
     def _prediction_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
-        if isinstance(result[0], torch.Tensor):
+        if isinstance(result, tuple | list) and isinstance(result[0], torch.Tensor):
             self.session.guarded(self, self._count, result[0])
         return result
 
@@ -35,7 +35,7 @@ class EvaluationLosses(Part):
         self._batches += 1
 
     def _on_metrics(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self.session.guarded(self, self._judge, kwargs.get("metrics", args[-1]))
+        self.session.guarded(self, self._judge, kwargs["metrics"] if "metrics" in kwargs else args[-1])
         return call(*args, **kwargs)
 
     def _judge(self, metrics: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ _RANK_LAG = 2
 class GradientGuard(Part):
     title = "The gradient guard"
     depth = 30
+    hooks_optimizer = True
 
     def begin(self) -> None:
         trainer = self.trainer
@@ -141,7 +142,10 @@ class GradientGuard(Part):
         gradients = self._gradients()
         if not gradients:
             return None
-        norms = torch._foreach_norm(gradients, 2, dtype=None if gradients[0].dtype == torch.float64 else torch.float32)
+        norms: list[torch.Tensor] = []
+        for kind in dict.fromkeys(gradient.dtype for gradient in gradients):
+            alike = [gradient for gradient in gradients if gradient.dtype == kind]
+            norms += torch._foreach_norm(alike, 2, dtype=torch.float32 if kind.itemsize < 4 else None)
         norm: torch.Tensor = torch.linalg.vector_norm(
             torch.stack([part.to(self.trainer.args.device) for part in norms])
         )

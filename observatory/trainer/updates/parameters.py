@@ -34,6 +34,7 @@ class _Thawed(NamedTuple):
 class ParameterWatch(Part):
     title = "Watching the parameters"
     depth = 42
+    hooks_optimizer = True
     only_when_sampled = ("boundary",)
 
     def begin(self) -> None:
@@ -117,9 +118,10 @@ class ParameterWatch(Part):
 
     def _name_without_gradient(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        for name in waiting:
-            self._before.pop(name, None)
-        if names := [name for name, weight in waiting.items() if weight.requires_grad]:
+        before = {name: self._before.pop(name)[1] for name in waiting if name in self._before}
+        # One that has changed is trained where we do not look, as by a hook within the backward pass.
+        changed = {name for name, old in before.items() if not torch.equal(_fingerprint(waiting[name]), old)}
+        if names := [name for name, weight in waiting.items() if weight.requires_grad and name not in changed]:
             on_meta = any(waiting[name].is_meta for name in names)
             self._name(
                 "parameters-without-gradient",

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from observatory.core.patching import Call, Patches
 from observatory.core.text import counted, listed
@@ -27,24 +28,33 @@ class WeightGuard(Part):
         self._named_at: int | None = None
         if self.trainer.args.device.type == "xla":
             return
-        # Masks and CRF transitions hold -inf on purpose.
-        self._infinite_at_start = {name for name, tensor in self._tensors() if _extremes(tensor)[1]}
+        # Masks and CRF transitions hold -inf on purpose, and a buffer may hold NaN until it is first written.
+        self._at_start = {name: _extremes(tensor) for name, tensor in self._tensors()}
         self.loop_patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
         self.loop_patches.wrap(self.trainer.callback_handler, "on_save", self._on_save, takes=3)
 
     def finish(self) -> None:
-        if hasattr(self, "_infinite_at_start") and self._named_at != self.session.step and (names := self._spoiled()):
+        if hasattr(self, "_at_start") and self._named_at != self.session.step and (names := self._spoiled()):
             self._name(names, "The model in memory is not usable. Do not save it over a good one.")
 
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
         model = self.trainer.model
         trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-        named = [(name, own_part(tensor)) for name, tensor in (*trained, *model.named_buffers())]
-        return [(n, t) for n, t in named if t.is_floating_point() and t.itemsize > 1 and t.numel() and not t.is_meta]
+        saved = [
+            (f"{path}.{name}".lstrip("."), buffer)
+            for path, module in model.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        ]
+        named = [(name, own_part(tensor)) for name, tensor in (*trained, *saved) if not is_lazy(tensor)]
+        return [(name, tensor) for name, tensor in named if _has_extremes(tensor)]
 
     def _spoiled(self) -> list[str]:
-        found = ((name, *_extremes(tensor)) for name, tensor in self._tensors())
-        return [name for name, nan, infinite in found if nan or (infinite and name not in self._infinite_at_start)]
+        return [name for name, tensor in self._tensors() if self._is_spoiled(name, tensor)]
+
+    def _is_spoiled(self, name: str, tensor: torch.Tensor) -> bool:
+        (nan, infinite), (was_nan, was_infinite) = _extremes(tensor), self._at_start.get(name, (False, True))
+        return (nan and (tensor.requires_grad or not was_nan)) or (infinite and not was_infinite)
 
     def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
@@ -76,6 +86,11 @@ class WeightGuard(Part):
         self._named_at = self.session.step
         message = f"{counted(len(names), 'tensor')} of the model held NaN or infinity: {listed(names)}."
         self.say("nonfinite-weights", message, action, tensors=names[:20])
+
+
+def _has_extremes(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return is_dense and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
 
 
 def _extremes(tensor: torch.Tensor) -> tuple[bool, bool]:

@@ -1,4 +1,4 @@
-"""Random number generators that a dataset or a collator keeps for itself, and that Trainer does not save."""
+"""Random number generators that a dataset, a collator or a module keeps for itself, and that Trainer does not save."""
 
 import contextlib
 import random
@@ -12,12 +12,23 @@ _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Ra
 
 
 class OwnGenerators:
-    """Those that are attributes of either, or of what either wraps."""
-
-    def __init__(self, dataset: object, collator: object) -> None:
+    def __init__(self) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
-        self._find("dataset", "dataset", dataset)
-        self._find("data_collator", "data_collator", collator)
+
+    @classmethod
+    def of_data(cls, dataset: object, collator: object) -> "OwnGenerators":
+        """Those that are attributes of either, or of what either wraps."""
+        found = cls()
+        found._find("dataset", "dataset", dataset)
+        found._find("data_collator", "data_collator", collator)
+        return found
+
+    @classmethod
+    def of_model(cls, model: torch.nn.Module) -> "OwnGenerators":
+        found = cls()
+        for path, module in model.named_modules():
+            found._find("", path, module)
+        return found
 
     def __bool__(self) -> bool:
         return bool(self._places)
