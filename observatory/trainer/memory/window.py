@@ -1,6 +1,7 @@
 """Runs the micro-batches of one accumulation window, and can run them again from its start."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Mapping
 from operator import attrgetter
@@ -24,7 +25,14 @@ if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
 _version_of = attrgetter("_version")
-_windows: dict[int, list["Window"]] = {}  # by thread
+
+
+class _OnThisThread(threading.local):
+    def __init__(self) -> None:
+        self.windows: list[Window] = []
+
+
+_here = _OnThisThread()
 
 
 class _MicroBatch(NamedTuple):
@@ -40,7 +48,7 @@ class _MicroBatch(NamedTuple):
 
 def _versions(inputs: Any) -> list[int]:
     try:
-        if isinstance(inputs, (dict, Mapping)):
+        if type(inputs) is dict or isinstance(inputs, Mapping):
             return list(map(_version_of, inputs.values()))
     except (AttributeError, RuntimeError):  # it is not flat, or a tensor was made in inference mode and has none
         pass
@@ -49,7 +57,7 @@ def _versions(inputs: Any) -> list[int]:
 
 def _optimizer_stepped(*hook_arguments: object) -> None:
     """No method, since `datasets` hashes an optimizer with all that its class's hooks lead to."""
-    for window in _windows.get(threading.get_ident(), ()):
+    for window in _here.windows:
         window.stepped_inside |= window.is_running
 
 
@@ -79,8 +87,8 @@ class Window:
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
         if wrapper:
             self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
-        (on_this_thread := _windows.setdefault(threading.get_ident(), [])).append(self)
-        patches.on_undo(lambda: on_this_thread.remove(self))
+        _here.windows.append(self)
+        patches.on_undo(functools.partial(_here.windows.remove, self))
         patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
 
