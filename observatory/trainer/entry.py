@@ -19,8 +19,9 @@ from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 from observatory.trainer import adapter
+from observatory.trainer.members import wanted_parts
 from observatory.trainer.part import Part
-from observatory.trainer.session import Session, UnseenError, wanted_parts
+from observatory.trainer.session import Session, UnseenError
 
 logger = logging.getLogger("observatory")
 _set_class = vars(object)["__class__"].__set__

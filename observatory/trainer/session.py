@@ -2,26 +2,21 @@
 
 import threading
 import weakref
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from observatory.accounting.ledger import Ledger
 from observatory.core.events import Plan
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
-from observatory.core.settings import Settings
 from observatory.remedies import gc_schedule
 from observatory.remedies.buffers import BufferBackup
 from observatory.trainer import adapter
 from observatory.trainer.accounting.loader import Loader
-from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.identity import start_run
+from observatory.trainer.members import run_settings, wanted_parts
 from observatory.trainer.meter import Meter
 from observatory.trainer.part import Part, WeakTrainer
-from observatory.trainer.placement.table import PlacementTable
 from observatory.trainer.roster import Roster
-from observatory.trainer.telemetry import Telemetry
-from observatory.trainer.waiting import Waiting
 
 P = TypeVar("P", bound=Part)
 _sessions: dict[int, "Session"] = {}
@@ -33,27 +28,6 @@ _FIRST_STEPS, _STRIDE, _LONGEST_GAP = 64, 64, 0.5
 
 class UnseenError(Exception):
     """Stands for whatever ended a call that was joined late, if it passed through none of our hooks."""
-
-
-def _members(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.callback_handler.callbacks if hasattr(type(callback), "observatory_parts")]
-
-
-def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
-    """Each part once, with the settings of the callbacks that ask for it."""
-    wanted: dict[type[Part], list[Settings]] = {}
-    for member in _members(trainer):
-        for part in (Bookkeeper, Telemetry, Waiting, PlacementTable, *member.observatory_parts):
-            wanted.setdefault(part, []).append(member.settings)
-    return {part: Settings.merged(settings) for part, settings in wanted.items()}
-
-
-def _run_settings(trainer: Any) -> Settings:
-    """A run only watches if none of its parts corrects."""
-    members = _members(trainer)
-    settings, wanted = Settings.merged(member.settings for member in members), wanted_parts(trainer)
-    modes = {wanted[part].mode for member in members for part in member.observatory_parts}
-    return replace(settings, mode="fix") if "fix" in modes else settings
 
 
 class Session:
@@ -78,7 +52,7 @@ class Session:
         self._evaluating = False
         self._buffers: BufferBackup | None = None
         self._patches = Patches(weakly=late)
-        self.run = start_run(trainer, kind, _run_settings(trainer))
+        self.run = start_run(trainer, kind, run_settings(trainer))
         self._finalizer = weakref.finalize(trainer, self.close, UnseenError())
         self._roster = roster = Roster(self.run.turn_off)
         self._tell, self.guarded = roster.tell, roster.guarded

@@ -19,6 +19,7 @@ from observatory.remedies.rung import Rung
 from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.attributes import Attributes
+from observatory.trainer.memory.gradient_edits import GradientEdits
 from observatory.trainer.memory.split import Split
 
 if TYPE_CHECKING:
@@ -71,10 +72,7 @@ class Window:
         self._is_stock = adapter.steps_as_stock(session.trainer)
         self.is_running = False
         self.why_inexact: str | None = None  # known once the window has been rewound
-        self._edits_gradients = False  # a callback does, between micro-batches
-        if adapter.has_callback_for(session.trainer, "on_substep_end"):
-            patches.wrap(session.trainer.callback_handler, "on_substep_end", self._on_substep_end)
-        self._began_with_gradients = False
+        self._edits = GradientEdits(session, patches)
         if adapter.has_callback_for(session.trainer, "on_step_begin"):
             patches.wrap(session.trainer.callback_handler, "on_step_begin", self._on_step_begin)
         self._generators = OwnGenerators.of_model(session.trainer.model) or None
@@ -106,8 +104,8 @@ class Window:
 
     def begin(self) -> None:
         self._batches.clear()
-        self.stepped_inside = self._edits_gradients = False
-        self.why_inexact = None
+        self.stepped_inside = False
+        self.why_inexact = self._edits.event = None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
             self._buffers.capture(self._session.meter.step)
@@ -143,10 +141,8 @@ class Window:
             return obstacle
         if any(_versions(batch.inputs) != batch.versions for batch in self._batches):
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
-        if self._edits_gradients and len(self._batches) > 1:
-            self.why_inexact = "a callback changes the gradients in on_substep_end, which a replay does not call"
-        if self._began_with_gradients:
-            self.why_inexact = "there were gradients after on_step_begin, which a replay does not call"
+        if event := self._edits.event:
+            self.why_inexact = f"a callback changes the gradients in {event}, which a replay does not call"
         if self._generators:
             self._generators.restore(self._generator_states)
         trainer = self._session.trainer
@@ -222,22 +218,10 @@ class Window:
         return result
 
     def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """A replay begins after this event, in which a callback may have set a buffer."""
+        """A replay begins after this event, in which a callback may have set a buffer or a seed."""
         control = call(*args, **kwargs)
         if not self._batches:
-            self._began_with_gradients = bool(self._gradient_versions())
+            self._generator_states = self._generators.states() if self._generators else {}
             if self._buffers.has_any:
                 self._buffers.capture(self._session.meter.step, again=True)
         return control
-
-    def _on_substep_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self._edits_gradients:
-            return call(*args, **kwargs)
-        before = self._gradient_versions()
-        control = call(*args, **kwargs)
-        self._edits_gradients = before != self._gradient_versions()
-        return control
-
-    def _gradient_versions(self) -> list[tuple[int, int]]:
-        gradients = (weight.grad for weight in adapter.optimized_parameters(self._session.trainer))
-        return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
