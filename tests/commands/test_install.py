@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -137,3 +139,15 @@ def test_the_doctor_tells_which_exporters_answer():
     assert ("FAILS" in printed, "secret" in printed) == (True, False)
     assert all(word in printed for word in ("transformers", "cpu:", "the limit is from", "gradient-inflated"))
     assert "steps-miscounted" not in printed
+
+
+def test_the_doctor_names_a_port_that_speaks_no_http():
+    def answer():
+        with server.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(b"\0\0\0\4\0\0\0\0\0\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=answer, daemon=True).start()
+        os.environ["OBSERVATORY_PUSHGATEWAY_URL"] = f"127.0.0.1:{server.getsockname()[1]}"
+        assert "FAILS, BadStatusLine" in observatory("doctor", code=1).stdout

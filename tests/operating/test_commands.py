@@ -91,6 +91,7 @@ def test_compare_is_a_gate_on_the_time_of_the_same_work():
     assert "time in forward" in observatory("compare", quick, slow).stdout
     assert "time per sample grew" in observatory("compare", quick, slow, "--threshold", "50%", code=1).stdout
     observatory("compare", slow, quick, "--threshold", "0.5")
+    observatory("compare", f'"{slow}"', quick, "--threshold", "0%")
     observatory("compare", quick, larger_batch, "--threshold", " 50 % ")
     assert "write '5%'" in observatory("compare", quick, slow, "--threshold", "5", code=2).stderr
 
