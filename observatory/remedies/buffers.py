@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from observatory.core.oom import is_oom
+from observatory.remedies.module_state import Bindings
 from observatory.remedies.shelf import Shelf
 
 _BUDGET = 64 << 20
@@ -30,8 +31,10 @@ class BufferBackup:
         self._watched = {slot: _fingerprint(slot) for slot in slots}
         self._admit(slots)
         self._held: list[torch.Tensor] | None = None  # the tracked buffers, if the last capture succeeded
+        self._beside: Bindings | None = None  # an unsaved buffer is often a cache, whose length is an attribute
         self._layout: object = None
         self._shelves: list[tuple[Shelf, list[int]]] = []  # with the indices of their buffers
+        self.caching: list[nn.Module] = []
         self._step: int | None = None
         self._settled = False
 
@@ -80,6 +83,7 @@ class BufferBackup:
         filled = [slot for slot in self._unfilled if _is_plain(_buffer(slot))]  # by the first forward pass
         self._watched |= {slot: _fingerprint(slot) for slot in filled}
         self._admit(filled)
+        self._layout = None
 
     @torch.no_grad()
     def _take(self) -> list[torch.Tensor]:
@@ -91,7 +95,9 @@ class BufferBackup:
                 if _is_plain(buffer):
                     kinds[buffer.dtype, buffer.device].append(index)
             self._shelves = [(Shelf([buffers[i] for i in indices]), indices) for indices in kinds.values()]
+            self.caching = list({id(slot[0]): slot[0] for slot in self._tracked if not _is_saved(slot)}.values())
             self._layout = layout
+        self._beside = Bindings(self.caching) if self.caching else None
         for shelf, indices in self._shelves:
             shelf.take([buffers[index] for index in indices])
         return buffers
@@ -101,6 +107,8 @@ class BufferBackup:
         held = self._held or []
         for shelf, indices in self._shelves if held else ():
             _put_back([(self._tracked[i], held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
+        if held and self._beside:
+            self._beside.restore()
         return self.had_all()
 
     def had_all(self) -> bool:

@@ -1,11 +1,13 @@
 """What modules keep beside their weights and buffers, and a forward pass may change all the same."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 _NUMBERS = (int, float, bool)
+_PLAIN = frozenset((*_NUMBERS, type(None), tuple, torch.Tensor))
 
 
 class ModuleState:
@@ -14,10 +16,11 @@ class ModuleState:
     def __init__(self, model: nn.Module) -> None:
         self._modules = [(path, module, _numbers(module), _versions(module)) for path, module in model.named_modules()]
 
-    def changed_numbers(self) -> list[str]:
+    def changed_numbers(self, rewound: list[nn.Module]) -> list[str]:
         return [
             _full_name(path, name)
             for path, module, numbers, _ in self._modules
+            if not any(module is each for each in rewound)
             for name, value in _numbers(module).items()
             if repr(value) != repr(numbers.get(name))  # NaN equals nothing
         ]
@@ -31,12 +34,23 @@ class ModuleState:
             if versions.get(name, version) != version
         }
 
-    def restore_numbers(self) -> None:
-        for _, module, numbers, _ in self._modules:
-            for name in _numbers(module).keys() - numbers.keys():
+
+class Bindings:
+    """What the plain attributes of some modules are bound to now, such as a cache and the length that it is for."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._saved = [(module, _plain(module)) for module in modules]
+
+    def restore(self) -> None:
+        for module, saved in self._saved:
+            for name in _plain(module).keys() - saved.keys():
                 if hasattr(type(module), name):  # its first value was the class's
                     del vars(module)[name]
-            vars(module).update(numbers)
+            vars(module).update(saved)
+
+
+def _plain(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if type(value) in _PLAIN and name != "training"}
 
 
 def _numbers(module: nn.Module) -> dict[str, Any]:
@@ -44,6 +58,8 @@ def _numbers(module: nn.Module) -> dict[str, Any]:
 
 
 def _versions(module: nn.Module) -> dict[str, tuple[int, int]]:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # with max_norm it writes, but a second time to no effect
+        return {}
     tensors = (*module._parameters.items(), *module._buffers.items())
     plain = ((name, tensor) for name, tensor in tensors if type(tensor) in (torch.Tensor, nn.Parameter))
     return {

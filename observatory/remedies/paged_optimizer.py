@@ -46,11 +46,23 @@ class PagedOptimizer(Rung):
 
     def __init__(self, gauges: Gauges, optimizer: Any, device: torch.device) -> None:
         super().__init__(gauges)
-        self._optimizer, self._device = optimizer, device
+        self._device = device
         self.engaged = False
         self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
         self.pages_done = self.largest_page = 0  # in bytes of weights
         self._has_begun = False  # the step whose pages are under way
+        self._take_on(optimizer)
+
+    def follow(self, optimizer: Any) -> None:
+        """For one that may have taken the last one's place."""
+        if optimizer is not self._optimizer:
+            self.leave()
+            self._take_on(optimizer)
+            if self.engaged and self.is_possible:
+                self.engage()
+
+    def _take_on(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
         self._pages = Pages(optimizer, is_elementwise=type(optimizer) in _PAGEABLE)
         if handle := vars(optimizer).pop(_RETURN_HOOK, None):
             handle.remove()

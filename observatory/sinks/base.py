@@ -35,8 +35,8 @@ class Sink(Protocol):
 class Sender:
     """Calls `send` every few seconds on its own thread, and once more at the close. A failure is tried again."""
 
-    def __init__(self, send: Callable[[], None], every: float, on_failure: OnFailure) -> None:
-        self.send, self._every, self._on_failure = send, every, on_failure
+    def __init__(self, send: Callable[[], None], every: float, on_failure: OnFailure, insists: bool = False) -> None:
+        self.send, self._every, self._on_failure, self._insists = send, every, on_failure, insists
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="observatory-sender", daemon=True)
         self._thread.start()
@@ -49,7 +49,7 @@ class Sender:
         was_taken = True
         while not self._closing.wait(self._every):
             was_taken = self._attempt()
-        if was_taken:  # nothing makes up for the last send, so one refusal must not lose it
+        if was_taken and self._insists:  # nothing makes up for the last send, so one refusal must not lose it
             with contextlib.suppress(Exception):
                 self.send()
                 return

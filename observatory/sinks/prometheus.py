@@ -144,7 +144,7 @@ def pushgateway(info: RunInfo, url: str, on_failure: OnFailure) -> PrometheusSin
         request = urllib.request.Request(f"{address}/metrics/job/observatory{group}", body, headers, method="PUT")
         urllib.request.urlopen(request, timeout=10).close()
 
-    return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure))
+    return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure, insists=info.kind == "train"))
 
 
 def _file_name(info: RunInfo) -> str:

@@ -19,7 +19,7 @@ from observatory.core.frames import locals_of
 from observatory.core.patching import Call, Hook, Patches
 from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
-from observatory.remedies.module_state import ModuleState
+from observatory.remedies.module_state import Bindings
 from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
@@ -184,7 +184,8 @@ def has_compiled_loss(trainer: Any) -> bool:
 def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool = False) -> torch.Tensor:
     """The loss of a batch, past DDP's wrapper and past the compiler, which would each take note of the call."""
     compiler = torch.compiler.set_stance("force_eager") if compiles or has_compiled_loss(trainer) else torch.no_grad()
-    attributes, modules = Attributes(trainer), ModuleState(trainer.model)
+    attributes = Attributes(trainer)
+    bindings = Bindings(() if is_sharded(trainer) else trainer.model.modules())  # sharding keeps counters of its own
     states = (generators := OwnGenerators.of_model(trainer.model)).states()
     try:
         with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
@@ -193,8 +194,7 @@ def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool =
     finally:
         attributes.restore()
         generators.restore(states)
-        if not is_sharded(trainer):  # whose modules hold the counters of the sharding itself
-            modules.restore_numbers()
+        bindings.restore()
     return loss.float().mean()
 
 

@@ -6,11 +6,12 @@ holding it weakly it lets `Trainer(...).train()` lose its Trainer before the cal
 """
 
 import abc
+import contextlib
 import functools
 import inspect
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Generic, Protocol
 
 from transformers import Trainer
 
@@ -98,10 +99,12 @@ def _observed_class(base: type) -> type:
     namespace |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict") if _is_method(base, kind)}
     # It is no class of the user's, so their metaclass and their __init_subclass__ must not hear of it.
     make = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__
-    is_listening = any("__init_subclass__" in vars(kind) for kind in base.__mro__[:-1])
-    observed: type = make(type(base), base.__name__, (Trainer if is_listening else base,), namespace)
-    observed.__bases__ = (base,)
-    return observed
+    if any("__init_subclass__" in vars(kind) for kind in base.__mro__ if kind not in (object, Generic, Protocol)):
+        observed: type = make(type(base), base.__name__, (Trainer,), namespace)
+        with contextlib.suppress(TypeError):  # it is laid out otherwise
+            observed.__bases__ = (base,)
+            return observed
+    return make(type(base), base.__name__, (base,), namespace)
 
 
 def _is_method(base: type, name: str) -> bool:

@@ -23,7 +23,6 @@ class Part:
     # Parts attach, and hear events, in the order of their depth. So a low one's hooks lie closest to Trainer's code.
     depth: ClassVar[int] = 50
     in_evaluation: ClassVar[bool] = False  # whether it also serves a stand-alone evaluate() or predict()
-    hooks_optimizer: ClassVar[bool] = False  # then it begins again when a callback replaces that
     only_when_sampled: ClassVar[tuple[str, ...]] = ()  # of boundary and step_end
 
     def __init__(self, session: "Session", settings: Settings) -> None:
@@ -33,7 +32,12 @@ class Part:
             self.trainer = session.trainer
         self.patches = Patches(weakly=session.late)
         self.loop_patches = Patches(weakly=session.late)  # undone when auto_find_batch_size starts the loop again
+        self.optimizer_patches = Patches(weakly=session.late)  # undone with those, and when the optimizer is replaced
         self.first_time = FirstTime()
+
+    def leave_loop(self) -> None:
+        self.optimizer_patches.undo()
+        self.loop_patches.undo()
 
     def say(
         self,
@@ -65,6 +69,9 @@ class Part:
 
     def begin(self) -> None:
         """The optimizer, the scheduler and the data loader exist, and the first step is next."""
+
+    def hook_optimizer(self) -> None:
+        """After `begin`, and again whenever a callback has put another in its place."""
 
     def begin_pass(self) -> None:
         """After on_epoch_begin."""

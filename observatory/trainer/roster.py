@@ -54,21 +54,17 @@ class Roster:
 
     def begin_again(self) -> None:
         for part in reversed(self.parts.values()):
-            part.loop_patches.undo()
+            part.leave_loop()
         self._deaf, self._listeners = set(), ({}, {})
 
-    def follow_optimizer(self) -> None:
-        """The parts that hook the optimizer begin again, with the new one."""
-        parts = [part for part in self.parts.values() if part.hooks_optimizer]
-        for part in reversed(parts):
-            part.loop_patches.undo()
-        self._deaf, self._listeners = {deaf for deaf in self._deaf if deaf[0] not in parts}, ({}, {})
-        for part in parts:
-            self.guarded(part, part.begin)
+    def hook_optimizer(self) -> None:
+        for part in reversed(self.parts.values()):
+            part.optimizer_patches.undo()
+        self.tell("hook_optimizer")
 
     def dismiss(self) -> None:
         for kind, part in reversed(list(self.parts.items())):
-            part.loop_patches.undo()
+            part.leave_loop()
             part.patches.undo()
             del self.parts[kind]
             vars(part).clear()  # a part's hooks make cycles, which must not hold a model until gc comes
@@ -87,6 +83,6 @@ class Roster:
         if not is_oom(error) and type(part) in self.parts:
             del self.parts[type(part)]
             self._listeners = ({}, {})
-            part.loop_patches.undo()
+            part.leave_loop()
             part.patches.undo()
             self._on_fault(part.title, error)

@@ -138,8 +138,8 @@ class Session:
         self.sample_closely()
         self.in_step = False
         self.meter.begin_at(trainer.state.global_step)
-        self._optimizer = trainer.optimizer
         self._tell("begin")
+        self._hook_optimizer()
         self.meter.begin_at(trainer.state.global_step)
         if self.loop is None:  # it may fetch its batches by other means
             self._patches.wrap(trainer.callback_handler, "on_step_begin", self._after_boundary, takes=3)
@@ -148,6 +148,10 @@ class Session:
             self._patches.wrap(trainer.optimizer, "step", self._closing_on_error)
             self._patches.wrap(trainer.accelerator, "clip_grad_norm_", self._closing_on_error)
         self.run.emit(Plan(trainer.state.global_step + 1, trainer.state.max_steps))
+
+    def _hook_optimizer(self) -> None:
+        self._optimizer = self.trainer.optimizer
+        self._roster.hook_optimizer()
 
     def ledger_for(self, loader: Any) -> Ledger:
         shape = adapter.shape_of(self.trainer, loader)
@@ -229,9 +233,7 @@ class Session:
         if self.began and not self.in_step:
             self.meter.open_step()
             if self.trainer.optimizer is not self._optimizer:  # a callback has replaced it
-                self._optimizer = self.trainer.optimizer
-                self._roster.follow_optimizer()
-                self.sample_closely()
+                self._hook_optimizer()
             self.in_step = True
             now, updates = self._timeline.progressed, self.ledger.updates
             self.is_sampled = now >= self._sample_at or updates >= self._sample_step

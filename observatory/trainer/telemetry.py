@@ -20,7 +20,7 @@ _COUNTING = "Counting samples and tokens"
 class Telemetry(Part):
     title = "Telemetry"
     depth = 60
-    in_evaluation = hooks_optimizer = True
+    in_evaluation = True
 
     def attach(self) -> None:
         trainer, wrap = self.trainer, self.patches.wrap
@@ -52,12 +52,14 @@ class Telemetry(Part):
     def begin(self) -> None:
         self._describe_inputs()
         self._meter.peak_seconds_per_token = self._probe("MFU", self._seconds_per_token)
-        self._optimizer = adapter.torch_optimizer(self.trainer)
         self._pauses_after_clipping = adapter.has_callback_before_update(self.trainer)
-        self.loop_patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
         if self.trainer.is_deepspeed_enabled:  # whose update is a part of accelerate's backward()
             update = functools.partial(self._timeline.during, "optimizer")
             self.loop_patches.wrap(self.trainer.model_wrapped, "step", update)
+
+    def hook_optimizer(self) -> None:
+        self._optimizer = adapter.torch_optimizer(self.trainer)
+        self.optimizer_patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
 
     def end_pass(self) -> None:
         self._timeline.enter("other")

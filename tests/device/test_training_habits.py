@@ -10,7 +10,20 @@ from observatory import PlacementError
 from tests.device.test_recovery import remedies
 from tests.device.test_streaming import PLAN, SMALL, heavy, on_a_small_device, run
 from tests.support import simdev
-from tests.support.toys import MIB, RELEASE, bert, classified, distance, finding, llama, logged, text, trainer, weights
+from tests.support.toys import (
+    MIB,
+    RELEASE,
+    bert,
+    classified,
+    distance,
+    finding,
+    findings,
+    llama,
+    logged,
+    text,
+    trainer,
+    weights,
+)
 
 pytestmark = pytest.mark.usefixtures("uninstalled")
 with_peft = pytest.mark.skipif(RELEASE < (5, 0), reason="the newest peft needs the newest transformers")
@@ -74,6 +87,21 @@ def test_a_prefix_is_not_checkpointed_away():
 def test_a_model_that_only_just_fits_is_streamed_in_its_first_step():
     assert distance(*on_both(training(model=lambda: lora(llama(6, 128)), data=text(8), accumulate=1), 4.7 * MIB)) == 0
     assert finding("offload-fallback")["evidence"].keys() == {"streamed", "exact"}, "it was streamed before the run"
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize(
+    ("options", "size"), [({"model": lambda: llama(4), "data": text(32), "batch": 8}, 0.7), ({}, SMALL)]
+)
+def test_the_rungs_stay_on_when_a_callback_replaces_the_optimizer(options, size):
+    class Replacing(Trainer):
+        def _maybe_log_save_evaluate(self, *args, **kwargs):
+            if self.state.global_step == 1:
+                self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    assert distance(*on_both(training(kind=Replacing, **options), size)) == 0
+    assert {found["step"] for found in findings("oom-recovered")} <= {1}
 
 
 def test_a_paged_optimizers_hooks_run_once_a_step():

@@ -3,14 +3,28 @@
 import copy
 import dataclasses
 import types
+from typing import Generic, TypeVar
 
 import pytest
 import torch
 from datasets.fingerprint import Hasher
 from torch import nn
-from transformers import Trainer, TrainerCallback, default_data_collator
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, default_data_collator
 
-from tests.support.toys import AfterStep, Toy, distance, finding, nan_at, row, rows, trained, trainer, warnings, weights
+from tests.support.toys import (
+    AfterStep,
+    Toy,
+    distance,
+    finding,
+    nan_at,
+    row,
+    rows,
+    text,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
 from tests.trainer.test_own_steps import failing_in_call
 
 pytestmark = pytest.mark.newest_only
@@ -61,6 +75,21 @@ def test_a_replay_rewinds_what_the_model_keeps(build):
     def job(ours):
         model, callbacks = build(failing_in_call(6) if ours else None)
         return trained(model, rows(16), *callbacks, accumulate=2, ours=ours)
+
+    assert (distance(*both(job)), finding("oom-recovered")["evidence"]["exact"]) == (0, True)
+
+
+@pytest.mark.parametrize("failing", [1, 3])
+def test_a_replay_rewinds_the_length_that_dynamic_rope_has_grown_to(failing):
+    def job(ours):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        scaling = {"rope_type": "dynamic", "factor": 2.0}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=256, max_position_embeddings=8, rope_scaling=scaling, **sizes))
+        fail = failing_in_call(failing if ours else 0)
+        model.lm_head.register_forward_hook(lambda layer, inputs, output: fail(model, None, output))
+        data = text(2, 16) + text(2, 24)
+        return trained(model, data, batch=1, train_sampling_strategy="sequential", ours=ours)
 
     assert (distance(*both(job)), finding("oom-recovered")["evidence"]["exact"]) == (0, True)
 
@@ -233,6 +262,14 @@ def test_a_registry_of_subclasses_does_not_hear_of_ours():
         pass
 
     assert (trained(Toy(), rows(4), kind=Mine).scale, heard, warnings()) == (2, [Base, Mine], [])
+
+
+def test_a_generic_subclass_has_its_resume_corrected(tmp_path):
+    class Typed(Generic[TypeVar("T")], Trainer):
+        pass
+
+    trained(Toy(), rows(16), kind=Typed, out=tmp_path, save_steps=2)
+    assert len(trained(Toy(), rows(16), kind=Typed, batch=4, resume=tmp_path / "checkpoint-2").model.seen) == 12
 
 
 def test_a_subclass_may_have_checkpoint_files_of_its_own(tmp_path):

@@ -462,6 +462,16 @@ def test_the_evaluation_at_the_start_of_a_resume_uses_up_no_patience(tmp_path):
     assert (run(resume=tmp_path / "checkpoint-2").state.global_step, last) == (4, 4)
 
 
+def test_the_evaluation_that_a_checkpoint_came_before_counts_for_early_stopping(tmp_path):
+    def run(**options):
+        options |= {"eval_strategy": "epoch", "save_steps": 2, "metric_for_best_model": "loss", "num_train_epochs": 4}
+        init = {"eval_dataset": rows(2)}
+        return trained(Toy(), rows(4), EarlyStoppingCallback(1), init=init, learning_rate=0.0, **options)
+
+    last = run(out=tmp_path).state.global_step
+    assert (run(resume=tmp_path / "checkpoint-2").state.global_step, last) == (4, 4)
+
+
 def test_an_epoch_that_was_cut_short_before_the_checkpoint_raises_no_alarm_after_it(tmp_path):
     def run(**options):
         cut = AfterStep(lambda step, control: step == 2 and setattr(control, "should_epoch_stop", True))

@@ -219,7 +219,8 @@ class ExactResume(Part):
         closed = resumption.saved.epoch_closed if resumption.saved.ours else args.save_strategy != "steps"
         due = args.eval_strategy == "epoch" and args.eval_delay <= position.epoch and resumption.skips_data
         if due and not closed and position.epoch and position.is_start:
-            self.trainer._evaluate(loop.trial, loop.ignore_keys_for_eval)
+            metrics = self.trainer._evaluate(loop.trial, loop.ignore_keys_for_eval)
+            self.trainer._determine_best_metric(metrics=metrics, trial=loop.trial)  # early stopping goes by it
 
     def _go_to_bookmark(self, resumption: Resumption) -> None:
         ledger, bookmarks = self.session.ledger, self._bookmarks

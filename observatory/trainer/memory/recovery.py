@@ -32,7 +32,6 @@ _ONE_PASS = (GeneratorType, Iterator)  # the first is quicker to tell
 class OomRecovery(MemoryPart):
     title = "Out-of-memory recovery"
     depth = 15
-    hooks_optimizer = True
     only_when_sampled = ("step_end",)
 
     def attach(self) -> None:
@@ -60,7 +59,7 @@ class OomRecovery(MemoryPart):
         self._paging = PagedOptimizer(self.gauges, optimizer, trainer.args.device)
         self.streaming = StreamedWeights(self.gauges, trainer.model, trainer.args.device, self._bars_streaming)
         self.split = Split(self.gauges, lambda: self.trainer, window.newest)
-        self.update, self.slowdown = Update(optimizer, self._paging, self._may_page), Slowdown(self)
+        self.slowdown = Slowdown(self)
         self.ladder = self._build_ladder()
         self._disturbed = False
         streams = self.streaming.streamer is not None
@@ -70,8 +69,16 @@ class OomRecovery(MemoryPart):
             self._climbed(self._paging, whole)
         if streams:
             self._climbed(self.streaming, whole)
-        wrap = self.loop_patches.wrap
         self.loop_patches.on_undo(self._paging.leave)
+
+    def hook_optimizer(self) -> None:
+        if self.obstacle:
+            return
+        trainer, wrap = self.trainer, self.optimizer_patches.wrap
+        self._paging.follow(optimizer := adapter.torch_optimizer(trainer))
+        if self._paging.engaged and not self._paging.is_possible:
+            self.ladder.drop(self._paging)
+        self.update = Update(optimizer, self._paging, self._may_page)
         if trainer.accelerator.scaler is None:
             wrap(optimizer, "step", self._optimizer_step)
         else:  # accelerate puts this in place of the optimizer's own step for the scaler to call

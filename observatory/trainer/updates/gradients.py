@@ -23,7 +23,6 @@ _RANK_LAG = 2
 class GradientGuard(Part):
     title = "The gradient guard"
     depth = 30
-    hooks_optimizer = True
 
     def begin(self) -> None:
         trainer = self.trainer
@@ -36,12 +35,19 @@ class GradientGuard(Part):
         self._skips = self.settings.allows(_SWITCH) and not self._scaled
         self._active = adapter.step_owner(trainer) is None
         if trainer.is_deepspeed_enabled:
-            self.loop_patches.wrap(trainer.optimizer, "step", self._after_deepspeed)
             self._unavailable("Skipping a non-finite update is left to DeepSpeed, which does not in every set-up.")
-            return
-        if not self._active:
+        elif not self._active:
             self._out_of_reach(f"{adapter.step_owner(trainer)} applies the update")
+        elif not (self._skips and self.session.buffers.has_any):
+            self.session.stop_telling(self, "boundary")
+
+    def hook_optimizer(self) -> None:
+        trainer = self.trainer
+        if trainer.is_deepspeed_enabled:
+            self.optimizer_patches.wrap(trainer.optimizer, "step", self._after_deepspeed)
+        if not self._active:
             return
+        self.finish()  # the flags that the last one left
         optimizer, device = adapter.torch_optimizer(trainer), trainer.args.device
         self._optimizer = optimizer
         fused = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and all(
@@ -52,9 +58,7 @@ class GradientGuard(Part):
         self._late = self.session.run.timeline.device is not None and (takes_flag or not self._skips)
         self._edited_after_clipping = adapter.has_callback_before_update(trainer)
         self._reads_the_norm = not (self._late or self._edited_after_clipping)
-        self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
-        if not (self._skips and self.session.buffers.has_any):
-            self.session.stop_telling(self, "boundary")
+        self.optimizer_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
 
     def boundary(self) -> None:
         if self._active and self._skips and self.session.step:

@@ -34,7 +34,6 @@ class _Thawed(NamedTuple):
 class ParameterWatch(Part):
     title = "Watching the parameters"
     depth = 42
-    hooks_optimizer = True
     only_when_sampled = ("boundary",)
 
     def begin(self) -> None:
@@ -60,7 +59,10 @@ class ParameterWatch(Part):
             self._before = {name: (weight, _fingerprint(weight)) for name, weight in trained.items()}
             self._frozen = {name: weight for name, weight in trainer.model.named_parameters() if name not in trained}
         self._due = trainer.args.get_warmup_steps(trainer.state.max_steps) + _PATIENCE
-        self.loop_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+
+    def hook_optimizer(self) -> None:
+        if (self._waiting or self._before) and not self.trainer.is_deepspeed_enabled:
+            self.optimizer_patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
 
     def _got_gradient(self, name: str, weight: torch.Tensor) -> None:
         self._waiting.pop(name, None)
@@ -90,7 +92,7 @@ class ParameterWatch(Part):
         if self._before and updates >= self._due:
             self._name_unchanged()
         if not (self._waiting or self._before):
-            self.loop_patches.undo()
+            self.leave_loop()
             self.session.stop_telling(self, "step_end")
 
     def finish(self) -> None:
