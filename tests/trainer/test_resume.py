@@ -462,6 +462,7 @@ def test_the_evaluation_at_the_start_of_a_resume_uses_up_no_patience(tmp_path):
     assert (run(resume=tmp_path / "checkpoint-2").state.global_step, last) == (4, 4)
 
 
+@pytest.mark.skipif(RELEASE < (4, 49), reason="early stopping needs load_best_model_at_end in this release")
 def test_the_evaluation_that_a_checkpoint_came_before_counts_for_early_stopping(tmp_path):
     def run(**options):
         options |= {"eval_strategy": "epoch", "save_steps": 2, "metric_for_best_model": "loss", "num_train_epochs": 4}
