@@ -31,10 +31,12 @@ class BufferBackup:
         self._watched = {slot: _fingerprint(slot) for slot in slots}
         self._admit(slots)
         self._held: list[torch.Tensor] | None = None  # the tracked buffers, if the last capture succeeded
-        self._beside: Bindings | None = None  # an unsaved buffer is often a cache, whose length is an attribute
+        # An unsaved buffer that is replaced is a cache, and its module's attributes say what it is for.
+        self._unsaved: list[int] = []
+        self._beside: dict[int, Bindings] = {}
+        self.rewound: list[nn.Module] = []  # whose attributes the last `restore` has put back
         self._layout: object = None
         self._shelves: list[tuple[Shelf, list[int]]] = []  # with the indices of their buffers
-        self.caching: list[nn.Module] = []
         self._step: int | None = None
         self._settled = False
 
@@ -87,7 +89,7 @@ class BufferBackup:
 
     @torch.no_grad()
     def _take(self) -> list[torch.Tensor]:
-        buffers: list[Any] = list(map(_buffer, self._tracked))
+        buffers: list[Any] = [m._buffers[n] if n in m._buffers else None for m, n in self._tracked]  # noqa: SIM401
         layout = [(b.shape, b.dtype, b.device) if type(b) is torch.Tensor else None for b in buffers]
         if layout != self._layout:
             self._layout, self._shelves, kinds = None, [], defaultdict(list)
@@ -95,9 +97,9 @@ class BufferBackup:
                 if _is_plain(buffer):
                     kinds[buffer.dtype, buffer.device].append(index)
             self._shelves = [(Shelf([buffers[i] for i in indices]), indices) for indices in kinds.values()]
-            self.caching = list({id(slot[0]): slot[0] for slot in self._tracked if not _is_saved(slot)}.values())
+            self._unsaved = [index for index, slot in enumerate(self._tracked) if not _is_saved(slot)]
             self._layout = layout
-        self._beside = Bindings(self.caching) if self.caching else None
+        self._beside = {index: Bindings([self._tracked[index][0]]) for index in self._unsaved}
         for shelf, indices in self._shelves:
             shelf.take([buffers[index] for index in indices])
         return buffers
@@ -105,10 +107,12 @@ class BufferBackup:
     def restore(self) -> bool:
         """Returns whether every buffer is back as it was."""
         held = self._held or []
+        replaced = [index for index in self._beside if held and _buffer(self._tracked[index]) is not held[index]]
+        for index in replaced:
+            self._beside[index].restore()
+        self.rewound = [self._tracked[index][0] for index in replaced]
         for shelf, indices in self._shelves if held else ():
             _put_back([(self._tracked[i], held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
-        if held and self._beside:
-            self._beside.restore()
         return self.had_all()
 
     def had_all(self) -> bool:

@@ -42,7 +42,8 @@ class Session:
         self.kind, self.late = kind, late
         self.loop: adapter.Loop | None = None
         self.began = 0  # more than once under auto_find_batch_size, or where a subclass trains in stages
-        self.is_restart = self._is_in_loop = False  # the first: the loop before this one did not end
+        self.is_restart = False  # with a smaller batch
+        self._is_in_loop = False
         self._optimizer: object = None
         self.earlier_updates = 0
         self.in_step = False  # from the boundary to the update
@@ -124,7 +125,8 @@ class Session:
         self.run.probe("Following Trainer's loop", self._begin)
 
     def _begin(self) -> None:
-        self.is_restart, self._is_in_loop, self._buffers = self._is_in_loop, True, None
+        self.is_restart = self._is_in_loop and self.trainer.args.auto_find_batch_size
+        self._is_in_loop, self._buffers = True, None
         if self.began:
             self.meter.close_step()
             self.earlier_updates = self.earlier_updates + self.ledger.updates if self.is_restart else 0

@@ -124,6 +124,14 @@ def test_a_replay_names_a_counter_that_it_did_not_rewind():
     assert "unless they depend on the model's passes" in finding("oom-recovered")["action"]
 
 
+def test_a_skip_leaves_the_counter_of_a_module_with_an_unsaved_buffer_alone():
+    model = Counting(lambda errors, items: errors.mean() * (torch.nan if model.passes == 2 else 1))
+    model.register_buffer("total", torch.zeros(1), persistent=False)
+    model.register_forward_pre_hook(lambda *_: (model.total.add_(1), None)[1])
+    trained(model, rows(8))
+    assert (model.passes, model.total.item()) == (4, 3)
+
+
 def test_the_trial_of_a_loss_leaves_a_counter_as_it_was():
     assert (trained(Counting(), rows(8), accumulate=2).model.passes, warnings()) == (4, ["gradient-inflated"])
 

@@ -124,7 +124,7 @@ class Retries:
         exact, effect = cause is None, f"This is inexact: {cause}." if cause else caveats or UNAFFECTED
         if exact and adapter.overrides(part.trainer, "training_step"):
             effect += " Whatever else this Trainer's training_step changes, such as an EMA, was changed again."
-        if exact and (numbers := before.changed_numbers(part.session.buffers.caching)):
+        if exact and (numbers := before.changed_numbers(part.session.buffers.rewound)):
             effect += f" That is, unless they depend on the model's {listed(numbers)}, which was not rewound."
         if part.streaming in tried:
             part.say("offload-fallback", part.what_happened(first), f"{STREAMED} {effect}", streamed=True, exact=exact)
