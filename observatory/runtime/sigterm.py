@@ -2,7 +2,6 @@
 
 import _imp
 import contextlib
-import ctypes
 import os
 import signal
 import sys
@@ -12,6 +11,8 @@ from collections.abc import Callable
 from importlib import import_module
 from types import FrameType
 from typing import Any
+
+from observatory.runtime.native_signals import native_handler, set_python_handler, terminate
 
 _MAIN_THREAD_WAIT = 0.3
 _LONGEST_DELAY = 3.0
@@ -38,12 +39,12 @@ class _BeforeHandler:
             self._handler(number, frame)
 
     def start(self) -> bool:
-        _set_python_handler(self)
+        set_python_handler(self)
         return True
 
     def stop(self, in_child: bool = False) -> None:
         if _is_handler(self):
-            _set_python_handler(self._handler)
+            set_python_handler(self._handler)
 
 
 class _BeforeDefault(int):
@@ -74,7 +75,7 @@ class _BeforeDefault(int):
                     _imp.release_lock()
             self._die()
             time.sleep(_LONGEST_DELAY)  # the thread is at it, and the script must not go on to exit first
-            _kill()
+            terminate()
 
     def start(self) -> bool:
         os.set_blocking(self._writer, False)
@@ -84,12 +85,12 @@ class _BeforeDefault(int):
             return False
         threading.Thread(target=self._listen, name="observatory-signal", daemon=True).start()
         _unconverted.signal(signal.SIGTERM, self)
-        self._native = _native_handler()
+        self._native = native_handler()
         return True
 
     def is_covered(self) -> bool:
         """By a native handler that was set since. Stopping would remove that one, and it may chain to us."""
-        return _is_handler(self) and _native_handler() != self._native
+        return _is_handler(self) and native_handler() != self._native
 
     def stop(self, in_child: bool = False) -> None:
         if _is_handler(self):
@@ -109,20 +110,27 @@ class _BeforeDefault(int):
     def _listen(self) -> None:
         while (number := os.read(self._reader, 1)[0]) != 0:
             if number == signal.SIGTERM and _is_handler(self):
-                time.sleep(_MAIN_THREAD_WAIT)
-                self._die()
-                time.sleep(_LONGEST_DELAY)
-                _kill()
+                self._die_in_time()
             elif number == signal.SIGTERM:  # a handler has been set since
                 _note(self._before)
         self._close_pipe()
+
+    def _die_in_time(self) -> None:
+        """Whoever finishes the record may block, as in printing to a full pipe, so this thread only keeps the time."""
+        stand_in = threading.Timer(_MAIN_THREAD_WAIT, self._die)
+        try:
+            stand_in.start()
+        except RuntimeError:  # no new threads while the interpreter shuts down
+            self._die()
+        time.sleep(_LONGEST_DELAY)
+        terminate()
 
     def _die(self) -> None:
         if self._dying.acquire(blocking=False):
             try:
                 self._before(True)
             finally:
-                _kill()
+                terminate()
 
 
 def listen(before: Before) -> None:
@@ -131,7 +139,7 @@ def listen(before: Before) -> None:
     if _listener is None and _can_set_handlers():
         previous = signal.getsignal(signal.SIGTERM)
         # Python shows SIG_DFL also where native code has set a handler. The kernel spares process 1 the default.
-        if callable(previous) or (previous == signal.SIG_DFL and not _native_handler() and os.getpid() != 1):
+        if callable(previous) or (previous == signal.SIG_DFL and not native_handler() and os.getpid() != 1):
             listener = _BeforeHandler(previous, before) if callable(previous) else _BeforeDefault(before)
             _listener = listener if listener.start() else None
 
@@ -159,31 +167,8 @@ def _is_handler(listener: object) -> bool:
     return _unconverted.getsignal(signal.SIGTERM) is listener
 
 
-def _native_action() -> "ctypes.Array[ctypes.c_void_p]":
-    action = (ctypes.c_void_p * 64)()  # room for any `struct sigaction`, which begins with the handler
-    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), None, action)
-    return action
-
-
-def _native_handler() -> object:
-    """Its address, or None for the default."""
-    return _native_action()[0]
-
-
-def _set_python_handler(handler: Any) -> None:
-    """Swaps one for another, and keeps a native handler in front of them, such as faulthandler's."""
-    action = _native_action()
-    signal.signal(signal.SIGTERM, handler)
-    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), action, None)
-
-
 def _can_set_handlers() -> bool:
     return sys.platform != "win32" and threading.current_thread() is threading.main_thread()
-
-
-def _kill() -> None:
-    ctypes.CDLL(None).signal(int(signal.SIGTERM), None)  # the default; Python would set it on the main thread only
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _hold_back_for_fork() -> None:

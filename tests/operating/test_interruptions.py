@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -94,6 +95,18 @@ def in_native_code():
     libc.pthread_mutex_lock(mutex)
 
 
+def printing_to_a_full_pipe():
+    """As when what reads the job's log has hung. The summary can then never be printed."""
+    os.dup2(os.pipe()[1], 2)
+    sys.stderr = sys.__stderr__
+    os.write(2, b"x" * MIB)
+
+
+def in_native_code_with_a_full_pipe():
+    threading.Thread(target=printing_to_a_full_pipe, daemon=True).start()
+    in_native_code()
+
+
 def exit_with_seven(number, frame):
     raise SystemExit(7)
 
@@ -114,6 +127,12 @@ def test_sigterm_keeps_its_effect_and_is_named(wait, handler, code):
     exit_code, death = ended_by(signal.SIGTERM, wait, handler)
     assert (exit_code, death["cause"], death["step"], death["phase"]) == (code, "sigterm", 3, "forward")
     assert death["host_memory"]["rss"] > 0
+
+
+@pytest.mark.parametrize("wait", [printing_to_a_full_pipe, in_native_code_with_a_full_pipe])
+def test_sigterm_ends_a_process_whose_output_is_blocked(wait):
+    exit_code, death = ended_by(signal.SIGTERM, wait, None, {"summary": True})
+    assert (exit_code, death["cause"]) == (-signal.SIGTERM, "sigterm")
 
 
 def test_a_kill_near_the_hosts_limit_is_taken_for_that():
