@@ -20,6 +20,7 @@ from observatory.core.events import RunInfo
 from observatory.core.patching import Call
 from observatory.sinks.base import OnFailure
 from observatory.sinks.otel_histograms import Histograms
+from observatory.sinks.otlp_rejections import report_rejections
 from observatory.sinks.otlp_settings import Signal, endpoint, protocol, wants_plain_histograms
 
 _QUEUE_LENGTH = 2048
@@ -116,6 +117,7 @@ def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
         # The jitter of a retry would otherwise shift the draws of the user's data pipeline.
         if getattr(sys.modules.get(name), "random", None) is random:
             vars(sys.modules[name])["random"] = random.SystemRandom()
+    report_rejections(exporter, signal, on_failure)
     exporter.export = _reporting(exporter.export, on_failure)
     return exporter
 

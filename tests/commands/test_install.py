@@ -1,11 +1,13 @@
 """install(), the launcher and the doctor."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -139,6 +141,19 @@ def test_the_doctor_tells_which_exporters_answer():
     assert ("FAILS" in printed, "secret" in printed) == (True, False)
     assert all(word in printed for word in ("transformers", "cpu:", "the limit is from", "gradient-inflated"))
     assert "steps-miscounted" not in printed
+
+
+def test_the_doctor_does_not_wait_for_an_answer_that_trickles():
+    def trickle():
+        with server.accept()[0] as connection, contextlib.suppress(OSError):
+            for _ in range(60):
+                connection.sendall(b"H")
+                time.sleep(0.5)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=trickle, daemon=True).start()
+        os.environ["OBSERVATORY_PUSHGATEWAY_URL"] = f"127.0.0.1:{server.getsockname()[1]}"
+        assert "FAILS, no whole answer" in observatory("doctor", code=1).stdout
 
 
 def test_the_doctor_names_a_port_that_speaks_no_http():

@@ -82,10 +82,10 @@ def prometheus(**targets):
 
 
 class Collector(http.server.ThreadingHTTPServer):
-    def __init__(self, status=200, port=0, delay=0.0):
+    def __init__(self, status=200, port=0, delay=0.0, answer=b""):
         super().__init__(("127.0.0.1", port), _Receiver)
         self.status, self.traces, self.metrics, self.headers = status, [], [], []
-        self.pushes, self.delay = [], delay
+        self.pushes, self.delay, self.answer = [], delay, answer
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -116,8 +116,9 @@ class _Receiver(http.server.BaseHTTPRequestHandler):
             self.server.pushes.append(body)
         time.sleep(self.server.delay)
         self.send_response(status if isinstance(status := self.server.status, int) else next(status))
-        self.send_header("content-length", "0")
+        self.send_header("content-length", str(len(self.server.answer)))
         self.end_headers()
+        self.wfile.write(self.server.answer)
 
     do_PUT = do_POST
 

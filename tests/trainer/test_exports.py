@@ -376,6 +376,7 @@ def test_a_span_processor_that_hangs_does_not_hold_up_the_record():
     finally:
         released.set()
     assert (report()["status"], report()["steps"], warnings()) == ("finished", 10, ["export-failed"])
+    assert report()["dropped_events"] >= 10
 
 
 def train_on_a_disk_that_fills():
