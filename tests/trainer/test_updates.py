@@ -164,6 +164,10 @@ def plain_sum(outputs, labels, num_items_in_batch=None):
     return torch.nn.functional.mse_loss(outputs["logits"], labels, reduction="sum")
 
 
+def bounded_sum(outputs, labels, num_items_in_batch=None):
+    return plain_sum(outputs, labels).double().clamp(max=1e4).nan_to_num().float()
+
+
 def sum_over_its_rows(outputs, labels, num_items_in_batch=None):
     return (outputs["logits"] - labels).pow(2).sum() / len(labels)
 
@@ -207,6 +211,7 @@ def test_accumulation_does_not_inflate_the_gradient(model, data, options):
         (TakesKeywords, rows(8), {"kind": DividesEachTerm}),
         (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_a_constant}}),
         (Unlabelled, rows(8), {"init": {"compute_loss_func": plain_sum}}),
+        (Unlabelled, rows(8), {"init": {"compute_loss_func": bounded_sum}}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")

@@ -11,6 +11,7 @@ from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 
 _SUM = 2  # among the reductions of torch's losses
+_KEEPS_SCALE = ("ToCopy", "Clamp", "NanToNum", "Clone", "View", "Squeeze", "Unsqueeze")
 
 
 def last_scaling(loss: Any, operation: str) -> float:
@@ -32,7 +33,7 @@ def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> 
         root = root.next_functions[0][0]  # Trainer's own, against DDP's mean
     terms = [root]
     while terms:
-        node = terms.pop()
+        node = _past(terms.pop(), *_KEEPS_SCALE)
         if node is not None and node.name().startswith(("AddBackward", "SubBackward")):
             terms += [edge for edge, _ in node.next_functions if edge]
         elif not _is_among(_last_divisor(node), accumulation) and not _is_sum_over(node, rows * accumulation, world):
@@ -40,17 +41,21 @@ def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> 
     return True
 
 
-def _last_divisor(node: Any) -> float:
-    """It may come before the mean, or a cast."""
-    while node is not None and node.name().startswith(("MeanBackward", "ToCopyBackward")):
+def _past(node: Any, *operations: str) -> Any:
+    while node is not None and node.name().startswith(operations):
         node = node.next_functions[0][0]
-    return _divisor(node)
+    return node
+
+
+def _last_divisor(node: Any) -> float:
+    """It may come before the mean."""
+    return _divisor(_past(node, "Mean", *_KEEPS_SCALE))
 
 
 def _is_sum_over(node: Any, rows: int, world: int) -> bool:
     divisor = 1.0
     while (own := _divisor(node)) != 1:
-        divisor, node = divisor * own, node.next_functions[0][0]
+        divisor, node = divisor * own, _past(node.next_functions[0][0], *_KEEPS_SCALE)
     if node is None or not (node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM):
         return False
     return _is_among(divisor, 1, rows, rows * world)
