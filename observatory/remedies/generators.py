@@ -62,10 +62,12 @@ def host_generators() -> tuple[Remembered, Remembered, Remembered]:
     """Python's, NumPy's and torch's."""
     numpy, offset = bit_generator(), _torch_offset()
     of_python = _views(id(random.random.__self__) + object.__basicsize__)  # type: ignore[attr-defined]
-    of_numpy = _views(numpy.ctypes.state_address + _WORDS + 4 - _TELLING) if type(numpy) is np.random.MT19937 else []
+    is_twister = type(numpy) is np.random.MT19937
+    of_numpy = _views(numpy.ctypes.state_address + _WORDS + 4 - _TELLING) if is_twister else []
+    export_numpy = np.random.get_state if is_twister else lambda: np.random.get_state(legacy=False)
     of_torch = [] if offset is None else _torch_views(torch.default_generator, offset)
     return (
         Remembered(random.getstate, of_python, lambda state: state[2] is not None),
-        Remembered(np.random.get_state, of_numpy, lambda state: state[3]),
+        Remembered(export_numpy, of_numpy, lambda state: state[3]),
         Remembered(torch.default_generator.get_state, of_torch, lambda state: False),
     )

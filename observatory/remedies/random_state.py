@@ -1,6 +1,7 @@
 """The state of every global random number generator."""
 
 import base64
+import json
 import random
 import struct
 from typing import Any, NamedTuple
@@ -29,20 +30,18 @@ class RandomState(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         """The host's generators only."""
         version, words, gauss = self.python
-        name, keys, *rest = self.numpy
         return {
             "python": [version, _text(struct.pack(f"<{len(words)}I", *words)), gauss],
-            "numpy": [name, _text(keys.astype("<u4").tobytes()), *rest],
+            "numpy": _numpy_to_json(self.numpy),
             "torch": _text(self.host.numpy().tobytes()),
         }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "RandomState":
         version, words, gauss = saved["python"]
-        name, keys, *rest = saved["numpy"]
         return cls(
             (version, tuple(np.frombuffer(base64.b64decode(words), "<u4").tolist()), gauss),
-            (name, np.frombuffer(base64.b64decode(keys), "<u4"), *rest),
+            _numpy_from_json(saved["numpy"]),
             torch.frombuffer(bytearray(base64.b64decode(saved["torch"])), dtype=torch.uint8),
         )
 
@@ -69,6 +68,21 @@ class _Memory:
 
 _memory = _Memory()
 capture_random = _memory.capture
+
+
+def _numpy_to_json(state: Any) -> Any:
+    """The default generator's state is a tuple. That of any other is a dict, which NumPy also takes back with lists."""
+    if isinstance(state, dict):
+        return json.loads(json.dumps(state, default=np.ndarray.tolist))
+    name, keys, *rest = state
+    return [name, _text(keys.astype("<u4").tobytes()), *rest]
+
+
+def _numpy_from_json(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return saved
+    name, keys, *rest = saved
+    return name, np.frombuffer(base64.b64decode(keys), "<u4"), *rest
 
 
 def _text(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """A resumed run equals the uninterrupted one."""
 
 import inspect
+import json
 import random
 import shutil
 from pathlib import Path
@@ -14,7 +15,7 @@ import transformers
 from transformers import DataCollatorForLanguageModeling, EarlyStoppingCallback, Trainer, TrainerCallback
 
 from observatory import CheckpointError, ObservatoryCallback
-from observatory.remedies.random_state import capture_random
+from observatory.remedies.random_state import RandomState, capture_random
 from tests.support.toys import (
     RELEASE,
     AfterStep,
@@ -463,14 +464,16 @@ def test_the_evaluation_at_the_start_of_a_resume_uses_up_no_patience(tmp_path):
 
 
 @pytest.mark.skipif(RELEASE < (4, 49), reason="early stopping needs load_best_model_at_end in this release")
-def test_the_evaluation_that_a_checkpoint_came_before_counts_for_early_stopping(tmp_path):
+@pytest.mark.parametrize("step", [2, 4])
+def test_the_evaluation_that_a_checkpoint_came_before_counts_for_early_stopping(tmp_path, step):
     def run(**options):
         options |= {"eval_strategy": "epoch", "save_steps": 2, "metric_for_best_model": "loss", "num_train_epochs": 4}
         init = {"eval_dataset": rows(2)}
         return trained(Toy(), rows(4), EarlyStoppingCallback(1), init=init, learning_rate=0.0, **options)
 
     last = run(out=tmp_path).state.global_step
-    assert (run(resume=tmp_path / "checkpoint-2").state.global_step, last) == (4, 4)
+    assert (run(resume=tmp_path / f"checkpoint-{step}").state.global_step, last) == (4, 4)
+    assert "dataset-length-wrong" not in warnings()
 
 
 def test_an_epoch_that_was_cut_short_before_the_checkpoint_raises_no_alarm_after_it(tmp_path):
@@ -487,3 +490,43 @@ def test_a_generator_that_is_of_another_kind_now_starts_anew(tmp_path):
     changed = WithOwnGenerators()
     changed.python, changed.numpy = changed.numpy, changed.python
     assert (len(trained(Toy(), changed, out=tmp_path, resume=True).model.seen), warnings()) == (9, [])
+
+
+@pytest.fixture
+def numpy_generator_restored():
+    before = np.random.get_bit_generator()
+    yield
+    np.random.set_bit_generator(before)
+
+
+@pytest.mark.usefixtures("numpy_generator_restored")
+@pytest.mark.filterwarnings("ignore:get_state and legacy")  # from Trainer's own save
+def test_numpys_global_generator_may_be_of_another_kind(tmp_path):
+    def run(**options):
+        built = trainer(Toy(), NoisyRows(), **options)
+        np.random.set_bit_generator(np.random.PCG64(1))
+        return built
+
+    (whole := run(out=tmp_path, save_steps=3)).train()
+    assert warnings() == []
+    (resumed := run()).train(str(tmp_path / "checkpoint-3"))
+    assert distance(resumed, whole) == 0
+
+
+@pytest.mark.usefixtures("numpy_generator_restored")
+def test_a_numpy_state_that_holds_arrays_comes_back_from_json():
+    np.random.set_bit_generator(np.random.Philox(1))
+    saved, drawn = json.dumps(capture_random().to_json()), np.random.rand()
+    RandomState.from_json(json.loads(saved)).restore()
+    assert np.random.rand() == drawn
+
+
+@pytest.mark.parametrize("resumed_with", [2, 4])
+def test_a_resume_after_a_callback_changed_the_accumulation_loses_no_row(tmp_path, resumed_with):
+    class Widens(TrainerCallback):
+        def on_epoch_end(self, args, state, control, **kwargs):
+            args.gradient_accumulation_steps = 4
+
+    first = trained(Toy(), rows(32), Widens(), stop_at(10), accumulate=2, num_train_epochs=3, out=tmp_path)
+    rest = trained(Toy(), rows(32), accumulate=resumed_with, num_train_epochs=3, resume=tmp_path / "checkpoint-10")
+    assert times_seen(first.model.seen, rest.model.seen) == {3: 32}

@@ -34,7 +34,7 @@ class ExactResume(Part):
         self._resumption: Resumption | None = None
         self._steering = False
         self._rest: Iterator[Any] | None = None
-        self._pass_is_new = self._has_begun_a_pass = self._is_loaded = False
+        self._pass_is_new = self._has_begun_a_pass = self._is_loaded = self._has_stopped_early = False
         self.patches.wrap(self.trainer, "_inner_training_loop", self._inner_training_loop)
         self.patches.wrap(self.trainer, "_load_callback_state", self._state_loaded)
         self.patches.wrap(self.trainer, "_load_rng_state", self._load_rng_state, takes=1)
@@ -221,6 +221,7 @@ class ExactResume(Part):
         if due and not closed and position.epoch and position.is_start:
             metrics = self.trainer._evaluate(loop.trial, loop.ignore_keys_for_eval)
             self.trainer._determine_best_metric(metrics=metrics, trial=loop.trial)  # early stopping goes by it
+            self._has_stopped_early = self.trainer.control.should_training_stop
 
     def _go_to_bookmark(self, resumption: Resumption) -> None:
         ledger, bookmarks = self.session.ledger, self._bookmarks
@@ -253,6 +254,8 @@ class ExactResume(Part):
             yield from self._bookmarks.loader.outer
 
     def _get_batch_samples(self, call: Call, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._has_stopped_early:  # the loop asks whether to stop only after a window
+            return [], None
         if self._pass_is_new:
             self._pass_is_new = False
             self._set_epoch()
