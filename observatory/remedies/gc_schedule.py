@@ -24,26 +24,27 @@ def take_over(holder: object) -> None:
     """Freezes what lives now, so that later collections pass over it. Several runs may hold this at once."""
     global _theirs, _ours, _frozen, _settled, _next_thaw
     with _lock:
-        if not _holders:
-            _theirs = gc.get_threshold()
-            _ours = (max(_SAFETY_THRESHOLD, _theirs[0]), *_theirs[1:])
-            gc.set_threshold(*_ours)
-            _frozen = gc.get_freeze_count() < _IMMORTAL  # unfreezing would undo the user's own freeze too
-            if _frozen:
-                gc.collect()
-                gc.freeze()
-            _settled, _next_thaw = _full_collections(), 0.0
-        _holders.add(holder)
+        if _holders:
+            _holders.add(holder)
+            return
+        _theirs = gc.get_threshold()
+        _ours = (max(_SAFETY_THRESHOLD, _theirs[0]), *_theirs[1:])
+        _frozen = gc.get_freeze_count() < _IMMORTAL  # unfreezing would undo the user's own freeze too
+        _holders.add(holder)  # before any change, so that one is given back after a Ctrl-C in the collection
+        gc.set_threshold(*_ours)
+        if _frozen:
+            gc.collect()
+            gc.freeze()
+        _settled, _next_thaw = _full_collections(), 0.0
 
 
 def give_back(holder: object) -> None:
     with _lock:
-        if holder in _holders:
-            _holders.remove(holder)
-            if not _holders:
-                _replace_thresholds(_ours, _theirs)
-                if _frozen:
-                    gc.unfreeze()
+        if _holders == {holder}:
+            _replace_thresholds(_ours, _theirs)
+            if _frozen:
+                gc.unfreeze()
+        _holders.discard(holder)
 
 
 def collect_unfrozen() -> int:

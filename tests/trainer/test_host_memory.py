@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import resource
+import signal
 import time
 import weakref
 
@@ -184,6 +185,26 @@ def test_costly_collections_move_to_step_boundaries_and_the_settings_come_back(f
 def test_watching_names_costly_collections_and_leaves_them():
     assert apart(gc_heavy_run, "watch", False) == (False, True)
     assert len(findings("gc-scheduled")) == 1
+
+
+def interrupted_while_taking_over():
+    def press_ctrl_c(phase, info):
+        if gc.get_threshold() != before:
+            gc.callbacks.remove(press_ctrl_c)
+            signal.setitimer(signal.ITIMER_REAL, 0.005)  # within this collection, which takes far longer
+
+    gc.unfreeze()
+    before = gc.get_threshold()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.callbacks.append(press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        trained(Toy(makes_garbage), rows(60))
+    return gc.get_threshold() == before, gc.get_freeze_count() < 1000
+
+
+@pytest.mark.newest_only
+def test_the_settings_come_back_after_a_ctrl_c_in_the_first_scheduled_collection():
+    assert apart(interrupted_while_taking_over) == (True, True)
 
 
 def manage_gc_under_a_schedule():
