@@ -295,6 +295,22 @@ def test_exporting_draws_none_of_the_users_random_numbers(destination):
     assert len(set(ids)) == len(ids) > 0 or "retry" in destination, "the same seed gave the same ids"
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_picking_exemplars_draws_none_of_the_users_random_numbers(is_own):
+    trained(Toy(), rows(40), ours=False)
+    untouched = random.getstate()
+    with Collector() as collector:
+        os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, OTEL_METRICS_EXEMPLAR_FILTER="always_on")
+        os.environ["OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION"] = "base2_exponential_bucket_histogram"
+        provider = MeterProvider([InMemoryMetricReader()])
+        trained(Toy(), rows(40), ours={"meter_provider": provider} if is_own else True)
+    assert random.getstate() == untouched
+    counter = provider.get_meter("theirs").create_counter("theirs")
+    for _ in range(200):
+        counter.add(1)
+    assert random.getstate() != untouched, "the user's own observations draw as they would without us"
+
+
 def test_steps_that_were_gathered_reach_the_collector_while_the_next_one_hangs():
     def has_five_steps():
         traced = [span.name for span in collector.spans].count("train.step")
