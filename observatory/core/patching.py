@@ -9,12 +9,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from observatory.core.signatures import check, fitted
+
 Call = Callable[..., Any]
 _MISSING: Any = object()
-
-
-class UnexpectedTarget(Exception):
-    """What was to be patched is missing or has another signature."""
 
 
 class _WeakMethod:
@@ -116,8 +114,8 @@ class Patches:
 
         `around` gives the arguments that it reads the target's names, since users call by keyword too.
         """
-        signature = check(owner, name, takes)
-        self.hook(owner, name, _fitted(around, list(signature.parameters.values())[:takes]) if takes else around)
+        signature = check(owner, name, takes, around)
+        self.hook(owner, name, fitted(around, signature, takes) if takes else around)
 
     def hook(self, owner: object, name: str, around: Call) -> None:
         """As `wrap`, for a target that has been checked before: reading a signature is slow."""
@@ -130,7 +128,8 @@ class Patches:
         original = vars(owner).get(name)
         is_property = isinstance(original, property)
         if not is_property:
-            check(owner, name, takes)
+            signature = check(owner, name, takes, around)
+            around = fitted(around, signature, takes) if takes > 1 and inspect.isfunction(original) else around
         function: Any = getattr(original, "fget" if is_property else "__func__", original)
         active = [around]
 
@@ -199,38 +198,12 @@ class Shared:
                 self._patches.undo()
 
 
-def _fitted(around: Call, leading: list[inspect.Parameter]) -> Call:
-    """A subclass may have given the arguments that `around` reads other names, or defaults."""
-    pairs = zip(list(inspect.signature(around).parameters.values())[1:], leading, strict=False)
-    named = [(ours, its) for ours, its in pairs if ours.kind is its.kind is ours.POSITIONAL_OR_KEYWORD]
-    if all(ours.name == its.name and ours.default is its.default for ours, its in named):
-        return around
-
-    def by_position(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        for parameter in leading[len(args) :]:
-            if (value := kwargs.pop(parameter.name, parameter.default)) is parameter.empty:
-                break
-            args += (value,)
-        return around(call, *args, **kwargs)
-
-    return by_position
-
-
 def without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
     plain = dict(attributes)
     for name in attributes:
         while isinstance(hook := plain[name], Hook):
             plain[name] = hook.shadowed
     return {name: value for name, value in plain.items() if value is not _MISSING}
-
-
-def check(owner: object, name: str, takes: int = 0) -> inspect.Signature:
-    try:
-        (signature := inspect.signature(getattr(owner, name))).bind_partial(*[None] * takes)
-    except (AttributeError, TypeError) as error:
-        label = getattr(owner, "__name__", type(owner).__name__)
-        raise UnexpectedTarget(f"{label}.{name} is not as expected: {error}") from None
-    return signature
 
 
 @contextlib.contextmanager

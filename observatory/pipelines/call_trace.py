@@ -37,13 +37,13 @@ _current = _OnThisThread()
 
 def hook_scheduler(kind: type, patches: Patches) -> None:
     """On the class, since some pipelines copy a scheduler's attributes from one instance to another."""
+    patches.wrap_class(kind, "step", around_step)
 
-    def step(call: Call, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (trace := _current.trace) is None or trace.component:
-            return call(scheduler, *args, **kwargs)
-        return trace.scheduler_step(call, scheduler, args, kwargs)
 
-    patches.wrap_class(kind, "step", step)
+def around_step(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (trace := _current.trace) is None or trace.component:
+        return call(*args, **kwargs)
+    return trace.scheduler_step(call, args, kwargs)
 
 
 class Peaks:
@@ -130,10 +130,10 @@ class CallTrace:
         self._timeline.close()
         self._run.emit(_PendingCall(pending, functools.partial(self._resolved, outcome_of(error), step)))
 
-    def scheduler_step(self, call: Call, scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def scheduler_step(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.component = _SCHEDULER
         self._timeline.enter(_SCHEDULER)
-        output = call(scheduler, *args, **kwargs)
+        output = call(*args, **kwargs)
         self.steps += self._computed or not self.steps  # several schedulers in a row are one step
         self._run.probe("Checking latents", self._add_latents, output)
         self._timeline.enter("other")

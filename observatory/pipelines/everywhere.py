@@ -16,10 +16,10 @@ def hook(module: Any, patches: Patches) -> None:
     patches.on_undo(_unwatch_all)
 
 
-def _register_modules(call: Call, pipe: Any, /, **modules: Any) -> Any:
+def _register_modules(call: Call, pipe: Any, /, *args: Any, **modules: Any) -> Any:
     from observatory.pipelines.watching import watch  # not before now: it imports the module that is being hooked
 
-    result = call(pipe, **modules)
+    result = call(pipe, *args, **modules)
     if id(pipe) not in _seen and callable(pipe):
         _seen[id(pipe)] = pipe
         ambient.observing("Watching each pipeline", watch, pipe)

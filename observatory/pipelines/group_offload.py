@@ -90,10 +90,14 @@ def adopt(model: nn.Module) -> None:
 
 def _apply(call: Call, model: nn.Module, config: Any, /, *args: Any, **kwargs: Any) -> Any:
     _applications[0] += 1
-    config.onload_device = ambient.observing(_PART, _real_device, model, config.onload_device) or config.onload_device
+    ambient.observing(_PART, _aim, model, config)
     result = call(model, config, *args, **kwargs)
-    ambient.observing(_PART, _repair, model, bool(config.offload_to_disk_path))
+    ambient.observing(_PART, lambda: _repair(model, bool(config.offload_to_disk_path)))
     return result
+
+
+def _aim(model: nn.Module, config: Any) -> None:
+    config.onload_device = _real_device(model, config.onload_device)
 
 
 def _real_device(model: nn.Module, asked: torch.device) -> torch.device:

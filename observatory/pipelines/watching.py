@@ -97,6 +97,8 @@ def _hook_method(name: str, handler: str, kind: type, patches: Patches) -> None:
         with Patches() as for_this_call:
             for scheduler in components.schedulers_of(pipe):
                 _hold_on_class(type(scheduler), "step", call_trace.hook_scheduler, for_this_call)
+                if "step" in getattr(scheduler, "__dict__", ()):  # as one that was compiled, which bypasses the class
+                    for_this_call.hook(scheduler, "step", call_trace.around_step)
             return watcher.call(call, pipe, *args, **kwargs)
 
     patches.wrap_class(kind, name, around)

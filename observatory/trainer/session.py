@@ -244,7 +244,7 @@ class Session:
                 self._sample_step = updates + (_STRIDE if updates >= _FIRST_STEPS else 1)
             self._tell("boundary", self.is_sampled)
 
-    def _on_step_end(self, call: Call, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    def _on_step_end(self, call: Call, args: Any, state: Any, control: Any, *more: Any, **kwargs: Any) -> Any:
         if self.began:
             self.in_step, ledger = False, self.ledger
             ledger.update()
@@ -252,7 +252,7 @@ class Session:
             if ledger.epoch != state.epoch or ledger.pass_is_over:
                 self._tell("recount")
             self._tell("step_end", self.is_sampled)
-        return call(args, state, control, **kwargs)
+        return call(args, state, control, *more, **kwargs)
 
     def _on_epoch_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self.in_step = False

@@ -1,6 +1,7 @@
 """What watch() sees, and that it leaves a pipeline as it was."""
 
 import copy
+import functools
 import gc
 import inspect
 import os
@@ -19,6 +20,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from observatory import PlacementError, install, unwatch, watch
+from observatory.core.patching import temporarily
 from tests.support.pipelines import PIPELINES, generate, image_pipeline, video_pipeline, with_tokenizer
 from tests.support.toys import AfterStep, Toy, finding, report, rows, trained, warnings
 
@@ -174,6 +176,26 @@ def test_an_internal_that_is_not_as_expected_is_named_and_the_image_is_right(mon
     monkeypatch.delattr(owner, name) if fault == "missing" else monkeypatch.setattr(owner, name, lambda: None)
     assert torch.equal(generate(watch(image_pipeline())), right)
     assert (name in finding("probe-failed")["message"], report()["steps"]) == (True, 3)
+
+
+def test_a_scheduler_step_that_is_set_on_the_instance_is_counted_once():
+    right, pipe = generate(image_pipeline()), image_pipeline()
+    own = pipe.scheduler.step = pipe.scheduler.step  # as with torch.compile(pipe.scheduler.step)
+    assert torch.equal(generate(watch(pipe)), right)
+    assert (report()["steps"], vars(pipe.scheduler)["step"]) == (3, own)
+    pipe.scheduler.step = functools.partial(type(pipe.scheduler).step, pipe.scheduler)
+    generate(pipe)
+    assert report()["steps"] == 6
+
+
+def test_group_offloading_may_be_applied_by_keyword():
+    right, pipe, cpu = generate(image_pipeline()), watch(image_pipeline()), torch.device("cpu")
+    hook = group_offloading._apply_group_offloading
+    with temporarily(
+        group_offloading, _apply_group_offloading=lambda module, config: hook(module=module, config=config)
+    ):
+        group_offloading.apply_group_offloading(pipe.unet, cpu, offload_type="leaf_level")
+    assert torch.equal(generate(pipe), right)
 
 
 @pytest.mark.newest_only

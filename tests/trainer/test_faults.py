@@ -20,7 +20,7 @@ import pytest
 import torch
 from transformers import Trainer, TrainerCallback, default_data_collator
 
-from observatory.core import patching
+from observatory.core import patching, signatures
 from observatory.diagnosis.measurements import Measurements
 from observatory.diagnosis.totals import RankTotals
 from observatory.probes import batches, flops
@@ -289,11 +289,12 @@ def test_each_part_may_raise_at_each_event(bare, monkeypatch, part):
 def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
     check, names, missing = patching.check, {}, None
 
-    def checking(owner, name, takes):
+    def checking(owner, name, *expected):
         names[name] = None
-        return check(object() if name == missing else owner, name, takes)
+        return check(object() if name == missing else owner, name, *expected)
 
-    monkeypatch.setattr(patching, "check", checking)
+    for module in (patching, signatures):
+        monkeypatch.setattr(module, "check", checking)
     job()
     assert len(names) > 15
     for missing in list(names):

@@ -4,7 +4,8 @@ import weakref
 
 import pytest
 
-from observatory.core.patching import Patches, UnexpectedTarget
+from observatory.core.patching import Patches
+from observatory.core.signatures import UnexpectedTarget
 
 
 class Counter:

@@ -36,8 +36,8 @@ class LoadedWeights(Part):
         finally:
             self._resumes_from = None
 
-    def _after_load(self, call: Call, load_result: Any) -> Any:
-        return None if self.session.guarded(self, self._mend, load_result) else call(load_result)
+    def _after_load(self, call: Call, load_result: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if self.session.guarded(self, self._mend, load_result) else call(load_result, *args, **kwargs)
 
     def _mend(self, result: Any) -> bool:
         """Keys that are missing with none left over were not saved, which may be on purpose."""

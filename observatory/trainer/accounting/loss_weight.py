@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from observatory.core import patching
+from observatory.core import signatures
 from observatory.core.findings import CATALOG
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
@@ -37,8 +37,8 @@ class LossWeight(Part):
         self._loss: Any = None
         self._probe: Any = None
         self._factor, self._rounds = 1.0, 0
-        patching.check(self.trainer, "compute_loss", takes=2)
-        patching.check(self.trainer.accelerator, "backward", takes=1)
+        signatures.check(self.trainer, "compute_loss", 2, self._compute_loss)
+        signatures.check(self.trainer.accelerator, "backward", 1, self._backward)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
 
     def begin(self) -> None:

@@ -94,8 +94,8 @@ class WholeWindows(Part):
             return torch.zeros((), device=self.trainer.args.device)
         return call(model, inputs, *args, **kwargs)
 
-    def _on_substep_end(self, call: Call, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-        return control if self._idling else call(args, state, control, **kwargs)
+    def _on_substep_end(self, call: Call, args: Any, state: Any, control: Any, *more: Any, **kwargs: Any) -> Any:
+        return control if self._idling else call(args, state, control, *more, **kwargs)
 
     def step_end(self) -> None:
         self._started = False

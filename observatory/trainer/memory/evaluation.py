@@ -57,16 +57,16 @@ class EvaluationRecovery(MemoryPart):
         Patches().wrap(pile, "add", functools.partial(self._add, weakref.ref(pile)))  # it ends with the pile
         self._piles.add(pile)
 
-    def _add(self, reference: weakref.ref[Any], call: Call, tensors: Any) -> None:
+    def _add(self, reference: weakref.ref[Any], call: Call, /, *args: Any, **kwargs: Any) -> None:
         pile = reference()
         try:
-            call(tensors)
+            call(*args, **kwargs)
         except Exception as error:
             if not is_oom(error) or self._piles_on_host:
                 raise
             failure = self.failure_of(error, "evaluate")
             self._move_piles()
-            call(tensors)
+            call(*args, **kwargs)
             self._report(failure)
         if self._piles_on_host and pile:
             pile.to_cpu_and_numpy()

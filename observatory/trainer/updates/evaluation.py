@@ -35,7 +35,7 @@ class EvaluationLosses(Part):
         self._batches += 1
 
     def _on_metrics(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self.session.guarded(self, self._judge, kwargs["metrics"] if "metrics" in kwargs else args[-1])
+        self.session.guarded(self, self._judge, kwargs["metrics"] if "metrics" in kwargs else args[3])
         return call(*args, **kwargs)
 
     def _judge(self, metrics: dict[str, Any]) -> None:

@@ -76,9 +76,9 @@ class WeightGuard(Part):
                 self._name(names, self.settings.why_not(_SWITCH))
             return call(model, trial, *args, **kwargs)
 
-    def _on_save(self, call: Call, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    def _on_save(self, call: Call, args: Any, state: Any, control: Any, *more: Any, **kwargs: Any) -> Any:
         if not self._set_aside:
-            return call(args, state, control, **kwargs)
+            return call(args, state, control, *more, **kwargs)
         control.should_save = False  # other callbacks would look for the checkpoint in its usual place
         return control
 
