@@ -10,7 +10,12 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics import (
+    AlwaysOffExemplarFilter,
+    AlwaysOnExemplarFilter,
+    MeterProvider,
+    TraceBasedExemplarFilter,
+)
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -18,12 +23,19 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from observatory.core.events import RunInfo
 from observatory.core.patching import Call
+from observatory.sinks import otlp_settings
 from observatory.sinks.base import OnFailure
 from observatory.sinks.otel_histograms import Histograms
 from observatory.sinks.otlp_rejections import report_rejections
-from observatory.sinks.otlp_settings import Signal, endpoint, protocol, wants_plain_histograms
+from observatory.sinks.otlp_settings import Signal
 
-_QUEUE_LENGTH = 2048
+_QUEUE_LENGTH, _BATCH_LENGTH = 2048, 512
+_A_YEAR_IN_MS = 365 * 86_400_000
+_EXEMPLAR_FILTERS: dict[str, Call] = {
+    "trace_based": TraceBasedExemplarFilter,
+    "always_on": AlwaysOnExemplarFilter,
+    "always_off": AlwaysOffExemplarFilter,
+}
 _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 
@@ -47,8 +59,7 @@ class _CountingProcessor(BatchSpanProcessor):
     """The SDK drops spans from a full queue without a count, so we drop them just before it would."""
 
     def __init__(self, exporter: Any, on_failure: OnFailure) -> None:
-        asked = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "").strip()
-        self._room, self._on_failure = int(asked) if asked.isdecimal() else _QUEUE_LENGTH, on_failure
+        self._room, self._on_failure = otlp_settings.count("OTEL_BSP_MAX_QUEUE_SIZE", _QUEUE_LENGTH), on_failure
         self._given = self._taken = self._settled = 0
         export = exporter.export
 
@@ -60,7 +71,8 @@ class _CountingProcessor(BatchSpanProcessor):
                 self._settled += len(spans)
 
         exporter.export = counting
-        super().__init__(exporter, self._room)
+        batch = otlp_settings.count("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", _BATCH_LENGTH)
+        super().__init__(exporter, self._room, max_export_batch_size=min(batch, self._room))
 
     def unsent(self) -> int:
         """Those that have been neither delivered nor counted as lost."""
@@ -82,13 +94,17 @@ def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvide
 
 
 def meter_provider(info: RunInfo, on_failure: OnFailure) -> tuple[MeterProvider, Histograms | None]:
+    if not (exemplars := _EXEMPLAR_FILTERS.get(asked := otlp_settings.exemplar_filter())):
+        raise ValueError(f"OTEL_METRICS_EXEMPLAR_FILTER={asked!r} is none of {', '.join(_EXEMPLAR_FILTERS)}")
     exporter = _exporter("METRICS", on_failure)
-    histograms = Histograms(info) if wants_plain_histograms() else None
+    histograms = Histograms(info) if otlp_settings.wants_plain_histograms() else None
     if histograms:
         export = exporter.export
         exporter.export = lambda data, *args, **kwargs: export(histograms.added_to(data), *args, **kwargs)
-    reader = PeriodicExportingMetricReader(exporter)
-    return MeterProvider([reader], resource=_resource(info), shutdown_on_exit=False), histograms
+    # With an endless interval the SDK would not export at the end either.
+    interval = _A_YEAR_IN_MS if otlp_settings.wants_no_periodic_export() else None
+    reader = PeriodicExportingMetricReader(exporter, interval)
+    return MeterProvider([reader], _resource(info), exemplars(), shutdown_on_exit=False), histograms
 
 
 def _resource(info: RunInfo) -> Resource:
@@ -101,15 +117,17 @@ def _resource(info: RunInfo) -> Resource:
 
 
 def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
-    transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(protocol(signal))
+    transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(
+        protocol := otlp_settings.protocol(signal)
+    )
     if transport is None:
-        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL={protocol(signal)!r} is neither http/protobuf nor grpc")
+        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL={protocol!r} is neither http/protobuf nor grpc")
     module, name = ("trace", "OTLPSpanExporter") if signal == "TRACES" else ("metric", "OTLPMetricExporter")
     package = f"opentelemetry.exporter.otlp.proto.{transport}"
     try:
         kind = getattr(import_module(f"{package}.{module}_exporter"), name)
         with _without_fork_handlers() if transport == "grpc" else nullcontext():
-            exporter = kind(endpoint=endpoint(signal))  # the SDK would keep white space and quotes
+            exporter = kind(endpoint=otlp_settings.endpoint(signal))  # the SDK would keep white space and quotes
     except ImportError as error:
         raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
     for name in (f"{package}.{module}_exporter", f"{package}.exporter", "opentelemetry.exporter.otlp.common.http"):

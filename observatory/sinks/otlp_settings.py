@@ -27,6 +27,18 @@ def wants_plain_histograms() -> bool:
     return all(_variable(name) in ("", default) for name, default in defaults.items())
 
 
+def exemplar_filter() -> str:
+    return _variable("OTEL_METRICS_EXEMPLAR_FILTER") or "trace_based"
+
+
+def wants_no_periodic_export() -> bool:
+    return _variable("OTEL_METRIC_EXPORT_INTERVAL") in ("inf", "infinity")
+
+
+def count(name: str, default: int) -> int:
+    return int(asked) if (asked := _variable(name)).isdecimal() else default
+
+
 def protocol(signal: Signal) -> str:
     by_exporter = "grpc" if "otlp_proto_grpc" in _variable(f"OTEL_{signal}_EXPORTER") else "http/protobuf"
     return _otlp_variable(signal, "PROTOCOL") or by_exporter

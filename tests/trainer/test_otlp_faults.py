@@ -137,3 +137,19 @@ def train_with_a_rejecting_grpc_server(is_unavailable_first):
     server.start()
     trained(Toy(), rows(6), AfterStep(wait_for_an_answer))
     return report()["dropped_events"], len(requests) - is_unavailable_first
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OTEL_METRIC_EXPORT_INTERVAL", "inf"),
+        ("OTEL_METRICS_EXEMPLAR_FILTER", ""),
+        ("OTEL_METRICS_EXEMPLAR_FILTER", '"ALWAYS_OFF"'),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "256"),
+    ],
+)
+def test_a_variable_that_the_sdk_stumbles_over_loses_nothing(name, value):
+    with Collector() as collector:
+        os.environ.update({"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, name: value})
+        trained(Toy(), rows(4))
+    assert (bool(collector.spans), bool(collector.metrics), warnings()) == (True, True, [])
