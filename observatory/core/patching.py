@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from observatory.core.signatures import check, fitted
+from observatory.core import signatures
 
 Call = Callable[..., Any]
 _MISSING: Any = object()
@@ -114,8 +114,7 @@ class Patches:
 
         `around` gives the arguments that it reads the target's names, since users call by keyword too.
         """
-        signature = check(owner, name, takes, around)
-        self.hook(owner, name, fitted(around, signature, takes) if takes else around)
+        self.hook(owner, name, signatures.fitted(owner, name, around, takes))
 
     def hook(self, owner: object, name: str, around: Call) -> None:
         """As `wrap`, for a target that has been checked before: reading a signature is slow."""
@@ -127,9 +126,10 @@ class Patches:
         owner = next((base for base in kind.__mro__ if name in vars(base)), kind)
         original = vars(owner).get(name)
         is_property = isinstance(original, property)
-        if not is_property:
-            signature = check(owner, name, takes, around)
-            around = fitted(around, signature, takes) if takes > 1 and inspect.isfunction(original) else around
+        if takes > 1 and inspect.isfunction(original):  # it reads more than `self`
+            around = signatures.fitted(owner, name, around, takes)
+        elif not is_property:
+            signatures.check(owner, name, takes)
         function: Any = getattr(original, "fget" if is_property else "__func__", original)
         active = [around]
 

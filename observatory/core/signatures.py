@@ -1,32 +1,34 @@
 """Whether a function has the arguments that a hook reads. A hook is called as `around(function, *args, **kwargs)`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
+
+_STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class UnexpectedTarget(Exception):
     """What was to be patched is missing or has another signature."""
 
 
-def check(owner: object, name: str, takes: int = 0, around: Callable[..., Any] | None = None) -> Signature:
-    """It must accept `takes` positional arguments, and have none that `around` reads in another place."""
+def check(owner: object, name: str, takes: int = 0, read: Sequence[Parameter] = ()) -> Signature:
+    """It must accept `takes` positional arguments, and have none of `read` in another place."""
     try:
         (signature := inspect.signature(getattr(owner, name))).bind_partial(*[None] * takes)
-        if around and takes:
-            _check_places(_named(inspect.signature(around))[1 : takes + 1], _named(signature))
+        for given in (_definitions(owner, name) or [_named(signature)]) if read else []:
+            _check_places(read, given)
     except (AttributeError, TypeError) as error:
         label = getattr(owner, "__name__", type(owner).__name__)
         raise UnexpectedTarget(f"{label}.{name} is not as expected: {error}") from None
     return signature
 
 
-def fitted(around: Callable[..., Any], target: Signature, takes: int) -> Callable[..., Any]:
-    """A subclass may have given the arguments that `around` reads other names, or defaults."""
-    leading = list(target.parameters.values())[:takes]
-    pairs = zip(_named(inspect.signature(around))[1:], leading, strict=False)
-    if all(_is_alike(ours, its) for ours, its in pairs if its.kind is Parameter.POSITIONAL_OR_KEYWORD):
+def fitted(owner: object, name: str, around: Callable[..., Any], takes: int) -> Callable[..., Any]:
+    """Checks the target. A subclass may have given the arguments that `around` reads other names, or defaults."""
+    read = _named(inspect.signature(around))[1 : takes + 1] if takes else []
+    leading = list(check(owner, name, takes, read).parameters.values())[:takes]
+    if all(_is_alike(ours, its) for ours, its in zip(read, leading, strict=False)):
         return around
 
     def by_position(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -34,17 +36,25 @@ def fitted(around: Callable[..., Any], target: Signature, takes: int) -> Callabl
             if (value := kwargs.pop(parameter.name, parameter.default)) is parameter.empty:
                 break
             args += (value,)
+        if len(args) < len(read) and not all(parameter.name in kwargs for parameter in read[len(args) :]):
+            return call(*args, **kwargs)  # as through `*args`, which does not tell what may be left out
         return around(call, *args, **kwargs)
 
     return by_position
 
 
+def _definitions(owner: object, name: str) -> list[list[Parameter]]:
+    """The library's method and the last override. A wrapper's signature may be that of what it calls otherwise."""
+    found = [method for kind in type(owner).__mro__ if inspect.isfunction(method := vars(kind).get(name))]
+    signatures = [inspect.signature(found[0], follow_wrapped=False), inspect.signature(found[-1])] if found else []
+    return [_named(signature)[1:] for signature in signatures]
+
+
 def _named(signature: Signature) -> list[Parameter]:
-    starred = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-    return [parameter for parameter in signature.parameters.values() if parameter.kind not in starred]
+    return [parameter for parameter in signature.parameters.values() if parameter.kind not in _STARRED]
 
 
-def _check_places(read: list[Parameter], given: list[Parameter]) -> None:
+def _check_places(read: Sequence[Parameter], given: list[Parameter]) -> None:
     places = {parameter.name: place for place, parameter in enumerate(given)}
     for place, parameter in enumerate(read):
         if places.get(parameter.name, place) != place:

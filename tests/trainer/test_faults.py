@@ -20,7 +20,7 @@ import pytest
 import torch
 from transformers import Trainer, TrainerCallback, default_data_collator
 
-from observatory.core import patching, signatures
+from observatory.core import signatures
 from observatory.diagnosis.measurements import Measurements
 from observatory.diagnosis.totals import RankTotals
 from observatory.probes import batches, flops
@@ -287,14 +287,13 @@ def test_each_part_may_raise_at_each_event(bare, monkeypatch, part):
 
 @pytest.mark.breaks_a_part
 def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
-    check, names, missing = patching.check, {}, None
+    check, names, missing = signatures.check, {}, None
 
-    def checking(owner, name, *expected):
+    def checking(owner, name, *expected, **named):
         names[name] = None
-        return check(object() if name == missing else owner, name, *expected)
+        return check(object() if name == missing else owner, name, *expected, **named)
 
-    for module in (patching, signatures):
-        monkeypatch.setattr(module, "check", checking)
+    monkeypatch.setattr(signatures, "check", checking)
     job()
     assert len(names) > 15
     for missing in list(names):

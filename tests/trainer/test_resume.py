@@ -473,7 +473,7 @@ def test_the_evaluation_that_a_checkpoint_came_before_counts_for_early_stopping(
 
     last = run(out=tmp_path).state.global_step
     assert (run(resume=tmp_path / f"checkpoint-{step}").state.global_step, last) == (4, 4)
-    assert "dataset-length-wrong" not in warnings()
+    assert warnings() == []
 
 
 def test_an_epoch_that_was_cut_short_before_the_checkpoint_raises_no_alarm_after_it(tmp_path):

@@ -5,6 +5,7 @@ import math
 from observatory.core.text import counted
 from observatory.trainer import adapter
 from observatory.trainer.accounting.bookmarking import Bookmarking
+from observatory.trainer.accounting.resume import ExactResume
 from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.part import Part
 
@@ -70,10 +71,12 @@ class Audit(Part):
         trainer, ledger = self.trainer, self.session.ledger
         step, planned = self._first_step + ledger.updates, trainer.state.max_steps
         # The loop also sets the stop flag itself, on a pass without a batch.
-        asked = self._cut_short or (trainer.control.should_training_stop and ledger.fetched > 0)
-        asked = asked or adapter.is_being_pruned(trainer)
+        was_empty = not ledger.fetched and bool(self.session.part(Bookkeeper))
+        asked = self._cut_short or (trainer.control.should_training_stop and not was_empty)
+        resume = self.session.part(ExactResume)
+        asked = asked or adapter.is_being_pruned(trainer) or (resume and resume.has_stopped_early)
         if step > max(planned, self._first_step) or (step + self._lost_earlier < planned and not asked):
-            cause = " A pass over the data was empty: can it be read more than once?" if not ledger.fetched else ""
+            cause = " A pass over the data was empty: can it be read more than once?" if was_empty else ""
             self.say(
                 "steps-off-plan",
                 f"The run ended after step {step} of {planned}, and no callback had stopped it.{cause}",

@@ -10,12 +10,14 @@ import torch
 
 from observatory.accounting.ledger import Position
 from observatory.accounting.resume import Progress
+from observatory.core import signatures
 from observatory.core.patching import Call
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark, EpochBegin, PassStart
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.marks import ReadAhead
+from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.part import Part
 
@@ -23,6 +25,10 @@ from observatory.trainer.part import Part
 class Bookmarking(Part):
     title = "Noting the place in the data"
     depth = 78
+
+    def attach(self) -> None:
+        """A resume relies on this part before it has begun, so what can fail is tried now."""
+        signatures.fitted(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
 
     def begin(self) -> None:
         trainer = self.trainer
@@ -83,7 +89,8 @@ class Bookmarking(Part):
     def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         with self._random_state_of_the_step():
             result = call(model, trial, *args, **kwargs)
-        self.session.run.probe("Writing our file into checkpoints", self._write, trial)
+        if self.session.part(Bookkeeper):  # else the ledger stands still, and a later resume would trust it
+            self.session.run.probe("Writing our file into checkpoints", self._write, trial)
         return result
 
     @contextlib.contextmanager

@@ -37,8 +37,8 @@ class LossWeight(Part):
         self._loss: Any = None
         self._probe: Any = None
         self._factor, self._rounds = 1.0, 0
-        signatures.check(self.trainer, "compute_loss", 2, self._compute_loss)
-        signatures.check(self.trainer.accelerator, "backward", 1, self._backward)
+        self._around_loss = signatures.fitted(self.trainer, "compute_loss", self._compute_loss, takes=2)
+        self._around_backward = signatures.fitted(self.trainer.accelerator, "backward", self._backward, takes=1)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
 
     def begin(self) -> None:
@@ -60,8 +60,8 @@ class LossWeight(Part):
             return call(*args, **kwargs)
         self._factor = 1.0
         with Patches(weakly=False) as patches:
-            patches.hook(trainer, "compute_loss", self._compute_loss)
-            patches.hook(trainer.accelerator, "backward", self._backward)
+            patches.hook(trainer, "compute_loss", self._around_loss)
+            patches.hook(trainer.accelerator, "backward", self._around_backward)
             try:
                 loss = call(*args, **kwargs)
             finally:

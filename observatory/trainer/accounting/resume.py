@@ -1,5 +1,6 @@
 """Resumes a run at the row, the step and the random state at which its checkpoint stopped."""
 
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback
 
 from observatory.accounting.ledger import Position
+from observatory.core import signatures
 from observatory.core.patching import Call, Patches
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
@@ -21,6 +23,8 @@ from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.part import Part
 
 _SWITCH = "resume"
+_RELIED_ON = ("_train_batch_size", "_evaluate", "_determine_best_metric")
+_TURN_OFF = 'Resume again with disable="resume".'
 _SAME_SHAPE = "The batch arguments and the world size are the checkpoint's, and need no change."
 
 
@@ -34,7 +38,10 @@ class ExactResume(Part):
         self._resumption: Resumption | None = None
         self._steering = False
         self._rest: Iterator[Any] | None = None
-        self._pass_is_new = self._has_begun_a_pass = self._is_loaded = self._has_stopped_early = False
+        self._pass_is_new = self._has_begun_a_pass = self._is_loaded = self.has_stopped_early = False
+        for name in _RELIED_ON:  # a loop that has been steered cannot be steered back
+            getattr(self.trainer, name)
+        signatures.fitted(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
         self.patches.wrap(self.trainer, "_inner_training_loop", self._inner_training_loop)
         self.patches.wrap(self.trainer, "_load_callback_state", self._state_loaded)
         self.patches.wrap(self.trainer, "_load_rng_state", self._load_rng_state, takes=1)
@@ -109,7 +116,12 @@ class ExactResume(Part):
             )
             return
         if self._steering:
-            self._take_over(loop, resumption)
+            try:
+                self._take_over(loop, resumption)
+            except Exception:
+                message = f"The run could not be taken to {resumption.place(resumption.plan.position)}."
+                self.say("resume-misplaced", message, "Rows may repeat.", advice=_TURN_OFF, exact=False)
+                raise
         elif resumption.skips_data and not (
             resumption.doubts or resumption.plan.position.is_start or Loader(loop.train_dataloader).order_is_seeded
         ):
@@ -221,7 +233,7 @@ class ExactResume(Part):
         if due and not closed and position.epoch and position.is_start:
             metrics = self.trainer._evaluate(loop.trial, loop.ignore_keys_for_eval)
             self.trainer._determine_best_metric(metrics=metrics, trial=loop.trial)  # early stopping goes by it
-            self._has_stopped_early = self.trainer.control.should_training_stop
+            self.has_stopped_early = self.trainer.control.should_training_stop
 
     def _go_to_bookmark(self, resumption: Resumption) -> None:
         ledger, bookmarks = self.session.ledger, self._bookmarks
@@ -254,7 +266,10 @@ class ExactResume(Part):
             yield from self._bookmarks.loader.outer
 
     def _get_batch_samples(self, call: Call, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._has_stopped_early:  # the loop asks whether to stop only after a window
+        if self.has_stopped_early:  # the loop asks whether to stop only after a window
+            trainers_log = logging.getLogger("transformers.trainer")
+            trainers_log.addFilter(_is_not_about_an_empty_pass)
+            self.loop_patches.on_undo(lambda: trainers_log.removeFilter(_is_not_about_an_empty_pass))
             return [], None
         if self._pass_is_new:
             self._pass_is_new = False
@@ -265,3 +280,7 @@ class ExactResume(Part):
         loader = self.trainer.callback_handler.train_dataloader
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(self.session.ledger.position.epoch)
+
+
+def _is_not_about_an_empty_pass(record: logging.LogRecord) -> bool:
+    return "not to be a single sample" not in str(record.msg)

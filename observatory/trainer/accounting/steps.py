@@ -6,6 +6,7 @@ from observatory.accounting import plan
 from observatory.core.patching import Call
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
+from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.part import Part
 
 
@@ -20,6 +21,8 @@ class StepAccounting(Part):
         self._own_scheduler = self.trainer.lr_scheduler is not None and not self.trainer._created_lr_scheduler
         if self.trainer.is_deepspeed_enabled:
             self.obstacle = "DeepSpeed owns the step and the schedule"
+        elif not self.session.part(Bookkeeper):
+            self.obstacle = "the batches cannot be counted"
         for name in ("create_scheduler", "create_optimizer_and_scheduler"):
             self.patches.wrap(self.trainer, name, self._create_scheduler, takes=1)
 

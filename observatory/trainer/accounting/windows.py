@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from observatory.core import signatures
 from observatory.core.patching import Call
 from observatory.core.text import counted
 from observatory.trainer.accounting.steps import StepAccounting
@@ -34,7 +35,8 @@ class WholeWindows(Part):
     def attach(self) -> None:
         self._idling = False
         self._started = False
-        self.patches.wrap(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self._around_fetch = signatures.fitted(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self.patches.hook(self.trainer, "get_batch_samples", self._around_fetch)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
         self.patches.wrap(self.trainer.callback_handler, "on_substep_end", self._on_substep_end, takes=3)
 
@@ -52,7 +54,7 @@ class WholeWindows(Part):
         """With windows of one batch, all that can go wrong is a fetch past the end."""
         self.patches.undo()
         if self.session.ledger.pass_is_over:
-            self.patches.hook(self.trainer, "get_batch_samples", self._get_batch_samples)
+            self.patches.hook(self.trainer, "get_batch_samples", self._around_fetch)
 
     def _get_batch_samples(self, call: Call, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any) -> Any:
         if self.session.loop is None:

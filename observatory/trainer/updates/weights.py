@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
+from observatory.core import signatures
 from observatory.core.patching import Call, Patches
 from observatory.core.text import counted, listed
 from observatory.probes.shards import own_part
@@ -30,6 +31,7 @@ class WeightGuard(Part):
             return
         # Masks and CRF transitions hold -inf on purpose, and a buffer may hold NaN until it is first written.
         self._at_start = {name: _extremes(tensor) for name, tensor in self._tensors()}
+        signatures.check(self.trainer, "_get_output_dir", takes=1)
         self.loop_patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
         self.loop_patches.wrap(self.trainer.callback_handler, "on_save", self._on_save, takes=3)
 
