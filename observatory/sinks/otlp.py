@@ -117,9 +117,8 @@ def _resource(info: RunInfo) -> Resource:
 
 
 def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
-    transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(
-        protocol := otlp_settings.protocol(signal)
-    )
+    protocol = otlp_settings.protocol(signal)
+    transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(protocol)
     if transport is None:
         raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL={protocol!r} is neither http/protobuf nor grpc")
     module, name = ("trace", "OTLPSpanExporter") if signal == "TRACES" else ("metric", "OTLPMetricExporter")
