@@ -188,6 +188,7 @@ def test_a_scheduler_step_that_is_set_on_the_instance_is_counted_once():
     assert report()["steps"] == 6
 
 
+@pytest.mark.newest_only  # earlier releases need an accelerator for it
 def test_group_offloading_may_be_applied_by_keyword():
     right, pipe, cpu = generate(image_pipeline()), watch(image_pipeline()), torch.device("cpu")
     hook = group_offloading._apply_group_offloading
