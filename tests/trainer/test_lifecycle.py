@@ -58,6 +58,8 @@ def test_each_callback_works_alone_and_cleans_up(callback, late):
     assert [report()[key] for key in ("status", "steps", "samples")] == ["finished", 10, 20]
     assert distance(built, stock) == 0
     assert (patched(built), gc.callbacks, dict(built.model._forward_hooks)) == ([], before[0], {})
+    for thread in set(threading.enumerate()) - before[1]:
+        thread.join(5)  # the one that hears signals is told to end, and not waited for
     assert set(threading.enumerate()) <= before[1]
 
 
