@@ -22,9 +22,9 @@ def wants_plain_histograms() -> bool:
     defaults = {
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "cumulative",
         "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION": "explicit_bucket_histogram",
-        "OTEL_METRICS_EXEMPLAR_FILTER": "trace_based",
     }
-    return all(_variable(name) in ("", default) for name, default in defaults.items())
+    is_default = all(_variable(name) in ("", default) for name, default in defaults.items())
+    return is_default and exemplar_filter() == "trace_based"
 
 
 def exemplar_filter() -> str:

@@ -28,7 +28,7 @@ class Bookmarking(Part):
 
     def attach(self) -> None:
         """A resume relies on this part before it has begun, so what can fail is tried now."""
-        signatures.fitted(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
+        self._around_save = signatures.fitted(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
 
     def begin(self) -> None:
         trainer = self.trainer
@@ -44,7 +44,7 @@ class Bookmarking(Part):
         patches = self.loop_patches if session.loop and self.settings.allows("resume") else None
         self.read_ahead = ReadAhead(self.loader, session.ledger, session.run.timeline, patches)
         if patches:
-            patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
+            patches.hook(trainer, "_save_checkpoint", self._around_save)
             patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
         if not (patches and self.loader.data_generators):
             session.stop_telling(self, "boundary")

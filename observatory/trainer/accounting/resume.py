@@ -41,7 +41,7 @@ class ExactResume(Part):
         self._pass_is_new = self._has_begun_a_pass = self._is_loaded = self.has_stopped_early = False
         for name in _RELIED_ON:  # a loop that has been steered cannot be steered back
             getattr(self.trainer, name)
-        signatures.fitted(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self._around_fetch = signatures.fitted(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
         self.patches.wrap(self.trainer, "_inner_training_loop", self._inner_training_loop)
         self.patches.wrap(self.trainer, "_load_callback_state", self._state_loaded)
         self.patches.wrap(self.trainer, "_load_rng_state", self._load_rng_state, takes=1)
@@ -142,7 +142,7 @@ class ExactResume(Part):
         recounted = total not in (loop.max_steps, saved.schedule_length)
         if (steps or recounted) and not schedule.shift(trainer.lr_scheduler, steps) and steps:
             resumption.doubts.append("this kind of scheduler cannot be moved to the same share of the work")
-        self.loop_patches.wrap(trainer, "get_batch_samples", self._get_batch_samples, takes=2)
+        self.loop_patches.hook(trainer, "get_batch_samples", self._around_fetch)
         self.loop_patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
         if trainer.args.eval_on_start:
             self.loop_patches.wrap(trainer, "_evaluate", self._evaluate)
