@@ -9,6 +9,7 @@ import threading
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -104,10 +105,18 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"Pushgateway at {_without_login(gateway)}", lambda: _answers(f"{_without_login(gateway)}/-/ready")
     for signal in otlp_settings.SIGNALS:
         if otlp_settings.wants_otlp(signal):
-            url, is_grpc = _without_login(otlp_settings.endpoint(signal)), otlp_settings.protocol(signal) == "grpc"
-            yield f"OTLP {signal.lower()} at {url}", lambda u=url, g=is_grpc: _connects(u) if g else _answers(u, b"")  # type: ignore[misc]
+            url = _without_login(otlp_settings.endpoint(signal))
+            yield f"OTLP {signal.lower()} at {url}", partial(_takes_otlp, signal, url)
     if settings.wandb:
         yield "wandb installed", lambda: metadata.version("wandb")
+
+
+def _takes_otlp(signal: otlp_settings.Signal, url: str) -> None:
+    otlp_settings.check_exporters(signal)
+    if otlp_settings.protocol(signal) == "grpc":
+        _connects(url)
+    else:
+        _answers(url, b"")
 
 
 def _attempt(check: Callable[[], object]) -> str | None:

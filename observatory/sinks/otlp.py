@@ -117,6 +117,7 @@ def _resource(info: RunInfo) -> Resource:
 
 
 def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
+    otlp_settings.check_exporters(signal)
     protocol = otlp_settings.protocol(signal)
     transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(protocol)
     if transport is None:

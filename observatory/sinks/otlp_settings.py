@@ -1,20 +1,28 @@
 """What the standard OTEL_* variables ask for. Reading them needs no OpenTelemetry."""
 
 import os
+from importlib import metadata
 from typing import Literal
 
 from observatory.core.parsing import unquoted
 
 Signal = Literal["TRACES", "METRICS"]
 SIGNALS: tuple[Signal, ...] = ("TRACES", "METRICS")
+_OTHER_STANDARD_EXPORTERS = ("none", "console", "logging", "zipkin", "jaeger", "prometheus")
 
 
 def wants_otlp(signal: Signal) -> bool:
+    """Also where the exporter is misspelt, so that `check_exporters` gets to name it."""
     if _variable("OTEL_SDK_DISABLED") == "true":
         return False
-    if exporters := _variable(f"OTEL_{signal}_EXPORTER"):
-        return any(name.strip().startswith("otlp") for name in exporters.split(","))
+    if names := _exporters(signal):
+        return any(name.startswith("otlp") or not _is_an_exporter(signal, name) for name in names)
     return bool(_otlp_variable(signal, "ENDPOINT"))
+
+
+def check_exporters(signal: Signal) -> None:
+    if (names := _exporters(signal)) and not any(name.startswith("otlp") for name in names):
+        raise ValueError(f"OTEL_{signal}_EXPORTER={','.join(names)!r} names an unknown exporter; ours is otlp")
 
 
 def wants_plain_histograms() -> bool:
@@ -51,6 +59,16 @@ def endpoint(signal: Signal) -> str:
         return own or common or "http://localhost:4317"
     address = own or f"{(common or 'localhost:4318').rstrip('/')}/v1/{signal.lower()}"
     return address if "://" in address else f"http://{address}"
+
+
+def _exporters(signal: Signal) -> list[str]:
+    return _variable(f"OTEL_{signal}_EXPORTER").replace(",", " ").split()
+
+
+def _is_an_exporter(signal: Signal, name: str) -> bool:
+    """A vendor's is known by its entry point."""
+    group = f"opentelemetry_{signal.lower()}_exporter"
+    return name in _OTHER_STANDARD_EXPORTERS or bool(metadata.entry_points(group=group, name=name))
 
 
 def _otlp_variable(signal: Signal, name: str) -> str:

@@ -360,6 +360,15 @@ def test_the_standard_variables_turn_traces_off(variables):
     assert (collector.spans, bool(collector.metrics)) == ([], "OTEL_TRACES_EXPORTER" in variables)
 
 
+@pytest.mark.parametrize(("name", "is_named"), [("otpl", True), ("console, OLTP", True), ("console", False)])
+def test_a_misspelt_exporter_is_named_and_another_is_left_alone(name, is_named):
+    with Collector() as collector:
+        os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, OTEL_TRACES_EXPORTER=name)
+        trained(Toy(), rows(4))
+    assert (collector.spans, bool(collector.metrics), warnings()) == ([], True, ["export-failed"] * is_named)
+    assert all("OTEL_TRACES_EXPORTER" in found["message"] for found in report()["findings"])
+
+
 @pytest.mark.parametrize("fault", ["taken port", "refusing collector", "hanging collector", "400", "hanging gateway"])
 @pytest.mark.newest_only
 def test_a_failing_destination_is_one_finding_and_holds_nothing_up(fault, caplog):
