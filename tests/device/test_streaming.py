@@ -112,8 +112,7 @@ def test_a_model_larger_than_the_device_ends_bit_identical(options):
     assert distance(run(ours={"exact": True}, **options), right) == 0
     assert finding("offload-fallback")["evidence"]["exact"]
     assert (report()["placement"]["fits"], simdev.allocations() > 1000) == (False, True)
-    # Equal blocks are taken by address, so fragmentation varies. Three steps have resident weights.
-    assert len(findings("oom-recovered")) < 3, "the share of resident weights does not settle"
+    assert len(findings("oom-recovered")) <= 1, "the share of resident weights does not settle"
 
 
 def test_the_more_room_the_more_stays_resident():

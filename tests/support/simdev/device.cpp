@@ -17,6 +17,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <tuple>
 
 namespace {
 using at::Tensor;
@@ -29,12 +30,15 @@ const c10::Device kDevice(kType, 0);
 struct Allocator final : c10::DeviceAllocator {
   static constexpr size_t kAlign = 512;
   static constexpr size_t kSmall = 4096;  // small blocks never split (and so pin) a large segment
-  struct Block { size_t size; char* segment; bool used, small; };
+  struct Block { size_t size; int64_t segment; bool used, small; };
+  // Of equal blocks the oldest segment's is taken. By address alone, fragmentation would vary between runs.
+  using Idle = std::tuple<size_t, int64_t, char*>;
 
   std::mutex mutex;
   std::map<char*, Block> blocks;
   std::map<char*, size_t> segments;
-  std::set<std::pair<size_t, char*>> idle[2];
+  std::set<Idle> idle[2];
+  int64_t segments_made = 0;
   c10::CachingDeviceAllocator::DeviceStats stats;
   size_t capacity = size_t(1) << 32, max_alloc = SIZE_MAX;
   int64_t countdown = 0;  // fault injection: the request that takes it to zero fails
@@ -59,7 +63,7 @@ struct Allocator final : c10::DeviceAllocator {
       auto [ptr, size] = *it;
       const Block block = blocks.at(ptr);
       if (block.used || block.size != size) { ++it; continue; }
-      idle[block.small].erase({size, ptr});
+      idle[block.small].erase({size, block.segment, ptr});
       blocks.erase(ptr);
       std::free(ptr);
       stats.reserved_bytes[0].decrease(size);
@@ -76,7 +80,7 @@ struct Allocator final : c10::DeviceAllocator {
     auto* ptr = static_cast<char*>(std::aligned_alloc(kAlign, size));
     TORCH_CHECK(ptr, "simdev: the host refused ", size, " bytes");
     segments[ptr] = size;
-    blocks[ptr] = {size, ptr, false, small};
+    blocks[ptr] = {size, ++segments_made, false, small};
     stats.reserved_bytes[0].increase(size);
     stats.num_device_alloc++;
     return ptr;
@@ -90,8 +94,8 @@ struct Allocator final : c10::DeviceAllocator {
     const bool small = size <= kSmall;
     auto& pool = idle[small];
     char* ptr;
-    if (auto fit = pool.lower_bound({size, nullptr}); fit != pool.end()) {
-      ptr = fit->second;
+    if (auto fit = pool.lower_bound({size, 0, nullptr}); fit != pool.end()) {
+      ptr = std::get<char*>(*fit);
       pool.erase(fit);
     } else {
       ptr = new_segment(size, small);
@@ -99,7 +103,7 @@ struct Allocator final : c10::DeviceAllocator {
     Block& block = blocks.at(ptr);
     if (block.size > size) {
       blocks[ptr + size] = {block.size - size, block.segment, false, small};
-      pool.insert({block.size - size, ptr + size});
+      pool.insert({block.size - size, block.segment, ptr + size});
       block.size = size;
     }
     block.used = true;
@@ -119,18 +123,18 @@ struct Allocator final : c10::DeviceAllocator {
     it->second.used = false;
     auto joins = [&](auto other) { return !other->second.used && other->second.segment == it->second.segment; };
     if (auto next = std::next(it); next != self.blocks.end() && joins(next)) {
-      pool.erase({next->second.size, next->first});
+      pool.erase({next->second.size, next->second.segment, next->first});
       it->second.size += next->second.size;
       self.blocks.erase(next);
     }
     if (it != self.blocks.begin() && joins(std::prev(it))) {
       auto prev = std::prev(it);
-      pool.erase({prev->second.size, prev->first});
+      pool.erase({prev->second.size, prev->second.segment, prev->first});
       prev->second.size += it->second.size;
       self.blocks.erase(it);
       it = prev;
     }
-    pool.insert({it->second.size, it->first});
+    pool.insert({it->second.size, it->second.segment, it->first});
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
