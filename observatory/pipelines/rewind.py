@@ -27,6 +27,7 @@ class Rewind:
         modules = components.working(pipe).values()
         self._dtypes = [(module, w.dtype) for module in modules if (w := components.first_weight(module)) is not None]
         self._mappings += [(scales, dict(scales)) for module in modules for scales in _lora_scales(module)]
+        self._processors = [found for module in modules for found in _processors(module)]
         has_callback = any(name.startswith("callback") and value for name, value in kwargs.items())
         self._switches = [found for module in modules for found in _switches(module)] if has_callback else []
 
@@ -36,6 +37,8 @@ class Rewind:
             mapping.update(_one_deep(saved))
         for attributes, saved in self._switches:
             attributes.update(_one_deep(saved))
+        for layer, processor in self._processors:
+            layer.set_processor(processor)
         if self._latents:
             self._latents[0].copy_(self._latents[1])
         for module, dtype in self._dtypes:  # a VAE is cast up for decoding
@@ -57,6 +60,11 @@ def _switches(model: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """A step callback may turn an adapter off part of the way."""
     found = ((own, {name: own[name] for name in _SWITCHES if name in own}) for own in map(vars, model.modules()))
     return [(own, _one_deep(saved)) for own, saved in found if saved]
+
+
+def _processors(model: nn.Module) -> list[tuple[Any, Any]]:
+    """Perturbed-attention guidance swaps them for a call, and swaps them back only if it gets to its end."""
+    return [(layer, layer.processor) for layer in model.modules() if hasattr(type(layer), "set_processor")]
 
 
 def _lora_scales(model: nn.Module) -> list[dict[str, float]]:

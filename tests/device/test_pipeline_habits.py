@@ -116,3 +116,17 @@ def test_pipelines_that_share_components_can_each_climb(first_is_kept):
     assert all(torch.equal(generate(pipe, DEVICE), right) for pipe in pipes)
     assert findings("oom-fatal") == []
     del neighbour
+
+
+def test_a_retry_leaves_the_attention_processors_as_they_were():
+    def run(prepare, armed):
+        def arm(pipe, index, timestep, tensors):
+            armed and simdev.fail_allocation(armed.pop())
+            return tensors
+
+        pipe = prepare(diffusers.StableDiffusionPAGPipeline.from_pipe(image_pipeline(), pag_applied_layers="mid"))
+        generate(pipe.to(DEVICE), DEVICE, callback_on_step_end=arm)
+        return generate(pipe, DEVICE, images=3, pag_scale=0)
+
+    assert torch.equal(run(watch, [40]), run(lambda pipe: pipe, []))
+    assert finding("oom-recovered")["evidence"]["exact"]
