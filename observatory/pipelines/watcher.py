@@ -93,10 +93,16 @@ class Watcher:
     # The device.
 
     def device(self, read: Call, pipe: Any) -> torch.device:
+        """Our offload must not show in it, since generators and latents are made there."""
+        offload = self._fallback.offload
+        if not self.is_busy and offload.is_stale():
+            return offload.device
+        computing = self._computing_device(read, pipe)
+        return offload.device if offload.is_on else computing
+
+    def _computing_device(self, read: Call, pipe: Any) -> torch.device:
         """diffusers takes it from the first component, whether or not that will compute."""
         stock: torch.device = read(pipe)
-        if not self.is_busy and self._fallback.offload.is_stale():
-            return self._fallback.offload.device
         if not (parked := components.parked(pipe)) or not components.working(pipe):
             return stock
         with components.without(pipe, parked):

@@ -28,6 +28,7 @@ _METHODS = {
     "save_pretrained": "on_host",
     "load_lora_weights": "on_host",  # these two would put the offload on again, as if the user had
     "load_textual_inversion": "on_host",
+    "load_ip_adapter": "on_host",  # it moves its image encoder to the pipeline's device
     "enable_model_cpu_offload": "users_offload",
     "enable_sequential_cpu_offload": "users_offload",
     "enable_group_offload": "users_offload",

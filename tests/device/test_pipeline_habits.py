@@ -130,3 +130,14 @@ def test_a_retry_leaves_the_attention_processors_as_they_were():
 
     assert torch.equal(run(watch, [40]), run(lambda pipe: pipe, []))
     assert finding("oom-recovered")["evidence"]["exact"]
+
+
+@pytest.mark.parametrize("share", [0.85, 0.5])
+def test_the_device_is_the_one_that_the_pipeline_was_moved_to(share):
+    """Generators and latents are made on it, and the host's random stream is another."""
+    simdev.reset(share * roomy()[1])
+    pipe, seen = watch(image_pipeline()).to(DEVICE), set()
+    seen.add(pipe.device)
+    generate(pipe, DEVICE, callback_on_step_end=lambda pipe, index, timestep, tensors: seen.add(pipe.device) or tensors)
+    assert seen | {pipe.device} == {DEVICE}
+    assert pipe.to("cpu").device.type == "cpu"
