@@ -78,6 +78,7 @@ class Offload(Rung):
         self._next: str | None = None
         self._below: list[str | None] = []
         self._modules: dict[str, nn.Module] = {}
+        self._grouped: set[nn.Parameter] = set()  # not weakly, which would bar torch.utils.swap_tensors
         _offloads.add(self)
 
     def describe(self) -> str:
@@ -121,12 +122,15 @@ class Offload(Rung):
         return bool(self._modules)
 
     def is_stale(self) -> bool:
-        """Whether it is suspended, or components have come or gone since the hooks were put on."""
-        return self.mode is not None and self._modules != components.working(self._pipe())
+        """Whether it is suspended, components have come or gone, or there are weights that no group knows."""
+        if self.mode is None:
+            return False
+        has_new = self.mode in _GROUPS and not self._weights() <= self._grouped
+        return has_new or self._modules != components.working(self._pipe())
 
     def take_off(self) -> None:
         """Leaves every component on the host, with the Parameter objects it had, which an optimizer may hold."""
-        pipe, modules, self._modules = self._pipe(), self._modules, {}
+        pipe, modules, self._modules, self._grouped = self._pipe(), self._modules, {}, set()
         with moves.unreported():
             for module in modules.values():
                 _strip(module)
@@ -147,6 +151,7 @@ class Offload(Rung):
             elif self.mode:
                 for module in working.values():
                     apply_group_offloading(module, self.device, **_GROUPS[self.mode])
+                self._grouped = self._weights()
 
     def note_places(self) -> None:
         if self.mode is None:
@@ -164,6 +169,9 @@ class Offload(Rung):
     def forget(self) -> None:
         self.take_off()
         self.mode, self._below = None, []
+
+    def _weights(self) -> set[nn.Parameter]:
+        return {weight for module in self._modules.values() for weight in module.parameters()}
 
     def _switch_to(self, mode: str | None) -> None:
         self.take_off()

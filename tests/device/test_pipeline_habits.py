@@ -141,3 +141,24 @@ def test_the_device_is_the_one_that_the_pipeline_was_moved_to(share):
     generate(pipe, DEVICE, callback_on_step_end=lambda pipe, index, timestep, tensors: seen.add(pipe.device) or tensors)
     assert seen | {pipe.device} == {DEVICE}
     assert pipe.to("cpu").device.type == "cpu"
+
+
+def add_adapter(pipe):
+    torch.manual_seed(1)
+    pipe.unet.add_adapter(peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False))
+    return pipe
+
+
+def fuse_projections(pipe):
+    pipe.fuse_qkv_projections()
+    return pipe
+
+
+@pytest.mark.parametrize("edit", [add_adapter, fuse_projections])
+def test_layers_that_are_added_under_the_last_rung_are_offloaded_too(edit):
+    right, at_rest, _ = roomy(lambda: edit(image_pipeline()))
+    simdev.reset(0.2 * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    generate(pipe, DEVICE)
+    assert remedies() == ["sequential offload"]
+    assert torch.equal(generate(edit(pipe), DEVICE), right)
