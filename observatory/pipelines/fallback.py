@@ -78,6 +78,7 @@ class Fallback:
         self.reclaim()
         while self.ladder.height > height:
             self.ladder.step_down()
+        self.offload.refine()
 
     def before_call(self) -> None:
         """The last call's need, on top of what is in use now."""

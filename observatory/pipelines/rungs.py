@@ -1,5 +1,6 @@
 """The ladder of a pipeline, above reclaiming: decoding in parts, then three kinds of offload, one at a time."""
 
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ _GROUPS: dict[str | None, dict[str, Any]] = {
     MODES[1]: {"offload_type": "block_level", "num_blocks_per_group": 1},
     MODES[2]: {"offload_type": "leaf_level"},
 }
+# For a component that uses a weight outside its layer, by how often it has tripped. In the end it stays on the device.
+_COARSER = (_GROUPS[MODES[2]], _GROUPS[MODES[1]], None)
 # Pipelines share components, as after from_pipe.
 _offloaded_by_us: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()
@@ -79,6 +82,7 @@ class Offload(Rung):
         self._below: list[str | None] = []
         self._modules: dict[str, nn.Module] = {}
         self._grouped: set[nn.Parameter] = set()  # not weakly, which would bar torch.utils.swap_tensors
+        self._trips: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         _offloads.add(self)
 
     def describe(self) -> str:
@@ -150,8 +154,41 @@ class Offload(Rung):
                 pipe.enable_model_cpu_offload(device=self.device)
             elif self.mode:
                 for module in working.values():
-                    apply_group_offloading(module, self.device, **_GROUPS[self.mode])
+                    if groups := _COARSER[self._trips.get(module, 0)] if self.mode == MODES[2] else _GROUPS[self.mode]:
+                        apply_group_offloading(module, self.device, **groups)
+                    else:
+                        module.to(self.device)
                 self._grouped = self._weights()
+
+    def tripped(self, error: Exception) -> str | None:
+        """The component that needed a weight which its groups had left on the host."""
+        if self.mode not in _GROUPS or not is_misplaced(error):
+            return None
+        # Not the frame that caught it, whose f_locals would keep the failed attempt's tensors during the retry.
+        frames = list(traceback.walk_tb(error.__traceback__))[1:]
+        owners = {id(frame.f_locals.get("self")) for frame, _ in frames}
+        return next((name for name, module in self._modules.items() if id(module) in owners), None)
+
+    def coarsen(self, name: str) -> bool:
+        """Whether that component now comes in larger parts. Above the last mode, the ladder has finer ones to try."""
+        module = self._modules[name]
+        trips = self._trips.get(module, 0) + 1
+        if self.mode != MODES[2] or trips == len(_COARSER):
+            return False
+        self._trips[module] = trips
+        try:
+            self._switch_to(self.mode)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            return False
+        return True
+
+    def refine(self) -> None:
+        if self._trips:
+            self._trips.clear()
+            if self.mode == MODES[2]:
+                self._switch_to(self.mode)
 
     def note_places(self) -> None:
         if self.mode is None:
@@ -184,6 +221,10 @@ class Offload(Rung):
         whole_fits = getattr(pipe, "model_cpu_offload_seq", None) and (capacity is None or largest < capacity)
         above = MODES[MODES.index(self.mode) + 1 :] if self.mode else MODES
         return next((mode for mode in above if mode != MODES[0] or whole_fits), None)
+
+
+def is_misplaced(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and not is_oom(error) and "device" in str(error).lower()
 
 
 def users_mode(pipe: Any) -> str | None:

@@ -238,15 +238,17 @@ class Watcher:
                 break
             except Exception as error:
                 # A model that uses a weight outside its own layer trips over the finer modes of offload.
-                misfit = climbed and isinstance(error, RuntimeError) and "device" in str(error).lower()
-                if not (is_oom(error) or misfit):
+                tripped = fallback.offload.tripped(error)
+                if not (is_oom(error) or tripped or (climbed and rungs.is_misplaced(error))):
                     raise
-                phase = "vae" if (trace.component or "").startswith("vae") else "call"
+                if tripped and not story:
+                    story = f"{tripped} met tensors on two devices under {fallback.offload.mode}."
+                phase = "vae" if (trace.component or "").startswith("vae") and not tripped else "call"
                 failure = fallback.failure_of(error, phase, trace.rows, trace.elements)
                 last = failure if is_oom(error) or last is None else last
                 is_first, story = story is None, story or fallback.what_happened(failure, trace.component)
                 trace.begin_again()
-                if not (rewind and run.probe(_PART, self._prepare_retry, rewind, last, is_first)):
+                if not (rewind and run.probe(_PART, self._prepare_retry, rewind, last, is_first, tripped)):
                     fallback.give_up(story)
                     run.probe(_PART, fallback.step_down_to, height)
                     raise
@@ -259,14 +261,14 @@ class Watcher:
         run.probe(_PART, fallback.after_call, peak and peak - at_rest, trace.elements, story is None)
         return output
 
-    def _prepare_retry(self, rewind: Rewind, failure: Failure, is_first: bool) -> bool:
-        pipe = self._pipe()
+    def _prepare_retry(self, rewind: Rewind, failure: Failure, is_first: bool, tripped: str | None) -> bool:
+        pipe, fallback = self._pipe(), self._fallback
         for module in components.modules_of(pipe).values():
             group_offload.send_home(module)
-        if not is_first and not self._fallback.climb(failure):
+        if not (is_first or (tripped and fallback.offload.coarsen(tripped)) or fallback.climb(failure)):
             return False
         rewind.restore(pipe)
-        self._fallback.reclaim()
+        fallback.reclaim()
         return True
 
 

@@ -4,13 +4,14 @@ import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from diffusers.hooks import HookRegistry, ModelHook
 
 import observatory
 from observatory import watch
 from tests.device.test_pipelines import DEVICE, hold, remedies, roomy
 from tests.support import simdev
-from tests.support.pipelines import generate, image_pipeline
+from tests.support.pipelines import generate, image_pipeline, with_tokenizer
 from tests.support.toys import finding, findings
 
 pytestmark = pytest.mark.usefixtures("uninstalled")
@@ -162,3 +163,39 @@ def test_layers_that_are_added_under_the_last_rung_are_offloaded_too(edit):
     generate(pipe, DEVICE)
     assert remedies() == ["sequential offload"]
     assert torch.equal(generate(edit(pipe), DEVICE), right)
+
+
+def with_codebook():
+    """Its quantizer reads the weight of an embedding that it has not called."""
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
+    unet = diffusers.UNet2DModel(8, block_out_channels=(32, 64), layers_per_block=1, norm_num_groups=8, **blocks)
+    return diffusers.LDMPipeline(diffusers.VQModel(block_out_channels=(32,)), unet, diffusers.DDIMScheduler())
+
+
+def with_prior():
+    """In diffusers 0.35 it scales the result by weights of its own, outside its forward pass."""
+    torch.manual_seed(0)
+    prior = diffusers.PriorTransformer(4, 16, num_layers=8, embedding_dim=32, num_embeddings=8)
+    torch.nn.init.ones_(prior.clip_std)
+    config = transformers.CLIPTextConfig(vocab_size=8, hidden_size=32, intermediate_size=1024, projection_dim=32)
+    encoder = transformers.CLIPTextModelWithProjection(config)
+    return with_tokenizer(
+        diffusers.KandinskyV22PriorPipeline(prior, None, encoder, None, diffusers.UnCLIPScheduler(), None)
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs"), [(with_codebook, {}), (with_prior, {"prompt": "", "negative_prompt": ""})]
+)
+def test_a_component_that_uses_a_weight_outside_its_layer_is_offloaded_in_larger_parts(build, inputs):
+    def run(pipe):
+        return pipe(**inputs, generator=torch.Generator().manual_seed(0), num_inference_steps=2, output_type="np")[0]
+
+    pipe = build().to(DEVICE)
+    at_rest, right = torch.accelerator.memory_allocated(), run(pipe)
+    del pipe
+    simdev.reset(0.5 * at_rest)
+    pipe = watch(build()).to(DEVICE)
+    assert (run(pipe) == right).all() and (run(pipe) == right).all()
+    assert remedies() == ["sequential offload"]
