@@ -49,6 +49,26 @@ def who_parked(pipe: Any, name: str) -> str:
     return f"{name} was moved to meta at {line}" if line else f"{name} was on meta before it could be seen moving there"
 
 
+def place(module: nn.Module, device: torch.device | str) -> None:
+    """In the mode it was made in. A copy from inference mode cannot train, nor have its data swapped outside it."""
+    weight = first_weight(module)
+    with torch.inference_mode(weight is not None and is_made_for_inference(weight)):
+        module.to(device)
+        for layer in module.modules():
+            for name, buffer in layer._buffers.items():
+                if buffer is not None and is_made_for_inference(buffer):  # as one that an offload hook has moved
+                    layer._buffers[name] = buffer.clone()
+
+
+def is_made_for_inference(tensor: torch.Tensor) -> bool:
+    """`is_inference` tells only of its present data."""
+    try:
+        _ = tensor._version
+    except RuntimeError:
+        return True
+    return False
+
+
 def tidy_forward(module: nn.Module) -> None:
     """Removing an offload hook leaves the bound method on the instance, which is a reference cycle."""
     if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:

@@ -126,11 +126,10 @@ class Offload(Rung):
         return bool(self._modules)
 
     def is_stale(self) -> bool:
-        """Whether it is suspended, components have come or gone, or there are weights that no group knows."""
-        if self.mode is None:
-            return False
-        has_new = self.mode in _GROUPS and not self._weights() <= self._grouped
-        return has_new or self._modules != components.working(self._pipe())
+        """Whether it is suspended, components have come or gone, or the groups no longer fit them."""
+        if self.mode in _GROUPS and self._has_outgrown_groups():
+            return True
+        return self.mode is not None and self._modules != components.working(self._pipe())
 
     def take_off(self) -> None:
         """Leaves every component on the host, with the Parameter objects it had, which an optimizer may hold."""
@@ -147,7 +146,7 @@ class Offload(Rung):
         release(pipe)
         with moves.unreported(), components.without(pipe, components.parked(pipe)):
             for module in working.values():
-                module.to("cpu" if self.mode else self.device)
+                components.place(module, "cpu" if self.mode else self.device)
             self._modules = working if self.mode else {}
             _offloaded_by_us.update(self._modules.values())
             if self.mode == MODES[0]:
@@ -157,7 +156,7 @@ class Offload(Rung):
                     if groups := _COARSER[self._trips.get(module, 0)] if self.mode == MODES[2] else _GROUPS[self.mode]:
                         apply_group_offloading(module, self.device, **groups)
                     else:
-                        module.to(self.device)
+                        components.place(module, self.device)
                 self._grouped = self._weights()
 
     def tripped(self, error: Exception) -> str | None:
@@ -201,7 +200,7 @@ class Offload(Rung):
             self.take_off()
             with moves.unreported():
                 for module in self._were_on_device:
-                    module.to(self.device)
+                    components.place(module, self.device)
 
     def forget(self) -> None:
         self.take_off()
@@ -209,6 +208,12 @@ class Offload(Rung):
 
     def _weights(self) -> set[nn.Parameter]:
         return {weight for module in self._modules.values() for weight in module.parameters()}
+
+    def _has_outgrown_groups(self) -> bool:
+        """A block that goes home in inference mode gets buffers that it cannot onload outside it."""
+        modules = () if torch.is_inference_mode_enabled() else self._modules.values()
+        buffers = (buffer for module in modules for buffer in module.buffers())
+        return not self._weights() <= self._grouped or any(map(components.is_made_for_inference, buffers))
 
     def _switch_to(self, mode: str | None) -> None:
         self.take_off()
@@ -248,7 +253,7 @@ def _strip(model: nn.Module) -> None:
             remove_hook_from_module(module)
             components.tidy_forward(module)
     if not components.is_parked(model):
-        model.to("cpu")
+        components.place(model, "cpu")
 
 
 def release(pipe: Any) -> None:

@@ -12,7 +12,7 @@ from observatory import watch
 from tests.device.test_pipelines import DEVICE, hold, remedies, roomy
 from tests.support import simdev
 from tests.support.pipelines import generate, image_pipeline, with_tokenizer
-from tests.support.toys import finding, findings
+from tests.support.toys import AfterStep, Toy, finding, findings, rows, trained
 
 pytestmark = pytest.mark.usefixtures("uninstalled")
 
@@ -199,3 +199,26 @@ def test_a_component_that_uses_a_weight_outside_its_layer_is_offloaded_in_larger
     pipe = watch(build()).to(DEVICE)
     assert (run(pipe) == right).all() and (run(pipe) == right).all()
     assert remedies() == ["sequential offload"]
+
+
+@pytest.mark.parametrize("share", [0.5, 0.2])
+def test_a_rung_that_was_climbed_in_inference_mode_works_outside_it(share):
+    def run(pipe):
+        return generate(pipe, DEVICE, prompt="secret", prompt_embeds=None, negative_prompt_embeds=None)
+
+    right, at_rest = run(with_tokenizer(image_pipeline()).to(DEVICE)), roomy()[1]
+    simdev.reset(share * at_rest)
+    pipe = watch(with_tokenizer(image_pipeline()))
+    with torch.inference_mode():
+        assert torch.equal(run(pipe.to(DEVICE)), right)
+    assert torch.equal(run(pipe), right)
+
+
+def test_weights_still_train_after_a_validation_in_inference_mode():
+    _, at_rest, peak = roomy()
+    simdev.reset(at_rest + 0.5 * (peak - at_rest))
+    pipe = watch(image_pipeline().to(DEVICE))
+    trained(Toy(), rows(2), AfterStep(torch.inference_mode()(lambda *_: generate(pipe, DEVICE))))
+    assert remedies() == ["model offload"]
+    pipe.unet.conv_in(torch.ones(1, 4, 8, 8, device=DEVICE)).sum().backward()
+    assert pipe.unet.conv_in.weight.grad.any()
