@@ -167,6 +167,7 @@ class Watcher:
 
     def on_host(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For saving, casting and loading, which must see the weights without our offload."""
+        self.follow_components()
         offload = self._fallback.offload
         if not offload.is_on:
             return call(pipe, *args, **kwargs)
@@ -192,7 +193,7 @@ class Watcher:
     # Calls.
 
     def call(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-        ambient.observing(_PART, self._follow_components, pipe)
+        self.follow_components()
         device = ambient.observing(_PART, lambda: _with_index(getattr(pipe, "_execution_device", None) or pipe.device))
         if device is None:
             return call(pipe, *args, **kwargs)
@@ -212,11 +213,11 @@ class Watcher:
                 del error
                 run.timeline.enter(previous)
 
-    def _follow_components(self, pipe: Any) -> None:
-        for module in components.modules_of(pipe).values():
+    def follow_components(self) -> None:
+        for module in components.modules_of(self._pipe()).values():
             if module not in self._seen:
                 self._seen.add(module)
-                group_offload.adopt(module)
+                ambient.observing(_PART, group_offload.adopt, module)
 
     def _begin(self, pipe: Any, run: Run, device: torch.device) -> CallTrace:
         fallback = self._fallback

@@ -59,6 +59,7 @@ def watch(pipe: P, **settings: object) -> P:
     for name, handler in _METHODS.items():
         if hasattr(type(pipe), name):
             _hold_on_class(type(pipe), name, functools.partial(_hook_method, name, handler), watcher.patches)
+    watcher.follow_components()
     return pipe
 
 

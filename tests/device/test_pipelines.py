@@ -268,6 +268,14 @@ def test_a_model_on_disk_saves_its_real_weights(tmp_path):
     assert distance(type(pipe.unet).from_pretrained(tmp_path / "saved/unet"), right) == 0
 
 
+def test_a_model_that_was_on_disk_before_it_was_watched_saves_its_real_weights(tmp_path):
+    pipe = image_pipeline()
+    right = weights(pipe.unet)
+    offload(pipe.unet, tmp_path / "disk")
+    watch(pipe).save_pretrained(tmp_path / "saved")
+    assert distance(type(pipe.unet).from_pretrained(tmp_path / "saved/unet"), right) == 0
+
+
 def test_an_internal_that_has_gained_an_argument_gets_it(monkeypatch):
     def onload(group, urgently=False):
         seen.append(urgently)
