@@ -1,6 +1,7 @@
 """A pipeline's components as they are now, and those that were parked on meta."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,12 +9,24 @@ import torch
 from torch import nn
 
 from observatory.core.patching import temporarily
+from observatory.core.settings import Settings
 from observatory.placement import census, moves
+from observatory.runtime import ambient
+
+watched: dict[int, tuple[weakref.ref[Any], Settings]] = {}  # by id, since a pipeline may be unhashable
 
 
 def modules_of(pipe: Any) -> dict[str, nn.Module]:
     """Not by `pipe.components`, which reads signatures, and raises on a pipeline that is put together by hand."""
     return {name: value for name, value in vars(pipe).items() if isinstance(value, nn.Module)}
+
+
+def settings_for(model: nn.Module) -> Settings:
+    """Those of its pipeline. They hold between calls too, where a model is offloaded and saved."""
+    for reference, settings in list(watched.values())[::-1]:
+        if (pipe := reference()) is not None and model in modules_of(pipe).values():
+            return settings
+    return ambient.settings()
 
 
 def schedulers_of(pipe: Any) -> list[Any]:

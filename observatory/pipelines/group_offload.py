@@ -10,8 +10,9 @@ from torch import nn
 
 from observatory.core.findings import finding
 from observatory.core.patching import Call, Patches, Shared
+from observatory.core.settings import Settings
 from observatory.pipelines import offload_files
-from observatory.pipelines.components import first_weight, tidy_forward
+from observatory.pipelines.components import first_weight, settings_for, tidy_forward
 from observatory.placement import census, moves
 from observatory.placement.offload_traffic import timed
 from observatory.runtime import ambient
@@ -25,6 +26,7 @@ _inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _named: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _bypassed: weakref.WeakSet[Any] = weakref.WeakSet()
 _applications = [0]
+_applying: list[Settings] = []
 
 
 def _hook_diffusers(patches: Patches) -> None:
@@ -91,7 +93,11 @@ def adopt(model: nn.Module) -> None:
 def _apply(call: Call, model: nn.Module, config: Any, /, *args: Any, **kwargs: Any) -> Any:
     _applications[0] += 1
     ambient.observing(_PART, _aim, model, config)
-    result = call(model, config, *args, **kwargs)
+    _applying.append(settings_for(model))
+    try:
+        result = call(model, config, *args, **kwargs)
+    finally:
+        _applying.pop()
     ambient.observing(_PART, lambda: _repair(model, bool(config.offload_to_disk_path)))
     return result
 
@@ -103,7 +109,7 @@ def _aim(model: nn.Module, config: Any) -> None:
 def _real_device(model: nn.Module, asked: torch.device) -> torch.device:
     if asked.type != "meta":
         return asked
-    weight, settings = first_weight(model), ambient.settings()
+    weight, settings = first_weight(model), settings_for(model)
     device = weight.device if weight is not None and not (weight.is_cpu or weight.is_meta) else None
     device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     fixes = settings.allows("execution-device")
@@ -133,7 +139,7 @@ def _undo_repairs() -> None:
 def _enter(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The weights that are in no block are one group, which only `forward` brings to the device."""
     model = reference()
-    root, settings = hook_of(model), ambient.settings()
+    root, settings = hook_of(model), settings_for(model)
     if not root or model in _inside or not _tensors(root.group):
         return call(*args, **kwargs)
     if root not in _bypassed:
@@ -170,7 +176,8 @@ def _offload(call: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(group, *args, **kwargs)
     writes = group.offload_to_disk_path and not group._is_offloaded_to_disk
     if writes:
-        ambient.observing(_PART, offload_files.claim_file, group, _applications[0])
+        settings = _applying[-1] if _applying else ambient.settings()
+        ambient.observing(_PART, offload_files.claim_file, group, _applications[0], settings)
     elif group.offload_to_disk_path or group.stream is not None:  # the device's copy is only dropped
         with moves.unreported():
             return call(group, *args, **kwargs)

@@ -11,7 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from observatory.core.findings import finding
 from observatory.core.patching import Call
+from observatory.core.settings import Settings
 from observatory.core.text import size
+from observatory.pipelines.components import settings_for
 from observatory.runtime import ambient
 
 SWITCH = "group-offload"
@@ -33,9 +35,9 @@ def stored(tensor: torch.Tensor) -> torch.Tensor | None:
     return value
 
 
-def claim_file(group: Any, owner: int) -> None:
+def claim_file(group: Any, owner: int, settings: Settings) -> None:
     """Before a group's first offload, which would discard its weights if a file of that name is there."""
-    settings, path = ambient.settings(), Path(group.safetensors_file_path)
+    path = Path(group.safetensors_file_path)
     is_regrouped = any(tensor in _on_disk for tensor in group.tensor_to_key)  # as when a LoRA is loaded
     if is_regrouped and not settings.allows(SWITCH):
         return
@@ -56,7 +58,7 @@ def claim_file(group: Any, owner: int) -> None:
 
 def state_dict(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """With the values from disk in place of the placeholders. They are mapped, not read."""
-    state, prefix, settings = call(*args, **kwargs), kwargs.get("prefix", ""), ambient.settings()
+    state, prefix, settings = call(*args, **kwargs), kwargs.get("prefix", ""), settings_for(module)
     tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     away = {prefix + name: tensor for name, tensor in tensors if prefix + name in state and tensor in _on_disk}
     if away and not kwargs.get("keep_vars"):

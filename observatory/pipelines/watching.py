@@ -54,6 +54,7 @@ def watch(pipe: P, **settings: object) -> P:
     end = weakref.finalize(pipe, _forget, id(pipe))
     end.atexit = False
     _watchers[id(pipe)] = watcher, end
+    components.watched[id(pipe)] = weakref.ref(pipe), loaded
     for shared in (moves.HOOKS, offload_traffic.HOOKS, group_offload.HOOKS):
         _hold(shared, watcher.patches)
     for name, handler in _METHODS.items():
@@ -71,6 +72,7 @@ def unwatch(pipe: P) -> P:
 
 
 def _forget(key: int) -> None:
+    del components.watched[key]
     _watchers.pop(key)[0].close()
 
 

@@ -240,6 +240,15 @@ def test_another_models_offload_files_are_not_run_and_not_deleted(tmp_path):
     assert all(path.read_bytes() == content for path, content in theirs.items())
 
 
+def test_watching_names_another_models_offload_files_and_writes_none(tmp_path):
+    offload(image_pipeline().unet, tmp_path / "disk")
+    files, pipe = set((tmp_path / "disk").iterdir()), watch(image_pipeline(seed=1), mode="watch")
+    offload(pipe.unet, tmp_path / "disk")
+    assert set((tmp_path / "disk").iterdir()) == files
+    pipe.to("cpu")
+    assert "watch" in finding("offload-files-foreign")["action"]
+
+
 def test_a_models_own_files_are_used_again_without_a_word(tmp_path):
     offload(image_pipeline().unet, tmp_path / "disk")
     pipe = watch(image_pipeline().to(DEVICE))
