@@ -1,5 +1,6 @@
 """Keeps diffusers' group offload right, and sums what it moves."""
 
+import contextlib
 import functools
 import weakref
 from importlib import import_module
@@ -21,6 +22,7 @@ _PART = "Correcting group offload"
 _HOOK = "group_offloading"
 _ALL_HOOKS = (_HOOK, "layer_execution_tracker", "lazy_prefetch_group_offloading")
 ENTRY_POINTS = ("encode", "decode", "tiled_encode", "tiled_decode")
+_EDITS = ("load_state_dict", "fuse_lora", "unfuse_lora")
 _repairs: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDictionary()
 _inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _named: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -79,6 +81,11 @@ def send_home(model: nn.Module) -> None:
         group.offload_()
 
 
+def editing(model: nn.Module, method: str) -> contextlib.AbstractContextManager[None]:
+    groups = {each.group for each in hooks_in(model) if each.group.offload_to_disk_path}
+    return offload_files.editing(model, groups, method)
+
+
 def adopt(model: nn.Module) -> None:
     """For a model that was offloaded before we could see it."""
     if model in _repairs or not (hooks := hooks_in(model)):
@@ -126,6 +133,9 @@ def _repair(model: nn.Module, on_disk: bool) -> None:
     patches, reference = _repairs.setdefault(model, Patches()), weakref.ref(model)
     if on_disk:
         patches.hook(model, "state_dict", lambda call, *a, **k: offload_files.state_dict(reference(), call, *a, **k))  # type: ignore[arg-type]
+        for name in _EDITS:
+            if hasattr(type(model), name):
+                patches.hook(model, name, functools.partial(_edit, reference, name))
     for name in ENTRY_POINTS:
         if callable(getattr(type(model), name, None)):
             patches.hook(model, name, functools.partial(_enter, reference, name))
@@ -134,6 +144,14 @@ def _repair(model: nn.Module, on_disk: bool) -> None:
 def _undo_repairs() -> None:
     while _repairs:
         _repairs.popitem()[1].undo()
+
+
+def _edit(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    model = reference()
+    if name == "load_state_dict" and not offload_files.holds_any(model, args[0] if args else kwargs["state_dict"]):
+        return call(*args, **kwargs)  # as for a new adapter
+    with editing(model, name):
+        return call(*args, **kwargs)
 
 
 def _enter(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,8 @@
 """Group offload to disk names its files by layer alone, and leaves only placeholders in memory."""
 
+import contextlib
 import hashlib
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,44 @@ def state_dict(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> A
     return state
 
 
+@contextlib.contextmanager
+def editing(model: nn.Module, groups: Collection[Any], method: str) -> Iterator[None]:
+    """With the values from disk in place of the placeholders, and what has changed written to new files afterwards."""
+    away = {tensor for group in groups for tensor in group.key_to_tensor.values() if tensor in _on_disk}
+    settings = settings_for(model)
+    if away:
+        amount, fixes = sum(tensor.nbytes for tensor in away), settings.allows(SWITCH)
+        found = finding(
+            "offload-hook-bypassed",
+            None,
+            f"{size(amount)} of {type(model).__name__} are on disk, and what {method}() does to them would be lost.",
+            "They were read back for it, and are in new files if changed." if fixes else settings.why_not(SWITCH),
+            severity=None if fixes else "error",
+            advice="Change the weights before you offload them to disk.",
+            bytes=amount,
+        )
+        ambient.tell(found)
+    if not (away and settings.allows(SWITCH)):
+        yield
+        return
+    for tensor in away:
+        tensor.data = stored(tensor)  # mapped privately, so a write does not reach the file
+        del _on_disk[tensor]
+    try:
+        yield
+    finally:
+        for group in groups:
+            if not _holds(path := Path(group.safetensors_file_path), group.key_to_tensor):
+                group.safetensors_file_path = str(_own_file(path, group.key_to_tensor))
+            group._is_offloaded_to_disk = False
+        for group in groups:
+            group.offload_()
+
+
+def holds_any(model: nn.Module, names: Collection[str]) -> bool:
+    return any(name in names and w in _on_disk for name, w in model.named_parameters(remove_duplicate=False))
+
+
 def _holds(path: Path, tensors: dict[str, torch.Tensor]) -> bool:
     try:
         with safe_open(path, "pt") as file:
@@ -98,6 +138,7 @@ def _own_file(taken: Path, tensors: dict[str, torch.Tensor]) -> Path:
     digest = hashlib.sha256()
     for tensor in tensors.values():
         digest.update(_bytes(tensor).numpy().data)
-    while (path := taken.with_stem(f"{taken.stem}_{digest.hexdigest()[:16]}")).exists() and not _holds(path, tensors):
+    stem = "_".join(taken.stem.split("_")[:2])  # without an earlier digest
+    while (path := taken.with_stem(f"{stem}_{digest.hexdigest()[:16]}")).exists() and not _holds(path, tensors):
         digest.update(b"taken")
     return path

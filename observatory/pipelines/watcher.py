@@ -179,6 +179,14 @@ class Watcher:
             offload.put_on()
             self.is_busy = False
 
+    def fuse(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.follow_components()
+        with contextlib.ExitStack() as edits:
+            for module in components.modules_of(pipe).values():
+                if getattr(module, "peft_config", None):
+                    edits.enter_context(group_offload.editing(module, call.__name__))
+            return call(pipe, *args, **kwargs)
+
     def users_offload(self, call: Call, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
         was_busy, self.is_busy = self.is_busy, True
         try:

@@ -9,7 +9,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 
 import observatory
 from observatory import watch
-from tests.device.test_pipelines import DEVICE, hold, remedies, roomy
+from tests.device.test_pipelines import DEVICE, hold, offload, remedies, roomy
 from tests.support import simdev
 from tests.support.pipelines import generate, image_pipeline, with_tokenizer
 from tests.support.toys import AfterStep, Toy, finding, findings, rows, trained
@@ -42,6 +42,23 @@ def test_an_edit_of_the_weights_is_kept_under_the_last_rung(edit):
     generate(pipe, DEVICE)
     assert remedies() == ["sequential offload"]
     assert torch.equal(generate(edit(pipe), DEVICE), right)
+
+
+def fuse_and_unfuse(pipe):
+    pipe.fuse_lora()
+    pipe.unfuse_lora()
+    return pipe
+
+
+@pytest.mark.parametrize("edit", [fuse, fuse_and_unfuse, load_other_weights])
+def test_an_edit_of_weights_that_are_on_disk_is_kept_in_files_of_its_own(edit, tmp_path):
+    right, unedited = roomy(lambda: edit(with_lora()))[0], roomy(with_lora)[0]
+    pipes = [watch(with_lora()).to(DEVICE), with_lora().to(DEVICE)]
+    for pipe in pipes:
+        offload(pipe.unet, tmp_path / "disk")
+    assert torch.equal(generate(edit(pipes[0]), DEVICE), right)
+    assert findings("offload-hook-bypassed")[0]["evidence"]["bytes"] > 0
+    assert torch.equal(generate(pipes[1], DEVICE), unedited)
 
 
 def test_a_call_that_nothing_saves_leaves_no_rung_behind():
