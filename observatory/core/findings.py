@@ -217,7 +217,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "offload-hook-bypassed": Kind(
         "info",
-        "A component is entered by a method other than `forward`, which group offload does not cover.",
+        "A component is used or changed by a method other than `forward`, which group offload does not cover.",
         'Use offload_type="leaf_level" for this component.',
     ),
     "offloaded-weights-saved": Kind(

@@ -29,6 +29,7 @@ _METHODS = {
     "load_lora_weights": "on_host",  # these two would put the offload on again, as if the user had
     "load_textual_inversion": "on_host",
     "load_ip_adapter": "on_host",  # it moves its image encoder to the pipeline's device
+    "remove_all_hooks": "on_host",  # without ours it would compute on the host
     "fuse_lora": "fuse",  # these two may go to the layers, past the model's own method
     "unfuse_lora": "fuse",
     "enable_model_cpu_offload": "users_offload",

@@ -239,3 +239,12 @@ def test_weights_still_train_after_a_validation_in_inference_mode():
     assert remedies() == ["model offload"]
     pipe.unet.conv_in(torch.ones(1, 4, 8, 8, device=DEVICE)).sum().backward()
     assert pipe.unet.conv_in.weight.grad.any()
+
+
+def test_removing_all_hooks_does_not_leave_the_pipeline_to_compute_on_the_host():
+    right, at_rest, _ = roomy()
+    simdev.reset(0.85 * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    assert remedies() == ["model offload"]
+    pipe.remove_all_hooks()
+    assert (has_hooks(pipe), torch.equal(generate(pipe, DEVICE), right)) == (True, True)
