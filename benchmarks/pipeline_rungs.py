@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.paired import shown
 from observatory import unwatch, watch
-from observatory.pipelines.rungs import MODES, Offload
+from observatory.pipelines.offload import MODES, Offload
 from observatory.remedies.rung import Gauges
 from tests.support import toys
 from tests.support.pipelines import generate, image_pipeline

@@ -85,7 +85,7 @@ class CallTrace:
     def __init__(
         self, pipe: Any, run: Run, device: torch.device, peaks: Peaks, on_parked: Callable[[str], None]
     ) -> None:
-        self._run, self._name, self._peaks, self._on_parked = run, type(pipe).__name__, peaks, on_parked
+        self._run, self._name, self.peaks, self._on_parked = run, type(pipe).__name__, peaks, on_parked
         self._timeline = Timeline(device, run.timeline.origin, perf_counter(), times_gc=False)
         self._timeline.tally.open()
         self._patches, self._sums = Patches(), Work(self._timeline.device)
@@ -169,7 +169,7 @@ class CallTrace:
     def _begin_first(self, label: str, module: nn.Module, patches: Patches, inputs: tuple[Any, ...]) -> Any:
         shape = next((value.shape for value in inputs if isinstance(value, torch.Tensor) and value.dim() > 1), (0,))
         self.rows, self.elements = shape[0], max(self.elements, math.prod(shape))
-        return self._peaks.measure((label, id(module), shape), module, patches)
+        return self.peaks.measure((label, id(module), shape), module, patches)
 
     # On the background thread.
 

@@ -11,7 +11,8 @@ from observatory.core.oom import is_host_oom, is_oom, requested_bytes
 from observatory.core.settings import Settings
 from observatory.core.text import size
 from observatory.pipelines import components
-from observatory.pipelines.rungs import Offload, VaeSlicing, VaeTiling
+from observatory.pipelines.offload import Offload
+from observatory.pipelines.vae_rungs import VaeSlicing, VaeTiling
 from observatory.placement import census
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.host import HostProbe

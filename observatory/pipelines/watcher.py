@@ -14,9 +14,11 @@ from observatory.core.findings import Finding, FirstTime, finding
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.settings import Settings
-from observatory.pipelines import components, group_offload, rungs
+from observatory.pipelines import components, group_offload
 from observatory.pipelines.call_trace import CallTrace, Peaks
 from observatory.pipelines.fallback import Fallback
+from observatory.pipelines.offload import release
+from observatory.pipelines.retries import Retries
 from observatory.pipelines.rewind import Rewind
 from observatory.probes.work import Work
 from observatory.remedies.rung import Failure
@@ -51,7 +53,7 @@ class Watcher:
                 if not is_oom(error):
                     raise
                 for module in components.working(pipe).values():
-                    module.to("cpu")
+                    components.place(module, "cpu")
                 logger.warning("Observatory: the pipeline does not fit %s, and is left on the host.", offload.device)
         self.patches.undo()
         if self._run:
@@ -192,7 +194,7 @@ class Watcher:
         try:
             if not was_busy:
                 self._fallback.reset()
-                rungs.release(pipe)
+                release(pipe)
             with components.without(pipe, self._left_out(pipe)):
                 return call(pipe, *args, **kwargs)
         finally:
@@ -206,18 +208,21 @@ class Watcher:
         if device is None:
             return call(pipe, *args, **kwargs)
         with self._working(device) as run:
-            trace = run.probe(_PART, self._begin, pipe, run, device)
+            probe = partial(run.probe, _PART)
+            trace = probe(self._begin, pipe, run, device)
             if trace is None:
                 return call(pipe, *args, **kwargs)
             previous, error = run.timeline.phase, None
             run.timeline.enter("forward" if run is self._run else "evaluate")
             try:
-                return self._until_it_fits(partial(call, pipe, *args, **kwargs), trace, run, device, (args, kwargs))
+                rewind = probe(Rewind, pipe, device, args, kwargs) if self.settings.allows("replay") else None
+                retries = Retries(pipe, self._fallback, trace, rewind, probe)
+                return retries.until_it_fits(partial(call, pipe, *args, **kwargs))
             except BaseException as raised:
                 error = raised
                 raise
             finally:
-                run.probe(_PART, trace.finish, error, run.step())
+                probe(trace.finish, error, run.step())
                 del error
                 run.timeline.enter(previous)
 
@@ -235,50 +240,6 @@ class Watcher:
         fallback.before_call()
         self._peaks.allocator = fallback.allocator
         return CallTrace(pipe, run, device, self._peaks, self._needs_parked)
-
-    def _until_it_fits(self, attempt: Call, trace: CallTrace, run: Run, device: torch.device, arguments: Any) -> Any:
-        pipe, fallback = self._pipe(), self._fallback
-        rewind = run.probe(_PART, Rewind, pipe, device, *arguments) if self.settings.allows("replay") else None
-        story, climbed, last, height = None, False, None, fallback.ladder.height
-        while True:
-            at_rest = fallback.offload.gauges.used()
-            try:
-                output = attempt()
-                break
-            except Exception as error:
-                # A model that uses a weight outside its own layer trips over the finer modes of offload.
-                tripped = fallback.offload.tripped(error)
-                if not (is_oom(error) or tripped or (climbed and rungs.is_misplaced(error))):
-                    raise
-                if tripped and not story:
-                    story = f"{tripped} met tensors on two devices under {fallback.offload.mode}."
-                phase = "vae" if (trace.component or "").startswith("vae") and not tripped else "call"
-                failure = fallback.failure_of(error, phase, trace.rows, trace.elements)
-                last = failure if is_oom(error) or last is None else last
-                is_first, story = story is None, story or fallback.what_happened(failure, trace.component)
-                trace.begin_again()
-                if not (rewind and run.probe(_PART, self._prepare_retry, rewind, last, is_first, tripped)):
-                    fallback.give_up(story)
-                    run.probe(_PART, fallback.step_down_to, height)
-                    raise
-                climbed |= not is_first
-                self._peaks.transient.clear()
-            trace.resume()
-        if story:
-            fallback.report(story, climbed)
-        peak = trace.peak
-        run.probe(_PART, fallback.after_call, peak and peak - at_rest, trace.elements, story is None)
-        return output
-
-    def _prepare_retry(self, rewind: Rewind, failure: Failure, is_first: bool, tripped: str | None) -> bool:
-        pipe, fallback = self._pipe(), self._fallback
-        for module in components.modules_of(pipe).values():
-            group_offload.send_home(module)
-        if not (is_first or (tripped and fallback.offload.coarsen(tripped)) or fallback.climb(failure)):
-            return False
-        rewind.restore(pipe)
-        fallback.reclaim()
-        return True
 
 
 def _is_being_trained(pipe: Any) -> bool:

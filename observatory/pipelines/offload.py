@@ -1,4 +1,4 @@
-"""The ladder of a pipeline, above reclaiming: decoding in parts, then three kinds of offload, one at a time."""
+"""The rung of a pipeline that keeps its weights on the host, in one of three modes."""
 
 import traceback
 import weakref
@@ -28,41 +28,6 @@ _COARSER = (_GROUPS[MODES[2]], _GROUPS[MODES[1]], None)
 # Pipelines share components, as after from_pipe.
 _offloaded_by_us: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()
-
-
-class VaeSlicing(Rung):
-    switch = "vae-slicing"
-    label = "VAE slicing"
-    helps_in = ("vae",)
-    _feature = "slicing"
-
-    def __init__(self, gauges: Gauges, pipe: Callable[[], Any]) -> None:
-        super().__init__(gauges)
-        self._pipe = pipe
-        self._vae: Any = None
-
-    def obstacle(self, failure: Failure) -> str | None:
-        vae = getattr(self._pipe(), "vae", None)
-        if not hasattr(vae, f"use_{self._feature}"):
-            return "this VAE cannot"
-        if getattr(vae, f"use_{self._feature}"):
-            return "it is on already"
-        return "it decodes one image" if self._feature == "slicing" and failure.rows == 1 else None
-
-    def engage(self) -> None:
-        self._vae = self._pipe().vae
-        getattr(self._vae, f"enable_{self._feature}")()
-
-    def lift(self) -> None:
-        vae, self._vae = self._vae, None
-        getattr(vae, f"disable_{self._feature}")()
-
-
-class VaeTiling(VaeSlicing):
-    switch = "vae-tiling"
-    label = "VAE tiling"
-    exact = False
-    _feature = "tiling"
 
 
 class Offload(Rung):

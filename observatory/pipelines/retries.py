@@ -1,0 +1,61 @@
+"""Tries a pipeline's call again, each time with a further remedy."""
+
+from typing import Any
+
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call
+from observatory.pipelines import components, group_offload
+from observatory.pipelines.call_trace import CallTrace
+from observatory.pipelines.fallback import Fallback
+from observatory.pipelines.offload import is_misplaced
+from observatory.pipelines.rewind import Rewind
+from observatory.remedies.rung import Failure
+
+
+class Retries:
+    def __init__(self, pipe: Any, fallback: Fallback, trace: CallTrace, rewind: Rewind | None, probe: Call) -> None:
+        """`probe` calls what must not raise into the user's call."""
+        self._pipe, self._fallback, self._trace, self._rewind, self._probe = pipe, fallback, trace, rewind, probe
+
+    def until_it_fits(self, attempt: Call) -> Any:
+        fallback, trace = self._fallback, self._trace
+        story, climbed, last, height = None, False, None, fallback.ladder.height
+        while True:
+            at_rest = fallback.offload.gauges.used()
+            try:
+                output = attempt()
+                break
+            except Exception as error:
+                # A model that uses a weight outside its own layer trips over the finer modes of offload.
+                tripped = fallback.offload.tripped(error)
+                if not (is_oom(error) or tripped or (climbed and is_misplaced(error))):
+                    raise
+                if tripped and not story:
+                    story = f"{tripped} met tensors on two devices under {fallback.offload.mode}."
+                phase = "vae" if (trace.component or "").startswith("vae") and not tripped else "call"
+                failure = fallback.failure_of(error, phase, trace.rows, trace.elements)
+                last = failure if is_oom(error) or last is None else last
+                is_first, story = story is None, story or fallback.what_happened(failure, trace.component)
+                trace.begin_again()
+                if not (self._rewind and self._probe(self._prepare, self._rewind, last, is_first, tripped)):
+                    fallback.give_up(story)
+                    self._probe(fallback.step_down_to, height)
+                    raise
+                climbed |= not is_first
+                trace.peaks.transient.clear()
+            trace.resume()
+        if story:
+            fallback.report(story, climbed)
+        peak = trace.peak
+        self._probe(fallback.after_call, peak and peak - at_rest, trace.elements, story is None)
+        return output
+
+    def _prepare(self, rewind: Rewind, failure: Failure, is_first: bool, tripped: str | None) -> bool:
+        fallback = self._fallback
+        for module in components.modules_of(self._pipe).values():
+            group_offload.send_home(module)
+        if not (is_first or (tripped and fallback.offload.coarsen(tripped)) or fallback.climb(failure)):
+            return False
+        rewind.restore(self._pipe)
+        fallback.reclaim()
+        return True
