@@ -69,7 +69,7 @@ def test_keys_that_cannot_be_converted_stop_the_resume_unless_it_is_only_watched
     trained(llama(1, 16), text(8, 8), out=tmp_path, save_steps=2)
     file = tmp_path / "checkpoint-2/model.safetensors"
     save_file({f"{name}.old": tensor for name, tensor in load_file(file).items()}, file)
-    with pytest.raises(CheckpointError, match="did not load 12 tensors from checkpoint-2"):
+    with pytest.raises(CheckpointError, match=r"did not load 12 tensors from checkpoint-2.*from_pretrained does not"):
         trained(llama(1, 16), text(8, 8), resume=file.parent)
     trained(llama(1, 16), text(8, 8), resume=file.parent, ours={"mode": "watch"})
     assert finding("weights-not-loaded")["severity"] == "error"

@@ -83,9 +83,11 @@ class LoadedWeights(Part):
     def _give_up(self, folder: str, missed: dict[str, torch.Tensor], cause: str) -> None:
         stops = self._resumes_from is not None and any(tensor.requires_grad for tensor in missed.values())
         effect = "The run was not started." if stops else "They stay as they were."
-        message = self._name(folder, missed, f"They could not be converted ({cause}). {effect}", mended=False)
+        failure = f"They could not be converted ({cause})."
+        message = self._name(folder, missed, f"{failure} {effect}", mended=False)
         if stops:
-            raise CheckpointError(f'{message} To go on without them, pass disable="{_SWITCH}" to the callback.')
+            advice = f'To go on without them, pass disable="{_SWITCH}" to the callback.'
+            raise CheckpointError(f"{message} {failure} {advice}")
 
     def _name(self, folder: str, missed: dict[str, torch.Tensor], action: str, mended: bool) -> str:
         names = list(missed)
