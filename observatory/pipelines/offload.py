@@ -109,6 +109,8 @@ class Offload(Rung):
         pipe = self._pipe()
         working = components.working(pipe)
         release(pipe)
+        if self.mode and isinstance(getattr(pipe, "hf_device_map", None), str):
+            pipe.hf_device_map = None  # it no longer holds, and diffusers 0.35 takes it for a bar to offload
         with moves.unreported(), components.without(pipe, components.parked(pipe)):
             for module in working.values():
                 components.place(module, "cpu" if self.mode else self.device)
@@ -198,7 +200,7 @@ def is_misplaced(error: Exception) -> bool:
 
 
 def users_mode(pipe: Any) -> str | None:
-    if getattr(pipe, "hf_device_map", None):
+    if isinstance(getattr(pipe, "hf_device_map", None), dict):  # a device's name says no more than `to()`
         return "a device_map"
     for module in components.modules_of(pipe).values():
         if module in _offloaded_by_us:

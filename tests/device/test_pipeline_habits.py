@@ -11,7 +11,7 @@ import observatory
 from observatory import watch
 from tests.device.test_pipelines import DEVICE, hold, offload, remedies, roomy
 from tests.support import simdev
-from tests.support.pipelines import generate, image_pipeline, with_tokenizer
+from tests.support.pipelines import generate, image_pipeline, transformer_pipeline, with_tokenizer
 from tests.support.toys import AfterStep, Toy, finding, findings, rows, trained
 
 pytestmark = pytest.mark.usefixtures("uninstalled")
@@ -248,3 +248,31 @@ def test_removing_all_hooks_does_not_leave_the_pipeline_to_compute_on_the_host()
     assert remedies() == ["model offload"]
     pipe.remove_all_hooks()
     assert (has_hooks(pipe), torch.equal(generate(pipe, DEVICE), right)) == (True, True)
+
+
+def loaded(folder, **options):
+    return diffusers.DiffusionPipeline.from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("share", [0.85, 0.5, 0.2])
+def test_a_device_map_that_names_the_device_is_no_choice_against_offload(share, tmp_path):
+    transformer_pipeline().save_pretrained(tmp_path)
+    right, at_rest, _ = roomy(lambda: loaded(tmp_path))
+    pipe = watch(loaded(tmp_path, device_map=DEVICE.type))
+    simdev.resize(share * at_rest)
+    assert [torch.equal(generate(pipe), right) for _ in range(2)] == [True, True]
+    assert remedies()[-1].endswith("offload")
+
+
+def test_a_pipeline_that_is_loaded_to_a_device_too_small_falls_back(tmp_path):
+    transformer_pipeline().save_pretrained(tmp_path)
+    right, at_rest, _ = roomy(lambda: loaded(tmp_path))
+    simdev.reset(0.5 * at_rest)
+    observatory.install(mode="watch")
+    with pytest.raises(torch.OutOfMemoryError):
+        loaded(tmp_path, device_map=DEVICE.type)
+    observatory.uninstall()
+    observatory.install()
+    pipe = loaded(tmp_path, device_map=DEVICE.type)
+    assert (pipe.device, torch.equal(generate(pipe, DEVICE), right)) == (DEVICE, True)
+    assert finding("offload-fallback")["evidence"]["exact"]
