@@ -16,6 +16,7 @@ from torch import nn, optim
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import size
 from observatory.probes import traffic
+from observatory.remedies.inference_mode import outside_inference_mode
 from observatory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.remedies.pages import Pages
 from observatory.remedies.rung import Failure, Gauges, Rung
@@ -82,6 +83,7 @@ class PagedOptimizer(Rung):
         needed = needed or 2 * sum(weight.nbytes for weight in _weights(self._optimizer) if weight.requires_grad)
         return f"the host has {size(room)} free, and it needs {size(needed)}" if room < 1.2 * needed else None
 
+    @outside_inference_mode()
     def engage(self) -> None:
         for state, key in _slots(self._optimizer, _weights(self._optimizer)):
             state[key] = state[key].cpu()

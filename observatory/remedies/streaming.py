@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.probes.allocator import AllocatorProbe
+from observatory.remedies.inference_mode import outside_inference_mode
 from observatory.remedies.uploads import Uploads
 from observatory.remedies.weight_copies import FollowCasts, LentCopies, SavedWeights, Uploaded
 
@@ -86,6 +87,7 @@ def _with_copies(func: Call, args: Any, kwargs: Any) -> Any:
 class Streamer:
     """It holds the weights but not the model, and lasts until the model is moved elsewhere or released."""
 
+    @outside_inference_mode()
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.on_device = torch.empty(0, device=device)
         self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
@@ -131,6 +133,7 @@ class Streamer:
         for weight in weights:
             put(weight, self.device)
 
+    @outside_inference_mode()
     def pin(self) -> None:
         """Only a copy from pinned memory overlaps with computing."""
         with contextlib.suppress(RuntimeError):
@@ -225,6 +228,7 @@ class Streamer:
         return call(convert, *args, **kwargs)
 
 
+@outside_inference_mode()
 def put(weight: nn.Parameter, device: torch.device) -> None:
     if weight.device != device:
         data, gradient = weight.data.to(device), None if weight.grad is None else weight.grad.to(device)

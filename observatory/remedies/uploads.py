@@ -7,6 +7,7 @@ from torch import nn
 
 from observatory.core.oom import is_oom
 from observatory.probes import traffic
+from observatory.remedies.inference_mode import outside_inference_mode
 
 VIA = "weights"
 
@@ -40,7 +41,7 @@ class Uploads:
 
     def upload(self, weight: nn.Parameter) -> torch.Tensor:
         start = perf_counter()
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass(), outside_inference_mode():
             fetched, copy = self._take_ahead() or (None, None)
             if fetched is not weight or copy is None:
                 del copy

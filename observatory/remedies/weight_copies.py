@@ -52,8 +52,6 @@ class LentCopies:
 
     def lend(self, weight: nn.Parameter, copy: torch.Tensor) -> torch.Tensor:
         """Returns the copy to use. While an earlier one is viewed it is that, so that views of a weight overlap."""
-        if copy.is_inference():
-            return copy
         if earlier := self._lent.get(id(weight)):
             earlier[1].data.copy_(copy)
             return earlier[1].detach()

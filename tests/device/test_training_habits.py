@@ -13,6 +13,7 @@ from tests.support import simdev
 from tests.support.toys import (
     MIB,
     RELEASE,
+    AfterStep,
     bert,
     classified,
     distance,
@@ -259,3 +260,38 @@ def test_a_change_that_was_lost_on_meta_is_refused(tmp_path, change):
     simdev.resize(64 * MIB)
     with pytest.raises(PlacementError, match=r"done to lm_head.weight on meta was lost; load it without device_map\. "):
         run(model=lambda: model, ours=False)
+
+
+@pytest.mark.parametrize("made_there", [False, True])
+def test_a_streamed_model_computes_in_inference_mode(made_there):
+    def work():
+        with torch.inference_mode(made_there):
+            built = trainer(renormalising(), None, ours=False, per_device_eval_batch_size=1)
+        with torch.inference_mode():
+            loss = built.evaluate(text(2, 16))["eval_loss"]
+            answer = built.model.generate(PROMPT.to(built.model.device), max_new_tokens=2, do_sample=False)
+        return loss, answer.tolist(), weights(built)["model.embed_tokens.weight"].tolist()
+
+    right, got = on_both(work)
+    assert got == right
+
+
+@pytest.mark.parametrize(("size", "rung"), [(70 * MIB, "offload-optimizer"), (42 * MIB, "offload-weights")])
+def test_training_goes_on_from_a_rung_that_was_climbed_in_inference_mode(size, rung):
+    def work(capacity):
+        def evaluate(step, control):
+            if step == 1:
+                torch.accelerator.empty_cache()
+                simdev.resize(capacity)
+                with torch.inference_mode():
+                    built.evaluate(text(1, 768))
+
+        built = trainer(llama(2, 512), text(4, 8), AfterStep(evaluate), **PLAN | {"max_steps": 2})
+        built.train()
+        return weights(built)
+
+    right = work(1024 * MIB)
+    simdev.reset()
+    assert distance(work(size), right) == 0
+    evidence = findings("oom-recovered")[-1]["evidence"]
+    assert (evidence["phase"], rung in evidence["remedies"]) == ("evaluate", True)
