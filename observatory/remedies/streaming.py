@@ -95,20 +95,28 @@ class Streamer:
         self.met_autocast = False
         self._largest, self.lent = 0, LentCopies()
         self._allocator = AllocatorProbe.of(self.device)
-        # A model within may outlive its wrapper, as after peft's merge_and_unload().
-        wholes = [module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")]
-        self._wholes, self._patches = [weakref.ref(whole) for whole in wholes], Patches()
+        self._wholes: list[weakref.ref[nn.Module]] = []
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._patches = Patches()
         self._depth = self._calls = 0
         self._streamed: list[nn.Parameter] = []
+        self.take_on(model)
+
+    def take_on(self, model: nn.Module) -> None:
+        """Also for a model that has gained modules since, or that is built around one of ours."""
         self.evict(model.parameters())
+        _put_buffers(model, self.device)
         for module in model.modules():
-            module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
-            # Not `forward`: libraries read its signature, and replace it.
-            for name in ("_call_impl", "generate") if hasattr(type(module), "generate") else ("_call_impl",):
-                self._patches.hook(module, name, self._compute)
-        for whole in wholes:
-            self._patches.hook(whole, "_apply", self._apply)
-            _streamers[whole] = self
+            if module not in self._hooked:
+                self._hooked.add(module)
+                # Not `forward`: libraries read its signature, and replace it.
+                for name in ("_call_impl", "generate") if hasattr(type(module), "generate") else ("_call_impl",):
+                    self._patches.hook(module, name, self._compute)
+            # A model within may outlive its wrapper, as after peft's merge_and_unload().
+            if module not in _streamers and (module is model or hasattr(type(module), "save_pretrained")):
+                self._wholes.append(weakref.ref(module))
+                self._patches.hook(module, "_apply", self._apply)
+                _streamers[module] = self
 
     @staticmethod
     def of(model: nn.Module) -> "Streamer | None":
@@ -223,6 +231,8 @@ class Streamer:
         except Exception as error:
             stays = is_oom(error)
         if stays:
+            for model in self._models():
+                _put_buffers(model, self.device)  # of modules that are new
             return call(lambda tensor: tensor.to(convert(tensor.new_empty(0)).dtype), *args, **kwargs)
         self.release()
         return call(convert, *args, **kwargs)
@@ -235,3 +245,9 @@ def put(weight: nn.Parameter, device: torch.device) -> None:
         weight.grad = None
         weight.data = data
         weight.grad = gradient
+
+
+@outside_inference_mode()
+def _put_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})

@@ -295,3 +295,32 @@ def test_training_goes_on_from_a_rung_that_was_climbed_in_inference_mode(size, r
     assert distance(work(size), right) == 0
     evidence = findings("oom-recovered")[-1]["evidence"]
     assert (evidence["phase"], rung in evidence["remedies"]) == ("evaluate", True)
+
+
+def prompted(model):
+    import peft
+
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+
+
+def with_a_normed_head(model):
+    torch.manual_seed(0)
+    model.lm_head = torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Linear(128, 256))
+    return model
+
+
+def around_its_body(model):
+    other = llama(0, 128)
+    other.model, other.config = model.model, model.config
+    return other
+
+
+@pytest.mark.parametrize("change", [pytest.param(prompted, marks=with_peft), with_a_normed_head, around_its_body])
+def test_what_is_added_to_a_streamed_model_for_a_second_run_streams_too(change):
+    def work():
+        model = run(model=lambda: change(run(ours=False, max_steps=1).model), ours=False, max_steps=2).model.eval()
+        with torch.no_grad():
+            return weights(model) | {"logits": model(torch.arange(16, device=model.device)[None]).logits.cpu()}
+
+    assert distance(*on_both(work)) == 0

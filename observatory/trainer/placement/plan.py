@@ -71,7 +71,10 @@ def obstacle(trainer: Any, model: nn.Module) -> str | None:
 
 
 def stream(model: nn.Module, device: torch.device) -> Streamer:
-    streamer = Streamer.of(model) or Streamer(model, device)
+    if streamer := Streamer.of(model):
+        streamer.take_on(model)
+    else:
+        streamer = Streamer(model, device)
     torch.accelerator.empty_cache()
     return streamer
 
