@@ -93,6 +93,8 @@ class Streamer:
         self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
         self.most_allocated = 0  # at any transfer, and after any module
         self.met_autocast = False
+        self.is_held = False  # by a run, which a move in a callback must not leave without us
+        self._is_away = False
         self._largest, self.lent = 0, LentCopies()
         self._allocator = AllocatorProbe.of(self.device)
         self._wholes: list[weakref.ref[nn.Module]] = []
@@ -148,6 +150,14 @@ class Streamer:
             for weight in self.weights:
                 if weight.is_cpu and not weight.is_pinned():
                     weight.data = weight.data.pin_memory()
+
+    def leave(self) -> None:
+        """At the end of a run. What follows, such as merging an adapter, expects all weights in one place."""
+        self.is_held = False
+        if self._is_away:
+            self.release()
+        else:
+            self.evict(self.weights)
 
     def release(self) -> None:
         """The weights stay where they are."""
@@ -207,6 +217,8 @@ class Streamer:
                 torch.accelerator.empty_cache()  # before a small tensor splits the block that a bulky one has left
 
     def _compute(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_away:
+            return call(*args, **kwargs)
         to_host = False
         if not self._depth:  # outside, model.device may well say "cpu"
             to_host = {leaf.is_cpu for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)} == {True}
@@ -231,10 +243,13 @@ class Streamer:
         except Exception as error:
             stays = is_oom(error)
         if stays:
+            self._is_away = False
             for model in self._models():
-                _put_buffers(model, self.device)  # of modules that are new
+                _put_buffers(model, self.device)  # of modules that are new, or have been away
             return call(lambda tensor: tensor.to(convert(tensor.new_empty(0)).dtype), *args, **kwargs)
-        self.release()
+        self._is_away = True
+        if not self.is_held:
+            self.release()
         return call(convert, *args, **kwargs)
 
 

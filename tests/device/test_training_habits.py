@@ -324,3 +324,18 @@ def test_what_is_added_to_a_streamed_model_for_a_second_run_streams_too(change):
             return weights(model) | {"logits": model(torch.arange(16, device=model.device)[None]).logits.cpu()}
 
     assert distance(*on_both(work)) == 0
+
+
+@pytest.mark.parametrize("size", [SMALL, 7 * MIB])
+def test_a_callback_may_take_a_streamed_model_to_the_host_and_back(size):
+    def work():
+        def visit(step, control):
+            with torch.no_grad():
+                answers[f"step {step}"] = model.cpu().eval()(PROMPT).logits
+            model.to("npu")
+
+        model, answers = heavy(), {}
+        return weights(run(AfterStep(visit), model=lambda: model, ours=False, max_steps=3, accumulate=1)) | answers
+
+    assert distance(*on_both(work, size)) == 0
+    assert not findings("probe-failed")

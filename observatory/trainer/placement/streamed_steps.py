@@ -24,9 +24,8 @@ class StreamedSteps(Part):
             self.patches.wrap(self.trainer, "prediction_step", self._prediction_step)
 
     def finish(self) -> None:
-        """What follows, such as merging an adapter, expects all weights in one place."""
         if streamer := Streamer.of(self.trainer.model):
-            streamer.evict(streamer.weights)
+            streamer.leave()
 
     def _prediction_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """A loss may use a weight outside the model's call."""
