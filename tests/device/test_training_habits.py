@@ -339,3 +339,19 @@ def test_a_callback_may_take_a_streamed_model_to_the_host_and_back(size):
 
     assert distance(*on_both(work, size)) == 0
     assert not findings("probe-failed")
+
+
+@with_peft
+def test_an_interrupted_run_leaves_a_streamed_model_as_a_finished_one_does():
+    def interrupt(step, control):
+        if step == 2:
+            raise KeyboardInterrupt
+
+    def work():
+        model = lora(heavy())
+        with pytest.raises(KeyboardInterrupt):
+            run(AfterStep(interrupt), model=lambda: model, ours=False, accumulate=1)
+        return len({weight.device for weight in model.parameters()}), weights(model.merge_and_unload())
+
+    (_, right), (places, got) = on_both(work)
+    assert (places, distance(got, right)) == (1, 0)

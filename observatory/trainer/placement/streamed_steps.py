@@ -23,6 +23,10 @@ class StreamedSteps(Part):
             self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
             self.patches.wrap(self.trainer, "prediction_step", self._prediction_step)
 
+    def begin(self) -> None:
+        # Also after a Ctrl-C or an error. Not in `fail`, since oom-fatal has yet to see what holds the memory.
+        self.patches.on_undo(lambda: self.trainer and self.session.guarded(self, self.finish))
+
     def finish(self) -> None:
         if streamer := Streamer.of(self.trainer.model):
             streamer.leave()
