@@ -45,7 +45,7 @@ class StreamedWeights(Rung):
 
     def engage(self) -> None:
         self.streamer = self.streamer or Streamer(self._model, self._device)
-        self.streamer.is_held = True
+        self.streamer.hold()
         if self.gauges.host_room() > 4 * self.resting_bytes():  # the pinned allocator rounds up to powers of two
             self.streamer.pin()
 

@@ -93,8 +93,8 @@ class Streamer:
         self.device, self.uploads = self.on_device.device, Uploads(self.on_device.device)
         self.most_allocated = 0  # at any transfer, and after any module
         self.met_autocast = False
-        self.is_held = False  # by a run, which a move in a callback must not leave without us
-        self._is_away = False
+        self._is_held = self._is_away = False
+        self._rests = False  # then the buffers wait on the host too, so that a copy of the model is in one place
         self._largest, self.lent = 0, LentCopies()
         self._allocator = AllocatorProbe.of(self.device)
         self._wholes: list[weakref.ref[nn.Module]] = []
@@ -107,6 +107,7 @@ class Streamer:
     def take_on(self, model: nn.Module) -> None:
         """Also for a model that has gained modules since, or that is built around one of ours."""
         self.evict(model.parameters())
+        self._rests = False
         _put_buffers(model, self.device)
         for module in model.modules():
             if module not in self._hooked:
@@ -151,13 +152,24 @@ class Streamer:
                 if weight.is_cpu and not weight.is_pinned():
                     weight.data = weight.data.pin_memory()
 
+    def hold(self) -> None:
+        """For a run, which a move in a callback must not leave without us."""
+        self._is_held, self._rests = True, False
+        self._place_buffers()
+
     def leave(self) -> None:
         """At the end of a run. What follows, such as merging an adapter, expects all weights in one place."""
-        self.is_held = False
+        self._is_held = False
         if self._is_away:
             self.release()
         else:
             self.evict(self.weights)
+            self._rests = True
+            self._place_buffers()
+
+    def _place_buffers(self) -> None:
+        for model in self._models():
+            _put_buffers(model, torch.device("cpu") if self._rests and not self._depth else self.device)
 
     def release(self) -> None:
         """The weights stay where they are."""
@@ -185,6 +197,8 @@ class Streamer:
             self.uploads.begin_pass()
         self._depth += 1
         try:
+            if self._rests and self._depth == 1:
+                self._place_buffers()
             yield
         finally:
             self._depth -= 1
@@ -195,6 +209,8 @@ class Streamer:
                     del _owners[id(weight)]
                 self._streamed = []
                 self.uploads.end_pass()
+                if self._rests:
+                    self._place_buffers()
 
     def _upload(self, weight: nn.Parameter) -> torch.Tensor:
         self.write_back()
@@ -244,11 +260,10 @@ class Streamer:
             stays = is_oom(error)
         if stays:
             self._is_away = False
-            for model in self._models():
-                _put_buffers(model, self.device)  # of modules that are new, or have been away
+            self._place_buffers()  # of modules that are new, or have been away
             return call(lambda tensor: tensor.to(convert(tensor.new_empty(0)).dtype), *args, **kwargs)
         self._is_away = True
-        if not self.is_held:
+        if not self._is_held:
             self.release()
         return call(convert, *args, **kwargs)
 

@@ -1,6 +1,8 @@
 """What people combine with training must come out the same under each rung."""
 
+import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -355,3 +357,16 @@ def test_an_interrupted_run_leaves_a_streamed_model_as_a_finished_one_does():
 
     (_, right), (places, got) = on_both(work)
     assert (places, distance(got, right)) == (1, 0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_streamed_model_is_an_ordinary_one(duplicate):
+    def work():
+        model = run(model=lambda: bert(10, 128), data=classified(16), ours=False, accumulate=1, max_steps=2).model
+        with torch.no_grad():
+            own = model.eval()(PROMPT.to("npu")).logits.tolist()
+            other = duplicate(model)
+            return own, other(PROMPT.to(other.device)).logits.tolist()
+
+    right, got = on_both(work)
+    assert got == right
