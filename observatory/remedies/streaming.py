@@ -232,6 +232,7 @@ class Streamer:
             if unused >= self._largest > _BULKY * (memory.capacity or math.inf):
                 torch.accelerator.empty_cache()  # before a small tensor splits the block that a bulky one has left
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # tracing it never ends
     def _compute(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_away:
             return call(*args, **kwargs)

@@ -370,3 +370,18 @@ def test_a_copy_of_a_streamed_model_is_an_ordinary_one(duplicate):
 
     right, got = on_both(work)
     assert got == right
+
+
+@pytest.mark.newest_only
+def test_a_streamed_model_may_be_compiled_after_training():
+    model = run(ours=False, max_steps=1).model.eval()
+    with torch.no_grad():
+        right = model(PROMPT.to("npu")).logits.cpu()
+    del model
+    on_a_small_device()
+    compiled = torch.compile(run(max_steps=1).model.eval(), backend="eager")
+    try:
+        with torch.no_grad():
+            assert torch.equal(compiled(PROMPT).logits, right)
+    finally:
+        torch.compiler.reset()
