@@ -105,6 +105,12 @@ class PagedOptimizer(Rung):
         if self.engaged:
             vars(self._optimizer)[_RETURN_HOOK] = self._optimizer.register_step_pre_hook(_bring_back)
 
+    def load(self, call: Call, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Around `load_state_dict`. It copies, as a move to the device would: the caller may load the same again."""
+        if not self.engaged:
+            return call(state_dict, *args, **kwargs)
+        return load_on_host(self._optimizer, lambda rest: call(rest, *args, **kwargs), state_dict, copies=True)
+
     def step(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
         """After a failure outside `is_applying`, a second call goes on with the page that failed."""
         optimizer = self._optimizer
@@ -160,7 +166,7 @@ def is_paged_out(optimizer: Any) -> bool:
     return is_pageable(optimizer) and any(state[key].is_cpu for state, key in _slots(optimizer, weights))
 
 
-def load_on_host(optimizer: Any, load: Call, saved: dict[str, Any]) -> None:
+def load_on_host(optimizer: Any, load: Call, saved: dict[str, Any], *, copies: bool = False) -> None:
     """As load_state_dict, which would put all the state on the device."""
     tensors = {
         (index, key): value
@@ -173,7 +179,7 @@ def load_on_host(optimizer: Any, load: Call, saved: dict[str, Any]) -> None:
     indices = itertools.chain.from_iterable(group["params"] for group in saved["param_groups"])
     weights = dict(zip(indices, _weights(optimizer), strict=True))
     for (index, key), value in tensors.items():
-        optimizer.state[weights[index]][key] = value.to("cpu", weights[index].dtype)
+        optimizer.state[weights[index]][key] = value.to("cpu", weights[index].dtype, copy=copies)
 
 
 def _weights(optimizer: Any) -> list[nn.Parameter]:

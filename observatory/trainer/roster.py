@@ -66,7 +66,7 @@ class Roster:
         for kind, part in reversed(list(self.parts.items())):
             part.leave_loop()
             part.patches.undo()
-            del self.parts[kind]
+            self.parts.pop(kind, None)  # it may have been turned off just now
             vars(part).clear()  # a part's hooks make cycles, which must not hold a model until gc comes
         self.begin_again()
 

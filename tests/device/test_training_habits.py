@@ -6,9 +6,11 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from torch.utils._pytree import tree_map_only
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from observatory import PlacementError
+from observatory.remedies.streaming import Streamer
 from tests.device.test_recovery import remedies
 from tests.device.test_streaming import PLAN, SMALL, heavy, on_a_small_device, run
 from tests.support import simdev
@@ -385,3 +387,31 @@ def test_a_streamed_model_may_be_compiled_after_training():
             assert torch.equal(compiled(PROMPT).logits, right)
     finally:
         torch.compiler.reset()
+
+
+class RollsBack(TrainerCallback):
+    """To one snapshot on the host, twice."""
+
+    def on_step_end(self, args, state, control, optimizer, **kwargs):
+        if state.global_step == 1:
+            self.saved = tree_map_only(torch.Tensor, lambda t: t.to("cpu", copy=True), optimizer.state_dict())
+        elif state.global_step < 4:
+            steps = {index: own | {"step": own["step"].clone()} for index, own in self.saved["state"].items()}
+            optimizer.load_state_dict(self.saved | {"state": steps})
+
+
+@pytest.mark.parametrize("size", [SMALL, 0.75])
+def test_a_callback_may_load_the_state_of_a_paged_optimizer(size):
+    assert distance(*on_both(lambda: weights(run(RollsBack(), ours=False, accumulate=1, max_steps=4)), size)) == 0
+
+
+@pytest.mark.breaks_a_part
+def test_the_users_error_passes_although_the_weights_cannot_be_sent_home(monkeypatch):
+    def fail(*_):
+        monkeypatch.setattr(Streamer, "leave", lambda _: 1 / 0)  # as after a device-side assert
+        raise LookupError("theirs")
+
+    on_a_small_device()
+    with pytest.raises(LookupError, match="theirs"):
+        run(AfterStep(fail), accumulate=1)
+    assert finding("probe-failed")["evidence"]["part"] == "Stepping with streamed weights"
