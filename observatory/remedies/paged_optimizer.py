@@ -16,11 +16,11 @@ from torch import nn, optim
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import size
 from observatory.probes import traffic
+from observatory.remedies.host_weights import part_from_snapshots, put
 from observatory.remedies.inference_mode import outside_inference_mode
 from observatory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.remedies.pages import Pages
 from observatory.remedies.rung import Failure, Gauges, Rung
-from observatory.remedies.streaming import put
 
 # Those that step each parameter on its own.
 _PAGEABLE = (
@@ -52,6 +52,7 @@ class PagedOptimizer(Rung):
         self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
         self.pages_done = self.largest_page = 0  # in bytes of weights
         self._has_begun = False  # the step whose pages are under way
+        self._is_lent = False  # the state, since the last step
         self._take_on(optimizer)
 
     def follow(self, optimizer: Any) -> None:
@@ -105,6 +106,17 @@ class PagedOptimizer(Rung):
         if self.engaged:
             vars(self._optimizer)[_RETURN_HOOK] = self._optimizer.register_step_pre_hook(_bring_back)
 
+    def lend(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Around `state_dict`."""
+        self._is_lent = self.engaged
+        return call(*args, **kwargs)
+
+    def _part_from_snapshots(self) -> None:
+        part_from_snapshots(weights := _weights(self._optimizer))
+        for state, key in _slots(self._optimizer, weights) if self._is_lent else ():
+            state[key] = state[key].clone()
+        self._is_lent = False
+
     def load(self, call: Call, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Around `load_state_dict`. It copies, as a move to the device would: the caller may load the same again."""
         if not self.engaged:
@@ -115,6 +127,7 @@ class PagedOptimizer(Rung):
         """After a failure outside `is_applying`, a second call goes on with the page that failed."""
         optimizer = self._optimizer
         if not self._has_begun:
+            self._part_from_snapshots()
             self._run_hooks(optimizer._optimizer_step_pre_hooks, args, kwargs)
         self._has_begun = True
         with temporarily(optimizer, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):

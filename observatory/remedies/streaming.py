@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.probes.allocator import AllocatorProbe
+from observatory.remedies.host_weights import part_from_snapshots, put, put_buffers
 from observatory.remedies.inference_mode import outside_inference_mode
 from observatory.remedies.uploads import Uploads
 from observatory.remedies.weight_copies import FollowCasts, LentCopies, SavedWeights, Uploaded
@@ -108,7 +109,7 @@ class Streamer:
         """Also for a model that has gained modules since, or that is built around one of ours."""
         self.evict(model.parameters())
         self._rests = False
-        _put_buffers(model, self.device)
+        put_buffers(model, self.device)
         for module in model.modules():
             if module not in self._hooked:
                 self._hooked.add(module)
@@ -119,6 +120,7 @@ class Streamer:
             if module not in _streamers and (module is model or hasattr(type(module), "save_pretrained")):
                 self._wholes.append(weakref.ref(module))
                 self._patches.hook(module, "_apply", self._apply)
+                self._patches.hook(module, "load_state_dict", self._load_state_dict)
                 _streamers[module] = self
 
     @staticmethod
@@ -169,7 +171,7 @@ class Streamer:
 
     def _place_buffers(self) -> None:
         for model in self._models():
-            _put_buffers(model, torch.device("cpu") if self._rests and not self._depth else self.device)
+            put_buffers(model, torch.device("cpu") if self._rests and not self._depth else self.device)
 
     def release(self) -> None:
         """The weights stay where they are."""
@@ -253,6 +255,10 @@ class Streamer:
         self._measure()
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, output) if to_host else output
 
+    def _load_state_dict(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        part_from_snapshots(self.weights)
+        return call(*args, **kwargs)
+
     def _apply(self, call: Call, convert: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Under to(), cpu() and their like. A move to our device only changes the dtype, and any other ends us."""
         try:
@@ -267,18 +273,3 @@ class Streamer:
         if not self._is_held:
             self.release()
         return call(convert, *args, **kwargs)
-
-
-@outside_inference_mode()
-def put(weight: nn.Parameter, device: torch.device) -> None:
-    if weight.device != device:
-        data, gradient = weight.data.to(device), None if weight.grad is None else weight.grad.to(device)
-        weight.grad = None
-        weight.data = data
-        weight.grad = gradient
-
-
-@outside_inference_mode()
-def _put_buffers(model: nn.Module, device: torch.device) -> None:
-    for module in model.modules():
-        module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})

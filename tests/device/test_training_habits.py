@@ -7,7 +7,14 @@ import pickle
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from observatory import PlacementError
 from observatory.remedies.streaming import Streamer
@@ -415,3 +422,39 @@ def test_the_users_error_passes_although_the_weights_cannot_be_sent_home(monkeyp
     with pytest.raises(LookupError, match="theirs"):
         run(AfterStep(fail), accumulate=1)
     assert finding("probe-failed")["evidence"]["part"] == "Stepping with streamed weights"
+
+
+class Snapshots(TrainerCallback):
+    """On a device, `cpu()` is a copy."""
+
+    def on_step_end(self, args, state, control, model, optimizer, **kwargs):
+        if state.global_step == 2:
+            moments = {index: own["exp_avg"] for index, own in optimizer.state_dict()["state"].items()}
+            self.saved = {name: tensor.cpu() for name, tensor in (model.state_dict() | moments).items()}
+
+
+def test_a_snapshot_on_the_host_is_not_trained_on():
+    def work():
+        run(snapshots := Snapshots(), ours=False, accumulate=1, max_steps=4)
+        return snapshots.saved
+
+    assert distance(*on_both(work)) == 0
+    assert finding("offload-fallback")["evidence"]["exact"]
+
+
+def test_a_snapshot_on_the_host_outlasts_a_swap_of_the_weights():
+    def work():
+        model = run(ours=False, max_steps=1).model
+        saved = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        model.load_state_dict({name: tensor / 2 for name, tensor in saved.items()})
+        return saved
+
+    assert distance(*on_both(work)) == 0
+
+
+def test_a_streamed_weight_that_nobody_holds_is_updated_in_place():
+    on_a_small_device()
+    model, places = heavy(), []
+    note = AfterStep(lambda *_: places.append({n: w.data_ptr() for n, w in model.named_parameters() if w.is_cpu}))
+    run(note, model=lambda: model, accumulate=1, max_steps=8)
+    assert places[-1] == places[-2] != {}

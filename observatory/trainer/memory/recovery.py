@@ -79,6 +79,7 @@ class OomRecovery(MemoryPart):
         if self._paging.engaged and not self._paging.is_possible:
             self.ladder.drop(self._paging)
         self.update = Update(optimizer, self._paging, self._may_page)
+        wrap(optimizer, "state_dict", self._paging.lend)
         wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
         if trainer.accelerator.scaler is None:
             wrap(optimizer, "step", self._optimizer_step)
