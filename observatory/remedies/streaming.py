@@ -1,8 +1,7 @@
 """Computes with a model whose weights are on the host.
 
-While the model computes, each host weight is of a class that hands any operation a device copy in its place. That holds
-wherever the weight is used, not only in its own module. At all other times it is an ordinary Parameter on the host, so
-saving and loading need to know nothing.
+Each host weight stands in for a device copy only while the model computes. At all other times it is an ordinary
+Parameter on the host, so saving and loading need to know nothing.
 """
 
 import contextlib
@@ -20,69 +19,12 @@ from observatory.core.patching import Call, Patches
 from observatory.probes.allocator import AllocatorProbe
 from observatory.remedies.host_weights import part_from_snapshots, put, put_buffers
 from observatory.remedies.inference_mode import outside_inference_mode
+from observatory.remedies.standing_in import stand_down, stand_in
 from observatory.remedies.uploads import Uploads
-from observatory.remedies.weight_copies import FollowCasts, LentCopies, SavedWeights, Uploaded
+from observatory.remedies.weight_copies import LentCopies, SavedWeights, Uploaded
 
-_ASKS = {"dim", "size", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous", "type"}
-_KEEPS = {
-    "__set__",
-    "__hash__",
-    "__len__",
-    "__repr__",
-    "__deepcopy__",
-    "requires_grad_",
-    "register_hook",
-    "untyped_storage",
-    "data_ptr",
-}
-_COMPUTED_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
-_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _BULKY = 1 / 8  # of the capacity
 _streamers: weakref.WeakKeyDictionary[nn.Module, "Streamer"] = weakref.WeakKeyDictionary()
-_owners: dict[int, "Streamer"] = {}  # of the weights that are standing in
-
-
-class _StandingIn(nn.Parameter):
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None
-        owner = _owners.get(id(args[0])) if args else None
-        with torch._C.DisableTorchFunctionSubclass():
-            if owner and attribute in ("device", "is_cpu", "is_cuda"):
-                return getattr(owner.on_device, attribute)
-            writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-            if owner and (writes or name == "__set__" or attribute == "data"):
-                owner.write_back()
-                owner.uploads.forget_ahead()
-            if owner and attribute == "data":
-                owner.uploads.expose(args[0])
-            is_question = name in _ASKS and len(args) + len(kwargs) <= 1 + (name in ("size", "stride"))
-            if is_question or name in _KEEPS or (attribute is not None and attribute not in _COMPUTED_ATTRIBUTES):
-                return func(*args, **kwargs)
-            if owner and writes:
-                on_host: Any = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-                result = func(*on_host[0], **on_host[1])
-                owner.lent.refresh(args[0])
-                return result
-        return _with_copies(func, args, kwargs)
-
-
-def _with_copies(func: Call, args: Any, kwargs: Any) -> Any:
-    owners: set[Streamer] = set()
-
-    def copy_of(weight: nn.Parameter) -> torch.Tensor:
-        owners.add(owner := _owners[id(weight)])
-        return owner.copy_of(weight)
-
-    with torch._C.DisableTorchFunctionSubclass():
-        args, kwargs = pytree.tree_map_only(_StandingIn, copy_of, (args, kwargs))
-    with FollowCasts() if torch.is_grad_enabled() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-        result = func(*args, **kwargs)
-    del args, kwargs  # so that only a view in the result keeps a copy
-    for owner in owners:
-        owner.write_back()
-    return result
 
 
 class Streamer:
@@ -194,8 +136,7 @@ class Streamer:
     def computing(self) -> Iterator[None]:
         if not self._depth:
             self._streamed = [weight for weight in self.weights if weight.is_cpu and type(weight) is nn.Parameter]
-            for weight in self._streamed:
-                weight.__class__, _owners[id(weight)] = _StandingIn, self
+            stand_in(self._streamed, self)
             self.uploads.begin_pass()
         self._depth += 1
         try:
@@ -206,9 +147,7 @@ class Streamer:
             self._depth -= 1
             self.write_back()
             if not self._depth:
-                for weight in self._streamed:
-                    weight.__class__ = nn.Parameter
-                    del _owners[id(weight)]
+                stand_down(self._streamed)
                 self._streamed = []
                 self.uploads.end_pass()
                 if self._rests:
