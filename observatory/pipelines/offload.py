@@ -1,5 +1,6 @@
 """The rung of a pipeline that keeps its weights on the host, in one of three modes."""
 
+import re
 import traceback
 import weakref
 from collections.abc import Callable
@@ -25,6 +26,8 @@ _GROUPS: dict[str | None, dict[str, Any]] = {
 }
 # For a component that uses a weight outside its layer, by how often it has tripped. In the end it stays on the device.
 _COARSER = (_GROUPS[MODES[2]], _GROUPS[MODES[1]], None)
+# The word "device" alone is no sign: it is in the text of every CUDA error.
+_MISPLACED = re.compile(r"same device|different devices|expected device|allocated on \w+ device", re.IGNORECASE)
 # Pipelines share components, as after from_pipe.
 _offloaded_by_us: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()
@@ -196,7 +199,7 @@ class Offload(Rung):
 
 
 def is_misplaced(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and not is_oom(error) and "device" in str(error).lower()
+    return isinstance(error, RuntimeError) and bool(_MISPLACED.search(str(error)))
 
 
 def users_mode(pipe: Any) -> str | None:

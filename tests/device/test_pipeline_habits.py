@@ -276,3 +276,17 @@ def test_a_pipeline_that_is_loaded_to_a_device_too_small_falls_back(tmp_path):
     pipe = loaded(tmp_path, device_map=DEVICE.type)
     assert (pipe.device, torch.equal(generate(pipe, DEVICE), right)) == (DEVICE, True)
     assert finding("offload-fallback")["evidence"]["exact"]
+
+
+def test_another_error_that_speaks_of_a_device_is_not_retried():
+    def fail(*_):
+        attempts.append(1)
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    simdev.reset(0.2 * roomy()[1])
+    pipe, attempts = watch(image_pipeline()).to(DEVICE), []
+    generate(pipe, DEVICE)
+    pipe.unet.conv_in.register_forward_hook(fail)
+    with pytest.raises(RuntimeError, match="device-side"):
+        generate(pipe, DEVICE)
+    assert (attempts, findings("oom-fatal")) == ([1], [])
