@@ -12,6 +12,7 @@ from diffusers.hooks.group_offloading import apply_group_offloading
 from torch import nn
 
 from observatory.core.oom import is_oom
+from observatory.core.patching import Call, Patches
 from observatory.core.text import size
 from observatory.pipelines import components, group_offload
 from observatory.placement import census, moves
@@ -29,7 +30,7 @@ _COARSER = (_GROUPS[MODES[2]], _GROUPS[MODES[1]], None)
 # The word "device" alone is no sign: it is in the text of every CUDA error.
 _MISPLACED = re.compile(r"same device|different devices|expected device|allocated on \w+ device", re.IGNORECASE)
 # Pipelines share components, as after from_pipe.
-_offloaded_by_us: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_offloaded_by_us: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDictionary()
 _offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()
 
 
@@ -118,13 +119,14 @@ class Offload(Rung):
             for module in working.values():
                 components.place(module, "cpu" if self.mode else self.device)
             self._modules = working if self.mode else {}
-            _offloaded_by_us.update(self._modules.values())
+            _offloaded_by_us.update({module: Patches() for module in self._modules.values()})
             if self.mode == MODES[0]:
                 pipe.enable_model_cpu_offload(device=self.device)
             elif self.mode:
                 for module in working.values():
                     if groups := _COARSER[self._trips.get(module, 0)] if self.mode == MODES[2] else _GROUPS[self.mode]:
                         apply_group_offloading(module, self.device, **groups)
+                        _offloaded_by_us[module].hook(module, "to", _to)
                     else:
                         components.place(module, self.device)
                 self._grouped = self._weights()
@@ -215,8 +217,16 @@ def users_mode(pipe: Any) -> str | None:
     return None
 
 
+def _to(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Under group offload, diffusers ignores all of a `to()` that names a device, and its cast with it."""
+    model = call(*args, **kwargs)
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    rest = {name: value for name, value in {"dtype": dtype, "memory_format": memory_format}.items() if value}
+    return call(**rest) if device and rest else model
+
+
 def _strip(model: nn.Module) -> None:
-    _offloaded_by_us.discard(model)
+    _offloaded_by_us.pop(model, Patches()).undo()
     group_offload.remove(model)
     for module in model.modules():
         if "_hf_hook" in vars(module):

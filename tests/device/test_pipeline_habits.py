@@ -290,3 +290,17 @@ def test_another_error_that_speaks_of_a_device_is_not_retried():
     with pytest.raises(RuntimeError, match="device-side"):
         generate(pipe, DEVICE)
     assert (attempts, findings("oom-fatal")) == ([1], [])
+
+
+@pytest.mark.parametrize("share", [0.5, 0.2])
+def test_a_cast_that_also_names_the_device_is_kept_under_a_group_mode(share):
+    def cast(pipe):
+        pipe.vae.to(DEVICE, torch.bfloat16).to(device=DEVICE, dtype=torch.float32)
+        return pipe
+
+    right, at_rest, _ = roomy(lambda: cast(image_pipeline()))
+    simdev.reset(share * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    generate(pipe, DEVICE)
+    assert torch.equal(generate(cast(pipe), DEVICE), right)
+    assert "to" not in vars(pipe.to("cpu").vae)
