@@ -139,7 +139,9 @@ class Watcher:
         except RuntimeError:  # it names no device, which is for the pipeline's own to() to judge
             fallback, device = self._fallback, None
         if device is None or (fallback.offload.mode and device == fallback.offload.device):
-            return self.on_host(call, pipe, dtype=dtype) if dtype else pipe if device else call(pipe, *args, **kwargs)
+            if dtype or (device and fallback.offload.is_stale()):
+                return self.on_host(call, pipe, dtype=dtype)
+            return pipe if device else call(pipe, *args, **kwargs)
         with self._working(device), components.without(pipe, self._left_out(pipe)):
             fallback.reset()
             fallback.aim_at(device)

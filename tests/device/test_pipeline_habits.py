@@ -304,3 +304,17 @@ def test_a_cast_that_also_names_the_device_is_kept_under_a_group_mode(share):
     generate(pipe, DEVICE)
     assert torch.equal(generate(cast(pipe), DEVICE), right)
     assert "to" not in vars(pipe.to("cpu").vae)
+
+
+@pytest.mark.parametrize("share", [0.85, 0.2])
+def test_a_new_component_computes_on_the_device_once_the_pipeline_is_moved_again(share):
+    @torch.no_grad()
+    def decode(pipe):
+        pipe.vae = image_pipeline(seed=1).vae
+        return pipe.to(DEVICE).vae.decode(torch.ones(1, 4, 4, 4, device=DEVICE)).sample.cpu()
+
+    right = decode(image_pipeline())
+    simdev.reset(share * roomy()[1])
+    pipe = watch(image_pipeline()).to(DEVICE)
+    generate(pipe, DEVICE)
+    assert torch.equal(decode(pipe), right)
