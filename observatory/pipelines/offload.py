@@ -3,7 +3,7 @@
 import re
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -49,8 +49,9 @@ class Offload(Rung):
         self._were_on_device: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._next: str | None = None
         self._below: list[str | None] = []
-        self._modules: dict[str, nn.Module] = {}
-        self._grouped: set[nn.Parameter] = set()  # not weakly, which would bar torch.utils.swap_tensors
+        self._modules: Mapping[str, nn.Module] = {}  # weakly, since a component is dropped to free its memory
+        # A weak reference to a weight itself would bar torch.utils.swap_tensors.
+        self._grouped: weakref.WeakKeyDictionary[nn.Module, set[nn.Parameter]] = weakref.WeakKeyDictionary()
         self._trips: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         _offloads.add(self)
 
@@ -98,11 +99,12 @@ class Offload(Rung):
         """Whether it is suspended, components have come or gone, or the groups no longer fit them."""
         if self.mode in _GROUPS and self._has_outgrown_groups():
             return True
-        return self.mode is not None and self._modules != components.working(self._pipe())
+        return self.mode is not None and dict(self._modules) != components.working(self._pipe())
 
     def take_off(self) -> None:
         """Leaves every component on the host, with the Parameter objects it had, which an optimizer may hold."""
-        pipe, modules, self._modules, self._grouped = self._pipe(), self._modules, {}, set()
+        pipe, modules, self._modules = self._pipe(), dict(self._modules), {}
+        self._grouped.clear()
         with moves.unreported():
             for module in modules.values():
                 _strip(module)
@@ -118,7 +120,7 @@ class Offload(Rung):
         with moves.unreported(), components.without(pipe, components.parked(pipe)):
             for module in working.values():
                 components.place(module, "cpu" if self.mode else self.device)
-            self._modules = working if self.mode else {}
+            self._modules = weakref.WeakValueDictionary(working if self.mode else {})
             _offloaded_by_us.update({module: Patches() for module in self._modules.values()})
             if self.mode == MODES[0]:
                 pipe.enable_model_cpu_offload(device=self.device)
@@ -129,7 +131,7 @@ class Offload(Rung):
                         _offloaded_by_us[module].hook(module, "to", _to)
                     else:
                         components.place(module, self.device)
-                self._grouped = self._weights()
+                    self._grouped[module] = set(module.parameters())
 
     def tripped(self, error: Exception) -> str | None:
         """The component that needed a weight which its groups had left on the host."""
@@ -178,14 +180,12 @@ class Offload(Rung):
         self.take_off()
         self.mode, self._below = None, []
 
-    def _weights(self) -> set[nn.Parameter]:
-        return {weight for module in self._modules.values() for weight in module.parameters()}
-
     def _has_outgrown_groups(self) -> bool:
         """A block that goes home in inference mode gets buffers that it cannot onload outside it."""
         modules = () if torch.is_inference_mode_enabled() else self._modules.values()
         buffers = (buffer for module in modules for buffer in module.buffers())
-        return not self._weights() <= self._grouped or any(map(components.is_made_for_inference, buffers))
+        has_new = any(set(m.parameters()).difference(self._grouped.get(m, ())) for m in self._modules.values())
+        return has_new or any(map(components.is_made_for_inference, buffers))
 
     def _switch_to(self, mode: str | None) -> None:
         self.take_off()

@@ -1,5 +1,6 @@
 """The rungs of a pipeline that decode in parts."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ class VaeSlicing(Rung):
     def __init__(self, gauges: Gauges, pipe: Callable[[], Any]) -> None:
         super().__init__(gauges)
         self._pipe = pipe
-        self._vae: Any = None
+        self._vaes: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipeline may have had several
 
     def obstacle(self, failure: Failure) -> str | None:
         vae = getattr(self._pipe(), "vae", None)
@@ -26,12 +27,13 @@ class VaeSlicing(Rung):
         return "it decodes one image" if self._feature == "slicing" and failure.rows == 1 else None
 
     def engage(self) -> None:
-        self._vae = self._pipe().vae
-        getattr(self._vae, f"enable_{self._feature}")()
+        vae = self._pipe().vae
+        self._vaes.add(vae)
+        getattr(vae, f"enable_{self._feature}")()
 
     def lift(self) -> None:
-        vae, self._vae = self._vae, None
-        getattr(vae, f"disable_{self._feature}")()
+        while self._vaes:
+            getattr(self._vaes.pop(), f"disable_{self._feature}")()
 
 
 class VaeTiling(VaeSlicing):

@@ -1,5 +1,8 @@
 """What users do with a pipeline works as before, once a remedy is on."""
 
+import gc
+import weakref
+
 import diffusers
 import peft
 import pytest
@@ -318,3 +321,33 @@ def test_a_new_component_computes_on_the_device_once_the_pipeline_is_moved_again
     pipe = watch(image_pipeline()).to(DEVICE)
     generate(pipe, DEVICE)
     assert torch.equal(decode(pipe), right)
+
+
+def is_freed_when_dropped(pipe, name):
+    dropped = weakref.ref(getattr(pipe, name))
+    setattr(pipe, name, None)
+    gc.collect()
+    return dropped() is None
+
+
+@pytest.mark.parametrize("share", [0.5, 0.2])
+def test_a_component_that_is_dropped_under_a_group_mode_is_freed(share):
+    right, at_rest, _ = roomy()
+    simdev.reset(share * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    generate(pipe, DEVICE)
+    weight = weakref.ref(next(pipe.text_encoder.parameters()))
+    assert (is_freed_when_dropped(pipe, "text_encoder"), weight() is None) == (True, True)
+    assert torch.equal(generate(pipe, DEVICE), right)
+
+
+def test_a_vae_that_is_replaced_under_slicing_is_freed_and_the_next_is_sliced_in_turn():
+    def with_greedy_vae(pipe):
+        pipe.vae = image_pipeline().vae.to(DEVICE)
+        pipe.vae.decoder.register_forward_pre_hook(lambda _, inputs: hold(1 << 40) if len(inputs[0]) > 1 else None)
+        return pipe
+
+    pipe = watch(image_pipeline().to(DEVICE))
+    for _ in range(2):
+        generate(with_greedy_vae(pipe), DEVICE, images=2)
+        assert (remedies(), is_freed_when_dropped(pipe, "vae")) == (["VAE slicing"], True)
