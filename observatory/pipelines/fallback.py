@@ -88,6 +88,7 @@ class Fallback:
             return
         if memory.allocated + self._need < self._settings.pressure_threshold * memory.capacity:
             return
+        self.offload.send_home()
         freed = self.reclaim()
         if freed.garbage and self._repeats.speaks():
             message = f"{size(memory.allocated)} of {size(memory.capacity)} was in use before a call."

@@ -163,6 +163,13 @@ class Offload(Rung):
             if self.mode == MODES[2]:
                 self._switch_to(self.mode)
 
+    def send_home(self) -> None:
+        """Model offload leaves a component on the device after a call that raised, or after one made on it alone."""
+        with moves.unreported():
+            for module in self._modules.values():
+                if "_hf_hook" in vars(module) and away_from_host(module):
+                    components.place(module, "cpu")
+
     def note_places(self) -> None:
         if self.mode is None:
             working = components.working(self._pipe()).values()

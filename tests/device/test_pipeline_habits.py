@@ -351,3 +351,14 @@ def test_a_vae_that_is_replaced_under_slicing_is_freed_and_the_next_is_sliced_in
     for _ in range(2):
         generate(with_greedy_vae(pipe), DEVICE, images=2)
         assert (remedies(), is_freed_when_dropped(pipe, "vae")) == (["VAE slicing"], True)
+
+
+def test_a_component_that_was_called_alone_is_no_reason_to_climb():
+    right, at_rest, _ = roomy()
+    simdev.reset(0.85 * at_rest)
+    pipe = watch(image_pipeline()).to(DEVICE)
+    generate(pipe, DEVICE)
+    with torch.no_grad():
+        pipe.vae.decode(torch.ones(1, 4, 4, 4, device=DEVICE))
+    assert torch.equal(generate(pipe, DEVICE), right)
+    assert remedies() == ["model offload"]
