@@ -74,6 +74,13 @@ class Fallback:
                     raise
                 self.failure_of(error, "move")
 
+    def uncompile(self) -> bool:
+        if self._settings.exact:
+            self.ladder.obstacles[self.offload.switch] = "it breaks fullgraph=True, and exact=True keeps compilation on"
+        else:
+            self.offload.uncompile()
+        return self.offload.is_uncompiled
+
     def step_down_to(self, height: int) -> None:
         """Rungs that did not save a call would only slow the next."""
         self.reclaim()
@@ -130,6 +137,8 @@ class Fallback:
         exact, effect = all(rung.exact for rung in rungs), "The output is that of a larger device."
         if not exact:
             effect = "This is inexact: tiles change the pixels."
+        elif self.offload.is_uncompiled:
+            exact, effect = False, "This is inexact: offload breaks fullgraph=True, so calls run uncompiled."
         elif self._silent_refusals():
             exact, effect = False, f"This is inexact: {kernels.CHANGED}."
         elif VaeSlicing.label in names:

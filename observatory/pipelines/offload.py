@@ -10,6 +10,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from diffusers.hooks.group_offloading import apply_group_offloading
 from torch import nn
+from torch._dynamo.exc import Unsupported
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
@@ -53,6 +54,7 @@ class Offload(Rung):
         # A weak reference to a weight itself would bar torch.utils.swap_tensors.
         self._grouped: weakref.WeakKeyDictionary[nn.Module, set[nn.Parameter]] = weakref.WeakKeyDictionary()
         self._trips: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._uncompiled_modes: set[str | None] = set()
         _offloads.add(self)
 
     def describe(self) -> str:
@@ -157,6 +159,18 @@ class Offload(Rung):
             return False
         return True
 
+    def breaks_graph(self, error: Exception) -> bool:
+        """The hooks of each mode are barred from compilation, which is an error under fullgraph=True."""
+        in_hook = isinstance(error, Unsupported) and re.search(r"(accelerate|diffusers).hooks", str(error))
+        return bool(in_hook) and self.is_on and not self.is_uncompiled
+
+    @property
+    def is_uncompiled(self) -> bool:
+        return self.mode in self._uncompiled_modes
+
+    def uncompile(self) -> None:
+        self._uncompiled_modes.add(self.mode)
+
     def refine(self) -> None:
         if self._trips:
             self._trips.clear()
@@ -185,7 +199,7 @@ class Offload(Rung):
 
     def forget(self) -> None:
         self.take_off()
-        self.mode, self._below = None, []
+        self.mode, self._below, self._uncompiled_modes = None, [], set()
 
     def _has_outgrown_groups(self) -> bool:
         """A block that goes home in inference mode gets buffers that it cannot onload outside it."""

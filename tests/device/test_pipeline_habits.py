@@ -362,3 +362,30 @@ def test_a_component_that_was_called_alone_is_no_reason_to_climb():
         pipe.vae.decode(torch.ones(1, 4, 4, 4, device=DEVICE))
     assert torch.equal(generate(pipe, DEVICE), right)
     assert remedies() == ["model offload"]
+
+
+def compile_blocks(pipe):
+    pipe.unet.compile_repeated_blocks(backend="eager", fullgraph=True)
+    return pipe
+
+
+def compile_whole(pipe):
+    pipe.unet.compile(backend="eager", fullgraph=True)
+    return pipe
+
+
+@pytest.mark.parametrize(("compiled", "share"), [(compile_blocks, 0.2), (compile_whole, 0.5)])
+def test_a_graph_that_must_be_whole_runs_uncompiled_under_offload(compiled, share):
+    right, at_rest, _ = roomy()
+    simdev.reset(share * at_rest)
+    pipe = watch(compiled(image_pipeline())).to(DEVICE)
+    assert [torch.equal(generate(pipe, DEVICE), right) for _ in range(2)] == [True, True]
+    assert not findings("offload-fallback")[-1]["evidence"]["exact"]
+
+
+def test_exact_does_not_turn_compilation_off():
+    simdev.reset(0.2 * roomy()[1])
+    pipe = watch(compile_blocks(image_pipeline()), exact=True).to(DEVICE)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        generate(pipe, DEVICE)
+    assert "fullgraph=True" in finding("oom-fatal")["action"]
