@@ -28,8 +28,12 @@ _GROUPS: dict[str | None, dict[str, Any]] = {
 }
 # For a component that uses a weight outside its layer, by how often it has tripped. In the end it stays on the device.
 _COARSER = (_GROUPS[MODES[2]], _GROUPS[MODES[1]], None)
-# The word "device" alone is no sign: it is in the text of every CUDA error.
-_MISPLACED = re.compile(r"same device|different devices|expected device|allocated on \w+ device", re.IGNORECASE)
+# The word "device" alone is no sign: it is in the text of every CUDA error. A convolution names only the types.
+_MISPLACED = re.compile(
+    r"same device|different devices|expected device |allocated on \w+ device"
+    r"|type \(torch\.\w+\.\w+\) and weight type \(torch\.\w+\)",
+    re.IGNORECASE,
+)
 # Pipelines share components, as after from_pipe.
 _offloaded_by_us: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDictionary()
 _offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()

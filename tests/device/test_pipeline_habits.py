@@ -12,6 +12,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 
 import observatory
 from observatory import watch
+from observatory.pipelines.offload import is_misplaced
 from tests.device.test_pipelines import DEVICE, hold, offload, remedies, roomy
 from tests.support import simdev
 from tests.support.pipelines import generate, image_pipeline, transformer_pipeline, with_tokenizer
@@ -389,3 +390,9 @@ def test_exact_does_not_turn_compilation_off():
     with pytest.raises(torch._dynamo.exc.Unsupported):
         generate(pipe, DEVICE)
     assert "fullgraph=True" in finding("oom-fatal")["action"]
+
+
+@pytest.mark.parametrize(("weight", "is_on_host"), [("torch.FloatTensor", True), ("torch.cuda.HalfTensor", False)])
+def test_a_convolutions_weight_on_the_host_is_told_from_one_of_another_dtype(weight, is_on_host):
+    error = RuntimeError(f"Input type (torch.cuda.FloatTensor) and weight type ({weight}) should be the same")
+    assert is_misplaced(error) == is_on_host
