@@ -112,7 +112,8 @@ class PagedOptimizer(Rung):
         return call(*args, **kwargs)
 
     def _part_from_snapshots(self) -> None:
-        part_from_snapshots(weights := _weights(self._optimizer))
+        weights = _weights(self._optimizer)
+        part_from_snapshots(weight for weight in weights if weight.grad is not None)
         for state, key in _slots(self._optimizer, weights) if self._is_lent else ():
             state[key] = state[key].clone()
         self._is_lent = False

@@ -5,6 +5,7 @@ Parameter on the host, so saving and loading need to know nothing.
 """
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
@@ -60,9 +61,9 @@ class Streamer:
                     self._patches.hook(module, name, self._compute)
             # A model within may outlive its wrapper, as after peft's merge_and_unload().
             if module not in _streamers and (module is model or hasattr(type(module), "save_pretrained")):
-                self._wholes.append(weakref.ref(module))
+                self._wholes.append(whole := weakref.ref(module))
                 self._patches.hook(module, "_apply", self._apply)
-                self._patches.hook(module, "load_state_dict", self._load_state_dict)
+                self._patches.hook(module, "load_state_dict", functools.partial(_load_state_dict, whole))
                 _streamers[module] = self
 
     @staticmethod
@@ -194,10 +195,6 @@ class Streamer:
         self._measure()
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, output) if to_host else output
 
-    def _load_state_dict(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        part_from_snapshots(self.weights)
-        return call(*args, **kwargs)
-
     def _apply(self, call: Call, convert: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Under to(), cpu() and their like. A move to our device only changes the dtype, and any other ends us."""
         try:
@@ -212,3 +209,10 @@ class Streamer:
         if not self._is_held:
             self.release()
         return call(convert, *args, **kwargs)
+
+
+def _load_state_dict(whole: Any, call: Call, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only those that are loaded: an adapter's frozen base may be mapped from a file, and not fit the host twice."""
+    weights = whole().named_parameters(remove_duplicate=False)
+    part_from_snapshots(weight for name, weight in weights if name in state_dict)
+    return call(state_dict, *args, **kwargs)

@@ -452,6 +452,14 @@ def test_a_snapshot_on_the_host_outlasts_a_swap_of_the_weights():
     assert distance(*on_both(work)) == 0
 
 
+def test_loading_some_weights_of_a_streamed_model_copies_no_others():
+    on_a_small_device()
+    model = run(max_steps=1).model
+    held = model.state_dict()
+    model.load_state_dict({"lm_head.weight": held["lm_head.weight"] / 2}, strict=False)
+    assert [n for n, w in model.named_parameters() if w.data_ptr() != held[n].data_ptr()] == ["lm_head.weight"]
+
+
 def test_a_streamed_weight_that_nobody_holds_is_updated_in_place():
     on_a_small_device()
     model, places = heavy(), []
