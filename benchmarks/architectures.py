@@ -13,7 +13,6 @@ import tests.support.quiet
 # isort: split
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from observatory import CheckpointError
 from tests.support.toys import distance, trained, weights
@@ -78,7 +77,11 @@ class Job:
 
     def model(self):
         torch.manual_seed(0)
-        return self._auto.from_config(tiny(transformers.CONFIG_MAPPING[self._name]()))
+        model = self._auto.from_config(tiny(transformers.CONFIG_MAPPING[self._name]()))
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):  # some heads have a rate that is in no config
+                module.p = 0.0
+        return model
 
     def right_update(self):
         """Its length, by a plain loop."""
@@ -125,12 +128,13 @@ def faults_of(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS))
+    heads = parser.parse_args().heads
     warnings.simplefilter("ignore")
     logging.getLogger("observatory").setLevel(logging.CRITICAL)
     print("| Head | Models | Update wrong: stock | ours | Resume wrong: stock | ours | Refused |\n" + "|---" * 7 + "|")
-    for head in parser.parse_args().heads:
-        counts, names = collections.Counter(), getattr(modeling_auto, f"AutoModelFor{head}")._model_mapping
-        for name in names._model_mapping:
+    for head in heads:
+        counts = collections.Counter()
+        for name in getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping:
             with tempfile.TemporaryDirectory() as os.environ["OBSERVATORY_DIR"]:
                 faults = faults_of(Job(head, name, os.environ["OBSERVATORY_DIR"]))
             tests.support.quiet.freeze_new_modules()
