@@ -69,9 +69,10 @@ class LoadedWeights(Part):
         model, random = self.trainer.model, capture_random()
         floats = (tensor.dtype for tensor in missed.values() if tensor.is_floating_point())
         widest = functools.reduce(torch.promote_types, floats, model.dtype)
+        dtype = {"torch_dtype" if "torch_dtype" in vars(model.config) else "dtype": widest}  # renamed in 4.56
         try:
             twin, loading = type(model).from_pretrained(
-                folder, config=copy.deepcopy(model.config), dtype=widest, output_loading_info=True
+                folder, config=copy.deepcopy(model.config), output_loading_info=True, **dtype
             )
         finally:
             random.restore()
