@@ -1,8 +1,5 @@
 """The metric catalog as OpenTelemetry instruments."""
 
-import random
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,23 +10,10 @@ from observatory.core.events import Event, RunInfo
 from observatory.core.metrics import BUCKETS, COMMON_LABELS, Metric, Point
 from observatory.core.version import VERSION
 from observatory.sinks.otel_histograms import Histograms
+from observatory.sinks.otel_isolation import keep_exemplars_apart
 from observatory.sinks.otel_spans import root_span_id
 
 _NO_TRACE = Context()
-_RESERVOIRS = "opentelemetry.sdk.metrics._internal.exemplar.exemplar_reservoir"
-_OWN_RANDOM = random.SystemRandom()
-
-
-class _OnThisThread(threading.local):
-    is_recording = False
-
-
-_thread = _OnThisThread()
-
-
-def _randrange(*bounds: int) -> int:
-    """The SDK picks exemplars with the global `random`. For our observations that would shift the user's draws."""
-    return _OWN_RANDOM.randrange(*bounds) if _thread.is_recording else random.randrange(*bounds)
 
 
 def _root_of(trace_id: int) -> Context:
@@ -44,11 +28,9 @@ class OtelMetricSink:
         self._meter = provider.get_meter("observatory", VERSION)
         self._common = dict(zip(COMMON_LABELS, (info.name, str(info.rank)), strict=True))
         self._recorders: dict[Metric, Callable[[float, dict[str, str], Context], None]] = {}
-        if getattr(sys.modules.get(_RESERVOIRS), "randrange", None) == random.randrange:
-            vars(sys.modules[_RESERVOIRS])["randrange"] = _randrange
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
-        _thread.is_recording = True  # only threads of ours come here
+        keep_exemplars_apart()  # only threads of ours come here
         for metric, labels, value, trace_id in points:
             if self._histograms and metric.type == "histogram":
                 self._histograms.observe(metric, labels, value, trace_id)

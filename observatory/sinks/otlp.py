@@ -2,11 +2,9 @@
 
 import logging
 import os
-import random
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +24,7 @@ from observatory.core.patching import Call
 from observatory.sinks import otlp_settings
 from observatory.sinks.base import OnFailure
 from observatory.sinks.otel_histograms import Histograms
+from observatory.sinks.otel_isolation import keep_jitter_apart, without_grpc_fork_handlers, without_sdk_fork_handlers
 from observatory.sinks.otlp_rejections import report_rejections
 from observatory.sinks.otlp_settings import Signal
 
@@ -36,7 +35,6 @@ _EXEMPLAR_FILTERS: dict[str, Call] = {
     "always_on": AlwaysOnExemplarFilter,
     "always_off": AlwaysOffExemplarFilter,
 }
-_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 
 class _Complaints(logging.Filter, threading.local):
@@ -86,6 +84,7 @@ class _CountingProcessor(BatchSpanProcessor):
             super().on_end(span)
 
 
+@without_sdk_fork_handlers()
 def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvider, Callable[[], int]]:
     """With the count of its unsent spans."""
     provider = TracerProvider(resource=_resource(info), shutdown_on_exit=False)
@@ -93,6 +92,7 @@ def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvide
     return provider, processor.unsent
 
 
+@without_sdk_fork_handlers()
 def meter_provider(info: RunInfo, on_failure: OnFailure) -> tuple[MeterProvider, Histograms | None]:
     if not (exemplars := _EXEMPLAR_FILTERS.get(asked := otlp_settings.exemplar_filter())):
         raise ValueError(f"OTEL_METRICS_EXEMPLAR_FILTER={asked!r} is none of {', '.join(_EXEMPLAR_FILTERS)}")
@@ -126,42 +126,20 @@ def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
     package = f"opentelemetry.exporter.otlp.proto.{transport}"
     try:
         kind = getattr(import_module(f"{package}.{module}_exporter"), name)
-        with _without_fork_handlers() if transport == "grpc" else nullcontext():
+        with without_grpc_fork_handlers() if transport == "grpc" else nullcontext():
             exporter = kind(endpoint=otlp_settings.endpoint(signal))  # the SDK would keep white space and quotes
     except ImportError as error:
         raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
     for name in (f"{package}.{module}_exporter", f"{package}.exporter", "opentelemetry.exporter.otlp.common.http"):
         logging.getLogger(name).addFilter(_complaints)
-        # The jitter of a retry would otherwise shift the draws of the user's data pipeline.
-        if getattr(sys.modules.get(name), "random", None) is random:
-            vars(sys.modules[name])["random"] = random.SystemRandom()
+        keep_jitter_apart(name)
     report_rejections(exporter, signal, on_failure)
     exporter.export = _reporting(exporter.export, on_failure)
     return exporter
 
 
-@contextmanager
-def _without_fork_handlers() -> Iterator[None]:
-    """gRPC's fork handlers crash a DataLoader worker that is forked during an export.
-
-    gRPC reads the variable once, for the first channel of the process, so subprocesses need not inherit it.
-    """
-    if _FORK_SUPPORT in os.environ:
-        yield
-        return
-    os.putenv(_FORK_SUPPORT, "0")  # not os.environ, which another thread may be copying
-    try:
-        yield
-    finally:
-        os.unsetenv(_FORK_SUPPORT)
-
-
 def _reporting(export: Call, on_failure: OnFailure) -> Call:
-    pid = os.getpid()
-
     def reporting(*args: Any, **kwargs: Any) -> Any:
-        if os.getpid() != pid:  # the SDK restarts its threads in a forked worker, which would export a stale copy
-            return None
         _complaints.listening, _complaints.last = True, "the collector refused the data"
         try:
             result = export(*args, **kwargs)

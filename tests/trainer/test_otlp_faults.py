@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,11 +11,13 @@ import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from observatory.sinks.otlp import _without_fork_handlers
+from observatory.sinks.otel_isolation import without_grpc_fork_handlers
 from tests.support import processes
 from tests.support.servers import Collector, eventually
-from tests.support.toys import AfterStep, Toy, distance, finding, report, rows, trained, warnings, weights
+from tests.support.toys import AfterStep, Toy, distance, finding, report, row, rows, trained, warnings, weights
 
 pytestmark = pytest.mark.newest_only
 FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
@@ -41,9 +44,28 @@ def train_with_workers():
     return weights(bare), weights(ours), inherited_fork_support()
 
 
+def test_a_forked_worker_starts_no_exporter_of_ours_and_still_the_users_own():
+    assert processes.apart(threads_in_a_worker, False) == 0
+    assert processes.apart(threads_in_a_worker, True) == 1
+
+
+def threads_in_a_worker(has_own_processor):
+    class Rows(list):
+        def __getitem__(self, i):
+            return row(sum("Otel" in thread.name for thread in threading.enumerate()))
+
+    with Collector() as collector:
+        os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
+        trained(Toy(), rows(2))
+        own = has_own_processor and BatchSpanProcessor(InMemorySpanExporter())
+        trained(model := Toy(), Rows(rows(2)), dataloader_num_workers=1)
+        del own
+    return model.seen[0]
+
+
 def test_the_users_choice_of_fork_support_wins():
     os.environ[FORK_SUPPORT] = "1"
-    with _without_fork_handlers():
+    with without_grpc_fork_handlers():
         assert inherited_fork_support() == "1"
     assert inherited_fork_support() == "1"
 
