@@ -24,6 +24,10 @@ class RunInfo:
     mode: str = "fix"
     versions: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_evaluation(self) -> bool:
+        return self.kind in ("evaluate", "predict")
+
 
 class Segment(NamedTuple):
     phase: str

@@ -12,17 +12,16 @@ from observatory.core.settings import Settings
 from observatory.core.text import describe
 from observatory.diagnosis.measurements import Measurements
 from observatory.diagnosis.sampling import TraceSampler
+from observatory.runtime.destinations import allowances, destinations
 from observatory.runtime.inbox import Inbox
 from observatory.sinks.base import Sink
-from observatory.sinks.configured import METRICS, SPANS, addresses, destination, exporters, is_detailed
+from observatory.sinks.configured import METRICS, SPANS, Opener, addresses, destination, exporters, is_detailed
 from observatory.sinks.record import RecordSink
 
 EXPORT_WAIT = 2.0
 _LEAST_WAIT = 0.3
 _SILENT_WAIT = 0.1
-_SILENCE = 60.0
 _RECORD = "the record"
-_silent_until: dict[tuple[str, object], float] = {}
 
 
 class Delivery:
@@ -33,16 +32,18 @@ class Delivery:
         self._steps_with_findings: set[int] = set()
         self._sinks: dict[str, Sink] = {}
         self._given_up: set[str] = set()  # whose last data has been counted as lost
-        wanted = {_RECORD: partial(RecordSink, folder, info, settings.sample_interval)}
-        for name, open_sink in (wanted | exporters(info, settings, uses_wandb)).items():
-            try:
-                self._sinks[name] = open_sink(partial(self._failed, name))
-            except Exception as error:
-                self._failed(name, describe(error))
-        self.traces, self._has_news = SPANS in self._sinks, False
+        self.allowance = allowances[self._addresses]
+        self._waits_its_turn = info.is_evaluation
+        self._unopened: dict[str, Opener] = {_RECORD: partial(RecordSink, folder, info, settings.sample_interval)}
+        self._unopened |= exporters(info, settings, uses_wandb)
+        self.traces = self._has_news = False
+        self._open()
 
     def write(self, events: Sequence[Event]) -> None:
         self._has_news = True
+        self._open()
+        for name in self._unopened:
+            self._failed(name, "it has not yet taken the data of earlier runs", len(events))
         if self.traces:
             self._inbox.probe("Sampling traces", self._choose_traces, events)
         points = self._inbox.probe("Metrics", self._measurements.points, events) if self._exporters() else None
@@ -61,6 +62,7 @@ class Delivery:
 
     def close_first(self, deadline: float) -> None:
         """What takes metrics can still be written to afterwards, so that it tells what the others have lost."""
+        self._unopened.clear()
         self._close_by(deadline, [name for name in self._exporters() if name != METRICS])
         self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
         self._has_news = False
@@ -76,15 +78,26 @@ class Delivery:
         for done in pushes:
             done.wait(max(soon - time.monotonic(), 0))
 
+    def _open(self) -> None:
+        for name in list(self._unopened):
+            if self._waits_its_turn and destinations[name, self._addresses].is_behind:
+                continue
+            try:
+                self._sinks[name] = self._unopened.pop(name)(partial(self._failed, name))
+                self.traces |= name == SPANS
+            except Exception as error:
+                self._failed(name, describe(error))
+
     def _close_by(self, deadline: float, names: list[str]) -> None:
         """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""
         start = time.monotonic()
         had_time = deadline > start
         for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in names]:
-            was_silent = start < (until := _silent_until.pop((name, self._addresses), 0))
-            limit = start + _SILENT_WAIT if was_silent else max(deadline, start + _LEAST_WAIT)
-            if not closed.wait(max(limit - time.monotonic(), 0)):
-                _silent_until[name, self._addresses] = until if was_silent else start + _SILENCE
+            known = destinations[name, self._addresses]
+            known.note_close(closed)
+            limit = start + _SILENT_WAIT if known.is_silent else max(deadline, start + _LEAST_WAIT)
+            known.note_answer(has_answered := closed.wait(max(limit - time.monotonic(), 0)))
+            if not has_answered:
                 if had_time:
                     self._failed(name, "it had not taken the last data when the run ended", getattr(sink, "unsent", 0))
                 self._given_up.add(name)

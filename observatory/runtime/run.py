@@ -27,7 +27,7 @@ from observatory.runtime.worker import Worker
 
 _CLOSE_WAIT = 2.7
 _open: list["Run"] = []
-_finishing: list[threading.Thread] = []  # of runs that have ended
+_finishing: list[tuple[threading.Thread, float]] = []  # of runs that have ended, and how long each is waited for
 
 
 class Run:
@@ -105,20 +105,27 @@ class Run:
             self.probe("The last interval", self.last_interval)
         self.last_interval, self.step = None, lambda: None
         timeline.close()
-        _finishing[:] = [*filter(threading.Thread.is_alive, _finishing), self.worker.thread]
+        _finishing[:] = [each for each in _finishing if each[0].is_alive()]
+        _finishing.append((self.worker.thread, time.monotonic() + _CLOSE_WAIT))
         self.worker.finish(RunEnd(time.perf_counter() - timeline.origin, status, cause, epochs, phase))
         with contextlib.suppress(ValueError):
             _open.remove(self)
         return True
 
     def _await(self, deadline: float) -> None:
-        if threading.current_thread() is not self.worker.thread:  # gc can finalize a Trainer on any thread
-            self.worker.thread.join(max(deadline - time.monotonic(), 0))
-            self.probe("The summary", self._print_summary)
+        worker, allowance = self.worker, self.worker.delivery.allowance
+        if threading.current_thread() is worker.thread:  # gc can finalize a Trainer on any thread
+            return
+        worker.recorded.wait(_until(deadline))
+        began = time.monotonic()
+        worker.thread.join(min(_until(deadline), allowance.seconds if self.info.is_evaluation else _CLOSE_WAIT))
+        allowance.spend(time.monotonic() - began)
+        self.probe("The summary", self._print_summary)
 
     def _print_summary(self) -> None:
         totals = self.worker.totals
-        worth_it = self.info.kind == "train" or any(found.severity != "info" for found in totals.findings)
+        news = [found for found in totals.findings if found not in self.worker.told_before]
+        worth_it = self.info.kind == "train" or any(found.severity != "info" for found in news)
         if self.settings.summary and self.info.rank == 0 and worth_it:
             path = {"path": str(self.folder)} if self.folder.exists() else {}
             with contextlib.suppress(OSError, ValueError):  # a closed pipe, or an ASCII terminal
@@ -133,12 +140,16 @@ def was_forked_in_a_run() -> bool:
     return any(run._pid != os.getpid() for run in _open)
 
 
-def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> float:
-    """Returns the deadline that it kept to."""
+def _until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0)
+
+
+def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
     deadline = time.monotonic() + _CLOSE_WAIT
     for run in [run for run in open_runs() if run.end(*outcome(run))]:
         run._await(deadline)
-    return deadline
+    for thread, own in list(_finishing):  # an evaluation may not have waited, or a signal has interrupted the wait
+        thread.join(_until(min(own, deadline)))
 
 
 def _release_sigterm() -> None:
@@ -149,9 +160,7 @@ def _release_sigterm() -> None:
 
 def _before_sigterm(is_fatal: bool) -> None:
     if is_fatal:
-        deadline = _end_all(lambda run: ("killed", "SIGTERM"))
-        for thread in list(_finishing):  # the signal may have interrupted the wait in `close`
-            thread.join(max(deadline - time.monotonic(), 0))
+        _end_all(lambda run: ("killed", "SIGTERM"))
     for run in open_runs():  # on disk before the handler runs, since that may end the process
         found = finding("sigterm-handled", run.step(), "A SIGTERM came.", "It was left to the script's own handler.")
         run._inbox.once(found.code, found)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from observatory.core.events import Event, HostMemory, Interval, Reading, RunEnd, RunInfo
-from observatory.core.findings import CATALOG, Finding
+from observatory.core.findings import CATALOG, Finding, FirstTime
 from observatory.core.settings import Settings
 from observatory.diagnosis.bottlenecks import diagnose
 from observatory.diagnosis.nonfinite import NonFiniteLosses
@@ -32,6 +32,8 @@ _FLUSH_WAIT = 1.0
 _DIAGNOSE_EVERY = 60.0
 _NOTABLE_GROWTH = 0.02  # of the host's limit
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+_OF_OUR_OWN = ("export-failed", "probe-failed")
+_first_in_process = FirstTime()
 
 
 class Worker:
@@ -52,6 +54,7 @@ class Worker:
         self.watchdog = Watchdog(timeline, self.totals, settings.stall_after)
         self.delivery = Delivery(info, settings, folder, inbox, uses_wandb)
         self.discards_record = False
+        self.told_before: list[Finding] = []
         self.recorded = threading.Event()  # the end is in the record, though exporters may still be at it
         self._losses = NonFiniteLosses()
         self._nvml: nvml.NvmlProbe | None = None
@@ -210,7 +213,11 @@ class Worker:
                 self._probe("Logging", self._log, event)
 
     def _log(self, found: Finding) -> None:
-        if self._info.rank == 0 or not CATALOG[found.code].on_every_rank:
+        """A fault of our own is in each record, and need not be told again by each of many evaluations."""
+        is_repeated = found.code in _OF_OUR_OWN and not _first_in_process(str(found.evidence))
+        if is_repeated and self._info.is_evaluation:
+            self.told_before.append(found)
+        elif self._info.rank == 0 or not CATALOG[found.code].on_every_rank:
             ranks = 1 if CATALOG[found.code].on_every_rank else self._info.world_size
             text = render_finding(vars(found) | {"ranks": [self._info.rank]}, ranks)
             logger.log(_LEVELS[found.severity], "Observatory: %s", text)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from observatory.core import record_format
-from observatory.core.events import DeviceMemory, Event, Interval, RunInfo
+from observatory.core.events import DeviceMemory, Event, Interval, RunEnd, RunInfo
 from observatory.core.metrics import Point
 from observatory.core.process import this_writer
 from observatory.core.text import describe
@@ -26,7 +26,7 @@ class RecordSink:
         self._on_failure = on_failure
         self._unwritten = bytearray()
         self._written = self._lines = 0  # of the header, in bytes; and after it
-        self._is_mid_line = False
+        self._is_mid_line = self._has_ended = False
         self._size, self._trusts_size = 0, True
         self._memory: DeviceMemory | None = None
         self._memory_step = 0
@@ -34,7 +34,10 @@ class RecordSink:
         self._flush()
 
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+        if self._has_ended and self._written and not os.path.exists(self._path):  # the script is done with it
+            return
         for event in events:
+            self._has_ended |= isinstance(event, RunEnd)
             if isinstance(event, Interval):
                 event = self._without_stale_memory(event)
             if len(self._unwritten) > _MOST_UNWRITTEN * (1 if isinstance(event, Interval) else 2):
