@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that the others start quickly."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,14 +19,7 @@ from observatory.report.reader import Record
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-
-def _as_typed(folder: Path) -> Path:
-    return folder if folder.exists() else Path(parsing.unquoted(str(folder)).strip()).expanduser()
-
-
-Folder = Annotated[
-    Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", callback=_as_typed, help="A run, or a folder above.")
-]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")]
 _HERE = Path()
 
 
@@ -60,7 +54,7 @@ def report(
     perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
 ) -> None:
     """Show the newest run under DIR, or the run that DIR is."""
-    record = Record(folder.expanduser())
+    record = Record(folder)
     summary = record.summary()
     if html:
         from observatory.report.page import page_of
@@ -84,13 +78,13 @@ def top(
     """Follow a live run until it ends."""
     from observatory.cli.top import follow
 
-    follow(folder.expanduser(), _parsed("--interval", parsing.seconds, interval), once)
+    follow(folder, _parsed("--interval", parsing.seconds, interval), once)
 
 
 @app.command()
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="A", callback=_as_typed)],
-    after: Annotated[Path, typer.Argument(metavar="B", callback=_as_typed)],
+    before: Annotated[Path, typer.Argument(metavar="A")],
+    after: Annotated[Path, typer.Argument(metavar="B")],
     threshold: Annotated[
         str | None,
         typer.Option(metavar="SHARE", help="Exit with 1 if B's time or device peak is over A's by this, such as 5%."),
@@ -98,7 +92,7 @@ def compare(
 ) -> None:
     """Show what changed from run A to run B."""
     limit = None if threshold is None else _parsed("--threshold", parsing.growth, threshold)
-    runs = [Record(path.expanduser()).summary() for path in (before, after)]
+    runs = [Record(path).summary() for path in (before, after)]
     _print(comparison.render(*runs))
     if limit is not None and (reasons := comparison.regressions(runs[0], runs[1], limit)):
         _print(printable(f"Past the threshold of {100 * limit:g}%: {'; '.join(reasons)}."), blank_line=True)
@@ -121,8 +115,8 @@ def dashboards(
     """Write the Grafana dashboards, the alert rules and a compose file into DIR."""
     from observatory.dashboards.files import files
 
-    contents = {folder.expanduser() / name: text for name, text in files().items()}
-    changed = [path for path, text in contents.items() if path.is_file() and path.read_bytes() != text.encode()]
+    contents = {Path(os.path.expanduser(folder), name): text for name, text in files().items()}
+    changed = [path for path, text in contents.items() if os.path.isfile(path) and path.read_bytes() != text.encode()]
     if changed and not force:
         raise ObservatoryError(f"{changed[0]} is there already, and differs. Choose another folder, or pass --force.")
     for path, text in contents.items():
@@ -142,7 +136,7 @@ def _print(text: str, blank_line: bool = False) -> None:
 
 
 def _write(path: Path, write: Callable[[TextIO], object]) -> None:
-    path = path.expanduser()
+    path = Path(os.path.expanduser(path))
     if path.match("rank-*.jsonl"):
         raise ObservatoryError(f"{path} would be, or pass for, a record. Choose another name.")
     try:

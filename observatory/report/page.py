@@ -34,7 +34,7 @@ class Page:
 
 def show(folder: str | os.PathLike[str] | None = None) -> Page:
     """The newest run under a folder, or the run that it is. Default: OBSERVATORY_DIR, else the working folder."""
-    return page_of(Record(Path(folder or os.environ.get("OBSERVATORY_DIR", "").strip() or ".").expanduser()))
+    return page_of(Record(Path(folder or os.environ.get("OBSERVATORY_DIR", "").strip() or ".")))
 
 
 def page_of(record: Record) -> Page:
