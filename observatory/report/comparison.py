@@ -1,5 +1,6 @@
 """What changed from one run to another."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ class Change(NamedTuple):
 
     @property
     def growth(self) -> float | None:
-        return self.after / self.before - 1 if self.before else None
+        growth = (self.after - self.before) / abs(self.before) if self.before else math.nan
+        return growth if math.isfinite(growth) else None
 
 
 def changes(before: Summary, after: Summary) -> list[Change]:
@@ -30,7 +32,7 @@ def changes(before: Summary, after: Summary) -> list[Change]:
             name,
             value,
             other,
-            _FORMS.get(name, duration if "time" in name else _number),
+            _FORMS.get(name, duration if name.lstrip().startswith("time ") else _number),
             name in (speed, "device peak"),
         )
         for name, value in old.items()
@@ -41,7 +43,7 @@ def changes(before: Summary, after: Summary) -> list[Change]:
 def regressions(before: Summary, after: Summary, threshold: float) -> list[str]:
     """Raises rather than pass two runs that it could not compare."""
     gated = [change for change in changes(before, after) if change.is_gated and change.growth is not None]
-    reasons = [f"{change.name} grew by {change.growth:.0%}" for change in gated if (change.growth or 0) > threshold]
+    reasons = [f"{change.name} grew by {change.growth:.1%}" for change in gated if (change.growth or 0) > threshold]
     reasons += [f"new error {code}" for code in sorted(_codes(after, "error") - _codes(before, "error"))]
     reasons += [f"the second run {after['status']}"] * bool(after["death"])
     if not reasons and not (gated and before["kind"] == after["kind"]):
@@ -49,15 +51,20 @@ def regressions(before: Summary, after: Summary, threshold: float) -> list[str]:
             f"--threshold has nothing to compare in A ({before['run']}) and B ({after['run']}). It needs two runs of "
             "one kind, with a device peak or with steps after the first. Name their folders."
         )
+    if not reasons and before["run"] == after["run"]:
+        raise RecordError(f"A and B are the same run ({after['run']}), so --threshold has nothing to compare.")
     return reasons
 
 
 def render(before: Summary, after: Summary) -> str:
     lines = [f"{label}: {run['name']} ({run['run']}): {run['verdict']}" for label, run in (("A", before), ("B", after))]
-    lines += ["", f"{'':<28}{'A':>14}{'B':>14}{'change':>10}"]
-    for change in changes(before, after):
+    rows = changes(before, after)
+    width = max([28, *(len(change.name) for change in rows)])
+    lines += ["", f"{'':<{width}}{'A':>14}{'B':>14}{'change':>10}"]
+    for change in rows:
         growth = "" if not change.growth else f"{change.growth:+.1%}"
-        lines.append(f"{change.name:<28}{change.show(change.before):>14}{change.show(change.after):>14}{growth:>10}")
+        old, new = change.show(change.before), change.show(change.after)
+        lines.append(f"{change.name:<{width}}{old:>14}{new:>14} {growth:>9}")
     setups = [{key: run[key] for key in ("device", "world_size", "mode")} | run["versions"] for run in (before, after)]
     notes = [
         f"{key}: {value} -> {setups[1].get(key)}" for key, value in setups[0].items() if value != setups[1].get(key)
@@ -73,12 +80,18 @@ def _number(value: float) -> str:
 
 
 _SPEEDS = ("time per 1,000 tokens", "time per sample", "time per step")
-_FORMS: dict[str, Callable[[float], str]] = {"device peak": size, "host peak RSS": size, "goodput": "{:.0%}".format}
+_FORMS: dict[str, Callable[[float], str]] = {
+    "wall time": duration,
+    "device peak": size,
+    "host peak RSS": size,
+    "goodput": "{:.0%}".format,
+}
+_TRAINERS_SPEEDS = ("_runtime", "_samples_per_second", "_steps_per_second")
 
 
 def _figures(run: Summary) -> Iterator[tuple[str, float | None]]:
     yield from ((key, run[key]) for key in ("steps", "samples", "tokens", "epochs", "loss"))
-    yield from ((name, value) for name, value in run["evaluation"].items() if not name.endswith(("runtime", "second")))
+    yield from ((name, value) for name, value in run["evaluation"].items() if not name.endswith(_TRAINERS_SPEEDS))
     yield "wall time", run["wall_seconds"]
     phases = run["by_rank"][0]["seconds_per_step"]  # without the first step
     step = (
@@ -86,8 +99,9 @@ def _figures(run: Summary) -> Iterator[tuple[str, float | None]]:
     )
     yield "time per step", step
     yield from ((f"  time in {phase}", seconds) for phase, seconds in phases.items())
+    counted = len(run["ranks"]) / max(run["world_size"], len(run["ranks"]))  # the others' files may be on other nodes
     for name, key, per in ((_SPEEDS[1], "samples", 1), (_SPEEDS[0], "tokens", 1000)):
-        yield name, per * step * run["steps"] / run[key] if step and run[key] else None
+        yield name, per * step * run["steps"] * counted / run[key] if step and run[key] else None
     yield "goodput", run["goodput"] and run["goodput"]["share"]
     yield "device peak", (run["device_memory"] or {}).get("peak")
     yield "host peak RSS", run["host_memory"] and run["host_memory"]["peak_rss"]
