@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that the others start quickly."""
 
+import io
 import json
 import os
 import sys
@@ -131,8 +132,12 @@ def _parsed(option: str, parse: Callable[[object], float], value: str) -> float:
 
 
 def _print(text: str, blank_line: bool = False) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n" * blank_line + text.encode(encoding, "backslashreplace").decode(encoding))
+    try:
+        print("\n" * blank_line + text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at the exit fails again
+        if not isinstance(error, BrokenPipeError):  # a reader that has had enough must not change the exit code
+            raise ObservatoryError(f"Cannot write the output: {error.strerror}.") from None
 
 
 def _write(path: Path, write: Callable[[TextIO], object]) -> None:
@@ -149,6 +154,8 @@ def _write(path: Path, write: Callable[[TextIO], object]) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="observatory")
     except ObservatoryError as error:

@@ -3,6 +3,7 @@
 import os
 import platform
 import queue
+import re
 import socket
 import tempfile
 import threading
@@ -138,8 +139,8 @@ def _attempt(check: Callable[[], object]) -> str | None:
 
 
 def _without_login(url: str) -> str:
-    parts = urlsplit(url if "://" in url else f"http://{url}")
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+    """Also of a malformed address, which is for its check to name."""
+    return re.sub(r"(?<=://)[^/]*@", "", url if "://" in url else f"http://{url}").partition("?")[0]
 
 
 def _writable(folder: Path) -> None:
