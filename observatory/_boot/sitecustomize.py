@@ -10,12 +10,24 @@ def _boot() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
-    if hidden and hidden.loader:
-        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
-    if importlib.util.find_spec("observatory") is None:
-        print(f"observatory: not installed for {sys.executable}, so this process runs without it.", file=sys.stderr)
-    else:
-        importlib.import_module("observatory.autoload").install()
+    try:
+        if hidden and hidden.loader:
+            sys.modules[__name__] = theirs = importlib.util.module_from_spec(hidden)
+            hidden.loader.exec_module(theirs)
+    finally:
+        _install()
+
+
+def _install() -> None:
+    try:
+        if importlib.util.find_spec("observatory") is None:
+            problem = f"not installed for {sys.executable}"
+        else:
+            importlib.import_module("observatory.autoload").install()
+            return
+    except Exception as error:
+        problem = f"cannot start in {sys.executable} ({type(error).__name__}: {error})"
+    print(f"observatory: {problem}, so this process runs without it.", file=sys.stderr)
 
 
 _boot()

@@ -1,6 +1,9 @@
 """`observatory run`: becomes the command, so that its arguments, signals and exit code are its own."""
 
+import contextlib
+import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from observatory.core.errors import ObservatoryError
-from observatory.core.settings import Settings
+from observatory.core.settings import OPTIONS, PREFIX, Settings
 
 _BOOT = Path(__file__).parents[1] / "_boot"
 
@@ -26,17 +29,38 @@ def launch(command: list[str]) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         os.execve(command[0], command, environment)
     except OSError as error:
-        raise ObservatoryError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        raise ObservatoryError(f"Cannot run {command[0]}: {_why_not_started(command[0], error)}.") from None
 
 
 def _resolved(command: list[str]) -> list[str]:
     first = command[0]
-    if first.startswith("-") or first.endswith(".py"):  # such as -m or -u
-        if first.endswith(".py") and not os.path.isfile(first):
-            raise ObservatoryError(f"{first} does not exist.")
+    if first.startswith("--") and (name := first[2:].partition("=")[0].replace("-", "_")) in OPTIONS:
+        raise ObservatoryError(f"A setting is a variable here: {PREFIX}{name.upper()}=VALUE observatory run ...")
+    if first.startswith("-") or (first.endswith(".py") and os.path.isfile(first)):  # such as -m or -u
         return [sys.executable, *command]
     # This environment's own programs come first, since Observatory is installed for those.
-    program = shutil.which(first, path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path(), os.curdir]
+    program = None if first.endswith(".py") else shutil.which(first, path=os.pathsep.join(folders))
     if program is None:
-        raise ObservatoryError(f"{first} is neither a .py file nor a program on the PATH.")
+        raise ObservatoryError(_why_not_found(first))
     return [program, *command[1:]]
+
+
+def _why_not_found(word: str) -> str:
+    if os.path.exists(word):
+        return f"{word} is not executable. Name what runs it, as in `observatory run bash train.sh`."
+    if re.match(r"\w+=", word):
+        return f"{word} is no program. Set a variable before `observatory run`."
+    cause = "does not exist" if word.endswith(".py") else "is neither a .py file nor a program on the PATH"
+    return f"{word} {cause}." + " If it is a whole command, write it without quotes." * (" " in word)
+
+
+def _why_not_started(program: str, error: OSError) -> str | None:
+    """The system's own words for a script are about its interpreter, and do not say so."""
+    if error.errno == errno.ENOEXEC:
+        return "it has no #! line, or is for another machine. Name what runs it, as in `observatory run bash train.sh`"
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        if error.errno == errno.ENOENT and (line := re.match(rb"#![ \t]*([^ \t\n]+)", file.read(256))):
+            hint = ". Save it with Unix line endings" * line[1].endswith(b"\r")
+            return f"its interpreter {os.fsdecode(line[1])!r} does not exist{hint}"
+    return error.strerror
