@@ -1,5 +1,6 @@
 """Setting values as people type them. Each parser raises ValueError with what it expected."""
 
+import difflib
 import math
 import os
 import re
@@ -7,11 +8,10 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from observatory.core.text import nearest
-
 _TRUE = ("true", "yes", "on", "y", "1")
 _FALSE = ("false", "no", "off", "n", "0")
 _PREFIXES = "kmgtp"
+_NEVER = 1e9  # seconds. A record, and time.sleep, do not take the 1e99 that people type for it.
 _TIME_UNITS = {
     0.001: "ms msec msecs millisecond milliseconds",
     1: "s sec secs second seconds",
@@ -44,7 +44,10 @@ def path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("expected a path")
     _refuse_switch(value, "a path")
-    return Path(os.path.abspath(os.path.expanduser(str(value).strip())))
+    if re.match(r"\s*\w{2,}://", str(value)):
+        raise ValueError("expected a path on a mounted disk, not an address")
+    # An env file, or a job's YAML, passes $HOME on as it is.
+    return Path(os.path.abspath(os.path.expanduser(os.path.expandvars(str(value).strip()))))
 
 
 def positive(value: object) -> float:
@@ -104,7 +107,7 @@ def seconds(value: object) -> float:
     scale = next((scale for scale, names in _TIME_UNITS.items() if (unit or "s") in names.split()), None)
     if scale is None:
         raise ValueError("expected a time, such as 5, 500ms, 5s, 2 min or 1h")
-    return number * scale
+    return min(number * scale, _NEVER)
 
 
 def byte_count(value: object) -> int:
@@ -148,7 +151,8 @@ def one_of(valid: Collection[str]) -> Callable[[object], str]:
     def parse(value: object) -> str:
         word = str(value).strip().lower().replace("_", "-")
         if word not in valid:
-            raise ValueError(f"{word!r} is unknown. Did you mean {nearest(word, valid)!r}? Valid: {', '.join(valid)}")
+            guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, list(valid), n=1))
+            raise ValueError(f"{word!r} is unknown.{guess} Valid: {', '.join(valid)}")
         return word
 
     return parse
@@ -156,10 +160,9 @@ def one_of(valid: Collection[str]) -> Callable[[object], str]:
 
 def some_of(valid: Collection[str]) -> Callable[[object], frozenset[str]]:
     def parse(value: object) -> frozenset[str]:
-        words = (
-            value if isinstance(value, Iterable) and not isinstance(value, str) else re.split(r"[\s,;]+", str(value))
-        )
-        return frozenset(map(one_of(valid), filter(None, words)))
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]
+        words = re.findall(r"""[^\s,;'"\[\]]+""", " ".join(str(item) for item in items if item))
+        return frozenset(map(one_of(valid), words))
 
     return parse
 
