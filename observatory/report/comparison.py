@@ -51,13 +51,12 @@ def regressions(before: Summary, after: Summary, threshold: float) -> list[str]:
             f"--threshold has nothing to compare in A ({before['run']}) and B ({after['run']}). It needs two runs of "
             "one kind, with a device peak or with steps after the first. Name their folders."
         )
-    if not reasons and before["run"] == after["run"]:
-        raise RecordError(f"A and B are the same run ({after['run']}), so --threshold has nothing to compare.")
     return reasons
 
 
 def render(before: Summary, after: Summary) -> str:
     lines = [f"{label}: {run['name']} ({run['run']}): {run['verdict']}" for label, run in (("A", before), ("B", after))]
+    lines += ["A and B are the same run."] * (before["run"] == after["run"])
     rows = changes(before, after)
     width = max([28, *(len(change.name) for change in rows)])
     lines += ["", f"{'':<{width}}{'A':>14}{'B':>14}{'change':>10}"]

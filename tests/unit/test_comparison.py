@@ -2,7 +2,6 @@
 
 import pytest
 
-from observatory import RecordError
 from observatory.report import comparison
 from observatory.report.reader import Record
 from tests.support.records import written
@@ -34,7 +33,7 @@ def test_one_nodes_files_give_the_speed_of_the_whole_job(run):
     assert comparison.regressions(two_nodes, one_node, 0.05) == ["time per sample grew by 81.8%"]
 
 
-def test_a_run_does_not_pass_the_gate_against_itself(run):
+def test_a_run_that_is_given_twice_passes_the_gate_and_is_named(run):
     only = run("a")
-    with pytest.raises(RecordError, match="the same run"):
-        comparison.regressions(only, only, 0.05)
+    assert comparison.regressions(only, only, 0.05) == []
+    assert ["the same run" in comparison.render(only, other) for other in (only, run("b"))] == [True, False]
