@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 from observatory.core.patching import Call, Patches, Shared
-from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
 from observatory.runtime import ambient, installed
 
@@ -48,7 +47,7 @@ def watch(pipe: P, **settings: object) -> P:
         raise TypeError(
             f"watch() takes a diffusers pipeline, not {type(pipe).__name__}. For a Trainer, use ObservatoryCallback."
         )
-    loaded = Settings.load((installed.keywords or {}) | settings)
+    loaded = installed.settings(settings)
     if id(pipe) in _watchers:
         if not settings:
             return pipe

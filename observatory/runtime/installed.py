@@ -1,7 +1,7 @@
 """Whether install() is in force, and patches that wait for their library. Nothing here imports torch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -16,8 +16,9 @@ keywords: dict[str, object] | None = None  # those of install(), while it is in 
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
-def settings() -> Settings:
-    return Settings.load(keywords or {})
+def settings(own: Mapping[str, object] | None = None) -> Settings:
+    """The keywords of a callback or of watch() win over those of install(), and both over the variables."""
+    return Settings.load({**(keywords or {}), **(own or {})})
 
 
 def when_imported(patches: Patches, library: str, ours: str) -> None:

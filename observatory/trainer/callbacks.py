@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from observatory.core.settings import Settings
+from observatory.runtime import installed
 from observatory.trainer import entry
 from observatory.trainer.accounting.audit import Audit
 from observatory.trainer.accounting.bookmarking import Bookmarking
@@ -38,7 +38,7 @@ class _Member(TrainerCallback):
 
     def __init__(self, **settings: object) -> None:
         """Each setting is also an OBSERVATORY_* variable, and the keyword wins. See docs/settings.md."""
-        self.settings = Settings.load(settings)
+        self.settings = installed.settings(settings)
         entry.before_run(self.observatory_parts, self.settings)
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> Any:

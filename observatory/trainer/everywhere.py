@@ -10,7 +10,7 @@ from torch import nn
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.settings import Settings
-from observatory.runtime import ambient, installed
+from observatory.runtime import ambient
 
 
 def hook(module: Any, patches: Patches) -> None:
@@ -30,7 +30,7 @@ def _init(call: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         for c in each
         if isinstance(getattr(c, "settings", None), Settings)
     ]
-    callback = None if own else ObservatoryCallback(**installed.keywords or {})
+    callback = None if own else ObservatoryCallback()
     with Patches() as patches:
         patches.set(trainer, "_observatory_settings", callback.settings if callback else own[0].settings)
         call(trainer, *args, **kwargs)

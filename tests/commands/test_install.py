@@ -68,6 +68,12 @@ def test_each_trainer_gets_the_callback_unless_it_has_one_of_ours():
     assert (report()["mode"], sum(hasattr(c, "settings") for c in built.callback_handler.callbacks)) == ("watch", 1)
 
 
+def test_the_keywords_of_install_hold_for_a_callback_of_the_scripts_own():
+    product.install(mode="watch", run_name="installed")
+    trained(Toy(), rows(4), ours={"run_name": "own"})
+    assert (report()["mode"], report()["name"]) == ("watch", "own")
+
+
 class RowsThatMoveAModel(list):
     def __getitem__(self, i):
         torch.nn.Linear(1, 1).to("meta")
