@@ -35,6 +35,7 @@ _prelude: Run | None = None
 _kept: deque[Event] = deque(maxlen=_MOST_KEPT)
 _busy: list[Run] = []
 _broken: set[str] = set()
+_was_forked_installed = False
 
 
 def current() -> Run | None:
@@ -120,7 +121,7 @@ def report_failure(part: str, error: Exception) -> None:
 
 def _is_helper() -> bool:
     """Such as a DataLoader's worker. It ends without a word, so a run of its own would pass for the job, killed."""
-    return multiprocessing.current_process().daemon or was_forked_in_a_run()
+    return multiprocessing.current_process().daemon or _was_forked_installed or was_forked_in_a_run()
 
 
 def _end_prelude() -> list[Event]:
@@ -140,8 +141,8 @@ def _end_prelude() -> list[Event]:
 
 
 def _leave_forked_child() -> None:
-    global _lock, _prelude
-    _lock, _prelude = threading.RLock(), None
+    global _lock, _prelude, _was_forked_installed
+    _lock, _prelude, _was_forked_installed = threading.RLock(), None, installed.keywords is not None
     _kept.clear()
 
 

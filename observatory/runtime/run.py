@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import functools
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -53,6 +55,7 @@ class Run:
             self.timeline.close()
             raise
         _open.append(self)
+        _end_with_a_child_process(self._pid)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
             inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)
 
@@ -170,7 +173,17 @@ def _before_sigterm(is_fatal: bool) -> None:
 @atexit.register
 def _at_exit() -> None:
     # An interactive interpreter keeps its last error too, and lives on.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    cause = f"{type(error).__name__} at {origin(error)}" if error else None
+    _exit_with(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+@functools.cache
+def _end_with_a_child_process(pid: int) -> None:
+    """One that multiprocessing has forked leaves without atexit."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, lambda: _exit_with(sys.exc_info()[1]), exitpriority=0)
+
+
+def _exit_with(error: BaseException | None) -> None:
+    cause = f"{type(error).__name__} at {origin(error)}" if error and not isinstance(error, SystemExit) else None
     _end_all(lambda run: ("finished", None) if run.lasts_until_exit and not cause else ("failed", cause or "an exit"))
     _release_sigterm()

@@ -1,6 +1,7 @@
 """install(), the launcher and the doctor."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -88,6 +89,46 @@ def train_with_a_worker():
 def test_a_loaders_worker_opens_no_run_of_its_own():
     processes.apart(train_with_a_worker)
     assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["verdict"]) == (1, "Finished, healthy.")
+
+
+def move_a_model():
+    torch.nn.Linear(1, 1).to("meta")
+
+
+def in_a_fork(work, *args):
+    child = multiprocessing.get_context("fork").Process(target=work, args=args)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def train_and_then_fork():
+    product.install()
+    trained(Toy(), rows(4), ours=False)
+    assert in_a_fork(move_a_model) == 0
+
+
+def test_a_process_that_is_forked_after_training_does_not_pass_for_the_job():
+    processes.apart(train_and_then_fork)
+    assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["verdict"]) == (1, "Finished, healthy.")
+
+
+def keep_a_pipeline(fails):
+    from tests.support import pipelines
+
+    sys.kept = product.watch(pipelines.transformer_pipeline())
+    pipelines.generate(sys.kept)
+    assert not fails
+
+
+def serve_twice():
+    import tests.support.pipelines  # noqa: F401
+
+    return [(in_a_fork(keep_a_pipeline, fails), report()["status"]) for fails in (False, True)]
+
+
+def test_a_pipeline_in_a_forked_process_ends_with_it():
+    assert processes.apart(serve_twice) == [(0, "finished"), (1, "failed")]
 
 
 def test_the_report_finds_the_folder_by_the_variable_as_it_was_typed():
