@@ -27,7 +27,7 @@ class Meter:
         self.aside_seconds = self.aside_gc_seconds = 0.0  # of all that have ended
         self._aside_began = (0.0, 0.0)
         self._last_done = global_step
-        self._is_updated = self._after_step = False
+        self._is_updated = self._after_step = self._is_left_open = False
         run.last_interval, run.step = self.close, lambda: self.step or None
 
     def begin_at(self, global_step: int) -> None:
@@ -38,6 +38,8 @@ class Meter:
     def open_step(self) -> None:
         if self._is_updated:
             self.close_step()
+        elif self._is_left_open:
+            self.end_open_interval()
         elif not self._after_step:
             self._cut_between()
         self._after_step = True
@@ -65,7 +67,9 @@ class Meter:
         return True
 
     @contextlib.contextmanager
-    def interval(self, kind: str, phase: str) -> Iterator[None]:
+    def interval(self, kind: str, phase: str, stays_open: bool = False) -> Iterator[None]:
+        """One that stays open lasts until `end_open_interval`, or until the next begins."""
+        self.end_open_interval()
         previous = self._timeline.phase
         if self.aside:
             self._timeline.enter(phase)
@@ -79,11 +83,19 @@ class Meter:
         self.join_interval(kind, phase)
         try:
             yield
+            self._is_left_open = stays_open
         except BaseException:
             self._timeline.note_failure()
             raise
         finally:
-            self._close_aside(previous)
+            if self._is_left_open:
+                self._timeline.enter(previous)
+            else:
+                self._close_aside(previous)
+
+    def end_open_interval(self) -> None:
+        if self._is_left_open:
+            self._close_aside(self._timeline.phase)
 
     def join_interval(self, kind: str, phase: str) -> None:
         self.aside = LongWork(self._timeline.device).named(kind, self._last_done)
@@ -98,7 +110,7 @@ class Meter:
 
     def _close_aside(self, next_phase: str) -> None:
         if aside := self.aside:
-            self.aside, aside.memory = None, self._run.read_memory()
+            self.aside, self._is_left_open, aside.memory = None, False, self._run.read_memory()
             aside.send_totals()
             self._emit(self._timeline.cut(aside))
             self._timeline.enter(next_phase)

@@ -39,7 +39,7 @@ class Telemetry(Part):
             self._hook_clipping()
             wrap(trainer, "log", functools.partial(self._timeline.during, "log"))
             wrap(trainer, "_save_checkpoint", self._save_checkpoint)
-            wrap(trainer.callback_handler, "on_save", functools.partial(self._timeline.during, "save"))
+            wrap(trainer.callback_handler, "on_save", self._on_save)
 
     def _hook_clipping(self) -> None:
         trainer = self.trainer
@@ -154,8 +154,15 @@ class Telemetry(Part):
         return result
 
     def _save_checkpoint(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        with self._meter.interval("save", "save"):
+        """What callbacks do in on_save, such as an upload, belongs to the checkpoint."""
+        with self._meter.interval("save", "save", stays_open=not self.session.in_step):
             return call(*args, **kwargs)
+
+    def _on_save(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._timeline.during("save", call, *args, **kwargs)
+        finally:
+            self._meter.end_open_interval()
 
     def _prediction_step(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._timeline.progressed = perf_counter()

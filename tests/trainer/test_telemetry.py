@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, TrainerCallback
 
+from observatory.core.events import PHASES
 from tests.support.toys import (
     Toy,
     bert,
@@ -143,6 +144,30 @@ def test_time_goes_to_the_right_phase():
     for phase, seconds in spent.items():
         assert summary["seconds"][phase] >= 0.97 * seconds - summary["seconds"]["gc"], phase
     assert sum(summary["seconds"].values()) == pytest.approx(summary["wall_seconds"], rel=0.01)
+
+
+def test_an_upload_in_on_save_is_no_part_of_the_next_step():
+    class Upload(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            time.sleep(0.05)
+
+    trained(Toy(), rows(12), Upload(), save_steps=2)
+    assert not any(step["us"][PHASES.index("save")] for step in recorded("step"))
+    assert (report()["checkpoints"], report()["seconds"]["save"] >= 0.14) == (3, True)
+
+
+def test_an_evaluation_in_on_save_and_a_checkpoint_without_on_save_keep_their_own_intervals():
+    class Own(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            built.evaluate(rows(2))
+
+        def on_epoch_end(self, *args, **kwargs):
+            built._save_checkpoint(built.model, None)
+
+    built = trainer(Toy(), rows(6), Own(), save_steps=2, num_train_epochs=2)
+    built.train()
+    assert [[line[kind] for line in recorded(kind)] for kind in ("save", "evaluate")] == [[2, 3, 4, 6, 6], [2, 4, 6]]
+    assert all(step["us"][PHASES.index("forward")] for step in recorded("step"))
 
 
 def test_a_gc_cycle_has_its_generation_objects_and_phase():
