@@ -46,6 +46,7 @@ class Bookmark:
     sampler_state: torch.Tensor | None = None  # of its own generator, at the start of the position's pass
     data_generators: dict[str, Any] | None = None  # at the checkpoint, after an evaluation may have drawn from them
     epoch_begin: EpochBegin | None = None  # of the position's pass, if that has begun
+    data: str | None = None  # as the loader describes it
     ours: bool = True
 
 
@@ -55,6 +56,7 @@ def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float |
         "format": FORMAT,
         "progress": asdict(bookmark.progress),
         "logged_epoch": logged_epoch,
+        "data": bookmark.data,
         "epoch_closed": bookmark.epoch_closed,
         "pass_start": start and {"random": start.random.to_json(), "window_rows": start.window_rows},
         "epoch_begin": begin and {"random": begin.random.to_json(), "generators": _packed(begin.generators)},
@@ -128,6 +130,7 @@ def _parsed(content: dict[str, Any]) -> Bookmark:
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
         content["stream_state"] and _unpacked(content["stream_state"]),
         epoch_begin=begin and EpochBegin(RandomState.from_json(begin["random"]), _unpacked(begin["generators"])),
+        data=content.get("data"),
         **{key: _unpacked(content[key]) for key in _OPTIONAL if content.get(key)},
     )
 

@@ -33,6 +33,7 @@ class Bookmarking(Part):
     def begin(self) -> None:
         trainer = self.trainer
         self.loader = Loader(trainer.callback_handler.train_dataloader)
+        self._data = self.loader.describe_data()
         self.pass_start: PassStart | None = None
         self._epoch_begin: EpochBegin | None = None
         self._sampler_state: torch.Tensor | None = None
@@ -128,7 +129,9 @@ class Bookmarking(Part):
             saved = Bookmark(progress, False, self.pass_start, *self.read_ahead.mark, self._sampler_state)
         have_moved_on = self.session.in_step or self._at_stop is not None
         generators = self._generators_then if have_moved_on else self.loader.data_generators.states()
-        saved = replace(saved, data_generators=generators, epoch_begin=None if over else self._epoch_begin)
+        saved = replace(
+            saved, data_generators=generators, epoch_begin=None if over else self._epoch_begin, data=self._data
+        )
         folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{state.global_step}"
         if folder.is_dir():
             bookmark.write(saved, folder, trainer.args.process_index, state.epoch)

@@ -1,5 +1,6 @@
 """What kind of data loader a run has, and what that allows."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -13,6 +14,7 @@ from accelerate.data_loader import (
 from torch.utils import _pytree as pytree
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
+from observatory.core.text import counted
 from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
@@ -63,6 +65,16 @@ class Loader:
         while dataset is not None and type(dataset).__name__ == "IterableDatasetShard":  # transformers has one too
             dataset = dataset.dataset
         return adapter.length(dataset)
+
+    def describe_data(self) -> str | None:
+        """What can be told without reading it. A place in other data, or a stream's state, means something else."""
+        if not self.is_known:
+            return None
+        if not self.is_stream:
+            return f"{adapter.length(self.base.dataset)} rows"
+        stream = self.holder.dataset
+        source = getattr(stream, "_ex_iterable", None)
+        return type(stream).__name__ if source is None else _describe_stages(source)
 
     @property
     def own_generator(self) -> torch.Generator | None:
@@ -129,8 +141,18 @@ class _RandomnessProbe(Dataset[bool]):
         return capture_random().to_json(), pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, own.states())
 
 
+def _inner_stages(source: Any) -> list[Any]:
+    """Of a stream of `datasets`."""
+    inner = (getattr(source, "ex_iterable", None), *getattr(source, "ex_iterables", ()))
+    return [stage for stage in inner if stage is not None]
+
+
 def _has_shuffle_buffer(source: Any) -> bool:
-    if source is None:
-        return False
-    inner = [getattr(source, "ex_iterable", None), *getattr(source, "ex_iterables", ())]
-    return "BufferShuffled" in type(source).__name__ or any(map(_has_shuffle_buffer, inner))
+    return "BufferShuffled" in type(source).__name__ or any(map(_has_shuffle_buffer, _inner_stages(source)))
+
+
+def _describe_stages(source: Any) -> str:
+    inner = ", ".join(map(_describe_stages, _inner_stages(source)))
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        inner = inner or counted(source.num_shards, "shard")
+    return f"{type(source).__name__.removesuffix('ExamplesIterable')}({inner})"

@@ -70,7 +70,10 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         )
     elif rows and not saved.pass_start and not loader.order_is_seeded:
         doubts.append("the checkpoint does not tell the order of this pass, so its rows may repeat or be missed")
-    if rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
+    if rows and saved.data not in (data := loader.describe_data(), None):
+        doubts.append(f"the data was {saved.data:.200} and is now {data:.200}, so rows may repeat or be missed")
+        saved = replace(saved, stream_state=None)
+    elif rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
         doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
     plan = continue_from(progress, shape, ledger.promised, ledger.pass_rows, total, args.max_steps <= 0)
     kept_workers = loader.workers and loader.base.persistent_workers and not loader.is_stream
