@@ -76,6 +76,15 @@ def position_from_epoch(epoch: float, batches_per_pass: int) -> Position | None:
     return Position(whole, round(batches)) if abs(batches - round(batches)) < 1e-3 else None
 
 
+def step_fits_position(saved: Progress) -> bool:
+    """Whether the step is that of the place, with or without the short window of each pass."""
+    batches, position, shape = saved.batches_per_pass, saved.position, saved.shape
+    if batches is None:
+        return True
+    least = position.epoch * (batches // shape.accumulation) + position.batches // shape.accumulation
+    return least <= saved.step <= position.epoch * shape.updates_for(batches) + shape.updates_for(position.batches)
+
+
 def _same_work(saved: Progress, shape: Shape, total: int) -> bool:
     """Whether max_steps was changed along with the shape, so as to cover the same rows."""
     before, now = saved.schedule_length * saved.shape.rows_per_update, total * shape.rows_per_update

@@ -4,10 +4,13 @@ import datasets
 import pytest
 
 from tests.support.toys import (
+    Stream,
     Toy,
     finding,
+    rows,
     stop_at,
     trained,
+    warnings,
 )
 from tests.trainer.test_resume import StatefulStream
 
@@ -32,3 +35,25 @@ def test_a_streams_state_is_not_loaded_into_another_stream(tmp_path, stream):
     trained(Toy(), hub_rows(), stop_at(3), out=tmp_path, max_steps=5)
     assert trained(Toy(), stream(), out=tmp_path, resume=True, max_steps=5).model.seen == [6, 7, 8, 9]
     assert "the data was" in doubt()
+
+
+@pytest.mark.parametrize(
+    ("before", "written_by_us", "after", "options", "reason"),
+    [
+        (rows(9), True, rows(10), {}, "the data was 9 rows and is now 10 rows"),
+        (Stream(9), True, rows(10), {}, "the data was Stream and is now 10 rows"),
+        (rows(8), False, rows(20), {}, "do not fit this dataset"),
+        (rows(10), False, rows(10), {"seed": 1}, "seed was 42 and is now 1"),
+        (rows(10), True, rows(10), {"data_seed": 1}, "seed was 42 and is now 1"),
+    ],
+)
+def test_a_pass_in_another_order_is_not_called_exact(tmp_path, before, written_by_us, after, options, reason):
+    trained(Toy(), before, stop_at(2), out=tmp_path, max_steps=4, ours=written_by_us)
+    trained(Toy(), after, out=tmp_path, resume=True, max_steps=4, **options)
+    assert reason in doubt()
+
+
+def test_other_data_and_another_seed_between_two_passes_are_no_fault(tmp_path):
+    trained(Toy(), rows(3), stop_at(2), out=tmp_path, num_train_epochs=2)
+    trained(Toy(), rows(4), out=tmp_path, resume=True, num_train_epochs=2, seed=1)
+    assert warnings() == []

@@ -93,6 +93,10 @@ class Loader:
         return OwnGenerators.of_data(self.base.dataset, self.base.collate_fn) if in_reach else OwnGenerators()
 
     @property
+    def follows_trainers_seed(self) -> bool:
+        return not self.is_stream and isinstance(getattr(self.row_batcher, "sampler", None), SeedableRandomSampler)
+
+    @property
     def order_is_seeded(self) -> bool:
         """Whether the seed and the epoch decide it. A custom batch sampler without a generator is trusted."""
         if self.own_generator:

@@ -7,11 +7,11 @@ from typing import Any
 
 from observatory.accounting.ledger import Ledger, Position
 from observatory.accounting.plan import Shape, ceil_div
-from observatory.accounting.resume import Continuation, at_same_share, continue_from
+from observatory.accounting.resume import Continuation, at_same_share, continue_from, step_fits_position
 from observatory.trainer import adapter
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark
-from observatory.trainer.accounting.checkpoint_files import STATE
+from observatory.trainer.accounting.checkpoint_files import STATE, saved_arguments
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
 
@@ -75,6 +75,10 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         saved = replace(saved, stream_state=None)
     elif rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
         doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
+    elif rows and not saved.ours and not step_fits_position(saved.progress):
+        doubts.append("the checkpoint's step and epoch do not fit this dataset, so the row is a guess from the epoch")
+    if rows and loader.follows_trainers_seed:
+        doubts += _new_seed(saved_arguments(folder), args)
     plan = continue_from(progress, shape, ledger.promised, ledger.pass_rows, total, args.max_steps <= 0)
     kept_workers = loader.workers and loader.base.persistent_workers and not loader.is_stream
     if kept_workers and plan.position.epoch and not args.ignore_data_skip and loader.workers_draw_random():
@@ -84,6 +88,12 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         passes = ledger.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(ledger.promised))
         plan = replace(plan, position=Position(plan.position.epoch), passes_needed=passes)
     return Resumption(saved, plan, shape, not args.ignore_data_skip, doubts)
+
+
+def _new_seed(saved: dict[str, Any], args: Any) -> Iterator[str]:
+    now = args.seed if args.data_seed is None else args.data_seed
+    if (before := saved.get("data_seed", saved.get("seed", now))) != now:
+        yield f"the seed was {before} and is now {now}, so rows of this pass may repeat or be missed"
 
 
 def _unsaved_state(args: Any, position: Position) -> Iterator[str]:
