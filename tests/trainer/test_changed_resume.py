@@ -7,6 +7,7 @@ from tests.support.toys import (
     Stream,
     Toy,
     finding,
+    logged,
     rows,
     stop_at,
     trained,
@@ -57,3 +58,20 @@ def test_other_data_and_another_seed_between_two_passes_are_no_fault(tmp_path):
     trained(Toy(), rows(3), stop_at(2), out=tmp_path, num_train_epochs=2)
     trained(Toy(), rows(4), out=tmp_path, resume=True, num_train_epochs=2, seed=1)
     assert warnings() == []
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_checkpoint_of_the_model_only_goes_on_with_its_schedule(tmp_path, accumulate):
+    plan = {"out": tmp_path, "save_only_model": True, "warmup_steps": 2, "logging_steps": 1}
+    trained(Toy(), rows(24), stop_at(6), **plan)
+    plan |= {"accumulate": accumulate}
+    resumed = trained(Toy(), rows(24), resume=True, **plan)
+    assert "save_only_model" in doubt()
+    rates = [logged(run, "learning_rate")[-3:] for run in (resumed, trained(Toy(), rows(24), **plan))]
+    assert rates[0] == rates[1]
+
+
+def test_watching_says_why_a_resume_is_inexact(tmp_path):
+    trained(Toy(), rows(8), stop_at(2), out=tmp_path, save_only_model=True)
+    trained(Toy(), rows(8), out=tmp_path, resume=True, ours={"mode": "watch"})
+    assert "save_only_model" in doubt()

@@ -45,13 +45,18 @@ def faults_of(checkpoint: Path, model_only: bool, own_weights: bool, own_optimiz
     sharded = [name for name in names if re.fullmatch(r"(pytorch_)?model-\d+-of-\d+\.\w+", name)]
     if sharded and not any(name.endswith(".index.json") for name in names):
         faults.append("the index of the weights is missing")
-    by_deepspeed = any(name.startswith("global_step") for name in names)
-    if not (saved_arguments(checkpoint).get("save_only_model", model_only) or by_deepspeed or own_optimizer):
-        if not any("optimizer" in name for name in names):
-            faults.append("optimizer.pt is missing")
-        if "scheduler.pt" not in names:
-            faults.append("scheduler.pt is missing")
+    if not (saved_arguments(checkpoint).get("save_only_model", model_only) or own_optimizer):
+        faults += [f"{name} is missing" for name in missing_optimizer_files(checkpoint)]
     return faults
+
+
+def missing_optimizer_files(checkpoint: Path) -> list[str]:
+    """Trainer loads the optimizer and the scheduler only if both are there."""
+    names = [path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file()]
+    if any(name.startswith("global_step") for name in names):  # DeepSpeed's
+        return []
+    found = {"optimizer.pt": any("optimizer" in name for name in names), "scheduler.pt": "scheduler.pt" in names}
+    return [name for name, is_there in found.items() if not is_there]
 
 
 def saved_arguments(checkpoint: Path) -> dict[str, Any]:

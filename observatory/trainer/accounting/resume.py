@@ -139,6 +139,8 @@ class ExactResume(Part):
             schedule.set_length(trainer, total, plan.last_step)
         # The saved scheduler stands at the step of its own run, less the steps that an fp16 scaler skipped.
         steps = plan.schedule_step - (saved.schedule_step if resumption.saved.ours else saved.step)
+        if not resumption.has_optimizer:
+            steps = plan.schedule_step - getattr(trainer.lr_scheduler, "last_epoch", 0)
         recounted = total not in (loop.max_steps, saved.schedule_length)
         if (steps or recounted) and not schedule.shift(trainer.lr_scheduler, steps) and steps:
             resumption.doubts.append("this kind of scheduler cannot be moved to the same share of the work")
@@ -164,6 +166,8 @@ class ExactResume(Part):
         place, agrees = resumption.place(plan.position), resumption.agrees_with(trainers)
         code, message = "resumed", f"The checkpoint of step {step} stopped at {place}."
         action = f"The run goes on there, from step {plan.schedule_step} of its schedule, to step {plan.last_step}."
+        if not self._steering:
+            action = self._obstacle() or "The place is right, and is left to Trainer."
         if not agrees:
             code = "resume-misplaced"
             message += f" Trainer would go on at {resumption.place(trainers)}, from step {step} of the schedule."
@@ -172,7 +176,7 @@ class ExactResume(Part):
         self.say(
             code,
             message,
-            action if self._steering else self._obstacle() or "The place is right, and is left to Trainer.",
+            action,
             step=step + 1,
             advice=_SAME_SHAPE if code != "resumed" and resumption.has_saved_shape else None,
             checkpoint_step=step,
