@@ -75,3 +75,12 @@ def test_watching_says_why_a_resume_is_inexact(tmp_path):
     trained(Toy(), rows(8), stop_at(2), out=tmp_path, save_only_model=True)
     trained(Toy(), rows(8), out=tmp_path, resume=True, ours={"mode": "watch"})
     assert "save_only_model" in doubt()
+
+
+def test_a_resume_that_takes_no_step_where_trainer_would_train_says_so(tmp_path):
+    trained(Toy(), rows(4), out=tmp_path, save_strategy="epoch")
+    trained(Toy(), rows(4), out=tmp_path, resume=True)
+    assert warnings() == []
+    assert trained(Toy(), rows(20), out=tmp_path, resume=True).model.seen == []
+    found = finding("resume-misplaced")
+    assert ("takes no step" in found["action"], "num_train_epochs" in found["advice"]) == (True, True)

@@ -49,8 +49,8 @@ class ExactResume(Part):
             self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", adapter.loading_to_host)
         if self.session.late and (loop := adapter.loop_of(self.trainer)) and loop.resume_from_checkpoint:
             self._work_out(loop)
-            steps = self.session.part(StepAccounting)
-            if steps and self._resumption and loop.position and not self._resumption.agrees_with(loop.position):
+            steps, resumption = self.session.part(StepAccounting), self._resumption
+            if steps and resumption and loop.position and not resumption.agrees_with(loop.position, loop.max_steps):
                 steps.step_aside("the callback was added after Trainer had decided where to resume")
 
     def _obstacle(self) -> str | None:
@@ -163,9 +163,13 @@ class ExactResume(Part):
     def _report(self, loop: adapter.Loop, resumption: Resumption) -> None:
         step, plan, per_pass = resumption.step, resumption.plan, loop.num_update_steps_per_epoch
         trainers = Position(step // per_pass, step % per_pass * resumption.shape.accumulation)
-        place, agrees = resumption.place(plan.position), resumption.agrees_with(trainers)
+        place, agrees = resumption.place(plan.position), resumption.agrees_with(trainers, loop.max_steps)
         code, message = "resumed", f"The checkpoint of step {step} stopped at {place}."
         action = f"The run goes on there, from step {plan.schedule_step} of its schedule, to step {plan.last_step}."
+        advice = _SAME_SHAPE if resumption.has_saved_shape else None
+        if resumption.is_finished:
+            action = "That is all the work that the arguments ask for, so the run takes no step."
+            advice = "To train on, raise num_train_epochs or max_steps. They include what the checkpoint has done."
         if not self._steering:
             action = self._obstacle() or "The place is right, and is left to Trainer."
         if not agrees:
@@ -178,7 +182,7 @@ class ExactResume(Part):
             message,
             action,
             step=step + 1,
-            advice=_SAME_SHAPE if code != "resumed" and resumption.has_saved_shape else None,
+            advice=None if code == "resumed" else advice,
             checkpoint_step=step,
             epoch=plan.position.epoch + 1,
             row=plan.position.rows_in_pass(resumption.shape),

@@ -40,10 +40,12 @@ class Resumption:
     def place(self, position: Position) -> str:
         return f"row {position.rows_in_pass(self.shape)} of epoch {position.epoch + 1}"
 
-    def agrees_with(self, trainers: Position) -> bool:
+    def agrees_with(self, trainers: Position, trainers_total: int) -> bool:
         """Whether Trainer, left alone, goes on at the same row and on the same schedule."""
+        if self.is_finished:
+            return self.step >= trainers_total
         same_row = self.place(trainers) == self.place(self.plan.position) or not self.skips_data
-        return self.is_finished or (same_row and self.plan.schedule_step == self.step)
+        return same_row and self.plan.schedule_step == self.step
 
 
 def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: int) -> Resumption | None:
