@@ -4,8 +4,10 @@ import datasets
 import pytest
 
 from tests.support.toys import (
+    AfterStep,
     Stream,
     Toy,
+    distance,
     finding,
     logged,
     rows,
@@ -13,7 +15,7 @@ from tests.support.toys import (
     trained,
     warnings,
 )
-from tests.trainer.test_resume import StatefulStream
+from tests.trainer.test_resume import NoisyRows, StatefulStream
 
 
 def doubt():
@@ -84,3 +86,13 @@ def test_a_resume_that_takes_no_step_where_trainer_would_train_says_so(tmp_path)
     assert trained(Toy(), rows(20), out=tmp_path, resume=True).model.seen == []
     found = finding("resume-misplaced")
     assert ("takes no step" in found["action"], "num_train_epochs" in found["advice"]) == (True, True)
+
+
+def test_a_checkpoint_of_the_step_that_cuts_an_epoch_short_goes_on_with_the_next(tmp_path):
+    def run(**options):
+        cut = AfterStep(lambda step, control: step == 2 and setattr(control, "should_epoch_stop", True))
+        init = {"eval_dataset": NoisyRows()}
+        return trained(Toy(), NoisyRows(), cut, num_train_epochs=2, eval_strategy="epoch", init=init, **options)
+
+    whole = run(out=tmp_path, save_steps=2)
+    assert distance(run(resume=tmp_path / "checkpoint-2"), whole) == 0

@@ -112,7 +112,9 @@ class Bookmarking(Part):
 
     def _write(self, trial: Any) -> None:
         trainer, ledger, state = self.trainer, self.session.ledger, self.trainer.state
-        over = ledger.pass_is_over or self._epoch_closed
+        control = trainer.control
+        cut_short = control.should_epoch_stop and not (control.should_training_stop or self.session.in_step)
+        over = ledger.pass_is_over or self._epoch_closed or cut_short
         progress = Progress(
             state.global_step,
             state.global_step - self.schedule_offset,
