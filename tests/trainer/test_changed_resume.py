@@ -96,3 +96,11 @@ def test_a_checkpoint_of_the_step_that_cuts_an_epoch_short_goes_on_with_the_next
 
     whole = run(out=tmp_path, save_steps=2)
     assert distance(run(resume=tmp_path / "checkpoint-2"), whole) == 0
+
+
+def test_going_back_to_the_best_model_is_not_taken_for_weights_that_never_changed(tmp_path):
+    plan = {"out": tmp_path, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 6}
+    plan |= {"load_best_model_at_end": True, "metric_for_best_model": "flat"}
+    plan |= {"init": {"eval_dataset": rows(2), "compute_metrics": lambda predictions: {"flat": 1.0}}}
+    first = trained(Toy(), rows(12), stop_at(2), **plan)
+    assert (distance(trained(Toy(), rows(12), resume=True, **plan), first), warnings()) == (0, [])

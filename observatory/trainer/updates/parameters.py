@@ -58,6 +58,8 @@ class ParameterWatch(Part):
             self._waiting = trained
             self._before = {name: (weight, _fingerprint(weight)) for name, weight in trained.items()}
             self._frozen = {name: weight for name, weight in trainer.model.named_parameters() if name not in trained}
+        if trainer.args.load_best_model_at_end:
+            self.loop_patches.wrap(trainer, "_load_best_model", self._load_best_model)
         self._due = trainer.args.get_warmup_steps(trainer.state.max_steps) + _PATIENCE
 
     def hook_optimizer(self) -> None:
@@ -94,6 +96,11 @@ class ParameterWatch(Part):
         if not (self._waiting or self._before):
             self.leave_loop()
             self.session.stop_telling(self, "step_end")
+
+    def _load_best_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """The best may be the checkpoint that this run began with."""
+        self.session.guarded(self, self.finish)
+        return call(*args, **kwargs)
 
     def finish(self) -> None:
         if self.session.ledger.updates:
