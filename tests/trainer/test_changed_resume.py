@@ -2,6 +2,7 @@
 
 import datasets
 import pytest
+from transformers import TrainerCallback
 
 from tests.support.toys import (
     AfterStep,
@@ -104,3 +105,24 @@ def test_going_back_to_the_best_model_is_not_taken_for_weights_that_never_change
     plan |= {"init": {"eval_dataset": rows(2), "compute_metrics": lambda predictions: {"flat": 1.0}}}
     first = trained(Toy(), rows(12), stop_at(2), **plan)
     assert (distance(trained(Toy(), rows(12), resume=True, **plan), first), warnings()) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "scheduler"),
+    [({"learning_rate": 1e-3}, "linear"), ({"weight_decay": 0.1}, "constant"), ({"adam_beta2": 0.9}, "linear")],
+)
+def test_an_argument_that_the_checkpoints_optimizer_overrides_is_named(tmp_path, change, scheduler):
+    plan = {"out": tmp_path, "lr_scheduler_type": scheduler}
+    trained(Toy(), rows(8), stop_at(2), **plan)
+    trained(Toy(), rows(8), resume=True, **plan, **change)
+    assert finding("correction-unavailable")["evidence"]["arguments"] == list(change)
+
+
+def test_a_new_learning_rate_that_a_callback_puts_in_is_not_named(tmp_path):
+    class Lowers(TrainerCallback):
+        def on_train_begin(self, args, state, control, lr_scheduler, **kwargs):
+            lr_scheduler.base_lrs = [args.learning_rate] * len(lr_scheduler.base_lrs)
+
+    trained(Toy(), rows(8), stop_at(2), out=tmp_path)
+    trained(Toy(), rows(8), Lowers(), out=tmp_path, resume=True, learning_rate=1e-3)
+    assert warnings() == []

@@ -1,0 +1,23 @@
+"""Finds arguments that a resume has changed in vain, since Trainer loads the checkpoint's optimizer over them."""
+
+from pathlib import Path
+from typing import Any
+
+from observatory.trainer import adapter
+from observatory.trainer.accounting.checkpoint_files import saved_arguments
+
+
+def overridden_arguments(trainer: Any, checkpoint: Path) -> list[str]:
+    groups = getattr(adapter.torch_optimizer(trainer), "param_groups", [])
+    betas = [group["betas"] for group in groups if len(group.get("betas") or ()) > 1]
+    in_use = {
+        "learning_rate": getattr(trainer.lr_scheduler, "base_lrs", None) or [group.get("lr") for group in groups],
+        "weight_decay": [group["weight_decay"] for group in groups if "weight_decay" in group],
+        "adam_beta1": [pair[0] for pair in betas],
+        "adam_beta2": [pair[1] for pair in betas],
+        "adam_epsilon": [group["eps"] for group in groups if "eps" in group],
+    }
+    saved, asked = saved_arguments(checkpoint), {name: getattr(trainer.args, name, None) for name in in_use}
+    changed = [name for name, value in asked.items() if saved.get(name, value) != value and in_use[name]]
+    # Groups that are spared the decay have 0 in any run, so the old value may be in use beside the new.
+    return [name for name in changed if asked[name] not in in_use[name] or saved[name] in filter(None, in_use[name])]
