@@ -126,3 +126,12 @@ def test_a_new_learning_rate_that_a_callback_puts_in_is_not_named(tmp_path):
     trained(Toy(), rows(8), stop_at(2), out=tmp_path)
     trained(Toy(), rows(8), Lowers(), out=tmp_path, resume=True, learning_rate=1e-3)
     assert warnings() == []
+
+
+def test_a_streams_state_is_not_loaded_into_a_map_with_other_batches(tmp_path):
+    def run(size, *callbacks, **options):
+        stream = hub_rows(shards=2).map(lambda batch: batch, batched=True, batch_size=size)
+        return trained(Toy(), stream, *callbacks, out=tmp_path, max_steps=5, **options)
+
+    run(4, stop_at(3))
+    assert run(5, resume=True).model.seen == [6, 7, 8, 9]

@@ -159,4 +159,5 @@ def _describe_stages(source: Any) -> str:
     inner = ", ".join(map(_describe_stages, _inner_stages(source)))
     with contextlib.suppress(AttributeError, NotImplementedError):
         inner = inner or counted(source.num_shards, "shard")
-    return f"{type(source).__name__.removesuffix('ExamplesIterable')}({inner})"
+    size = getattr(source, "batch_size", None) if getattr(source, "batched", True) else None  # its state counts those
+    return f"{type(source).__name__.removesuffix('ExamplesIterable')}({inner})" + (f" by {size}" if size else "")
