@@ -76,6 +76,12 @@ CATALOG: dict[str, Kind] = {
         "Build the model with from_pretrained(checkpoint).",
         True,
     ),
+    "arguments-overridden": Kind(
+        "warning",
+        "A resume has a new learning rate or other setting of the optimizer, and Trainer loads the old one over it.",
+        "To change them, load the checkpoint's weights and train without resume_from_checkpoint.",
+        True,
+    ),
     "correction-unavailable": Kind(
         "warning",
         "A correction or a guard is out of reach in this run.",

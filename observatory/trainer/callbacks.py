@@ -10,6 +10,7 @@ from observatory.trainer.accounting.audit import Audit
 from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.loaded_weights import LoadedWeights
 from observatory.trainer.accounting.loss_weight import LossWeight
+from observatory.trainer.accounting.overridden import OverriddenArguments
 from observatory.trainer.accounting.resume import ExactResume
 from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.accounting.torn import TornCheckpoints
@@ -71,6 +72,7 @@ class StepAccountingCallback(_Member):
         WholeWindows,
         Bookmarking,
         ExactResume,
+        OverriddenArguments,
         LoadedWeights,
         TornCheckpoints,
         LossWeight,

@@ -115,7 +115,7 @@ def test_an_argument_that_the_checkpoints_optimizer_overrides_is_named(tmp_path,
     plan = {"out": tmp_path, "lr_scheduler_type": scheduler}
     trained(Toy(), rows(8), stop_at(2), **plan)
     trained(Toy(), rows(8), resume=True, **plan, **change)
-    assert finding("correction-unavailable")["evidence"]["arguments"] == list(change)
+    assert finding("arguments-overridden")["evidence"]["arguments"] == list(change)
 
 
 def test_a_new_learning_rate_that_a_callback_puts_in_is_not_named(tmp_path):

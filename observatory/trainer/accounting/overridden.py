@@ -1,13 +1,34 @@
-"""Finds arguments that a resume has changed in vain, since Trainer loads the checkpoint's optimizer over them."""
+"""Names arguments that a resume has changed in vain, since Trainer loads the checkpoint's optimizer over them."""
 
 from pathlib import Path
 from typing import Any
 
+from observatory.core.text import listed
 from observatory.trainer import adapter
 from observatory.trainer.accounting.checkpoint_files import saved_arguments
+from observatory.trainer.part import Part
 
 
-def overridden_arguments(trainer: Any, checkpoint: Path) -> list[str]:
+class OverriddenArguments(Part):
+    title = "Comparing arguments with a checkpoint's"
+
+    def begin_pass(self) -> None:
+        """No sooner, since a callback may put the new values in."""
+        loop = self.session.loop
+        if not (loop and loop.resume_from_checkpoint and self.first_time("pass")):
+            return
+        checkpoint = Path(loop.resume_from_checkpoint)
+        if names := _overridden(self.trainer, checkpoint):
+            values = listed([f"{name}={getattr(self.trainer.args, name)}" for name in names])
+            self.say(
+                "arguments-overridden",
+                f"The resume does not use {values}: Trainer loads the optimizer's settings from {checkpoint.name}.",
+                "The run goes on with the checkpoint's.",
+                arguments=names,
+            )
+
+
+def _overridden(trainer: Any, checkpoint: Path) -> list[str]:
     groups = getattr(adapter.torch_optimizer(trainer), "param_groups", [])
     betas = [group["betas"] for group in groups if len(group.get("betas") or ()) > 1]
     in_use = {

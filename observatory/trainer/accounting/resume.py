@@ -11,7 +11,6 @@ from transformers import EarlyStoppingCallback
 from observatory.accounting.ledger import Position
 from observatory.core import signatures
 from observatory.core.patching import Call, Patches
-from observatory.core.text import listed
 from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
@@ -19,7 +18,6 @@ from observatory.trainer.accounting.bookmark import EpochBegin
 from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.fast_forward import FastForward
 from observatory.trainer.accounting.loader import Loader
-from observatory.trainer.accounting.overridden import overridden_arguments
 from observatory.trainer.accounting.resumption import Resumption, work_out
 from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.part import Part
@@ -201,21 +199,6 @@ class ExactResume(Part):
 
     def begin_pass(self) -> None:
         self._rest, self._pass_is_new, self._has_begun_a_pass = None, True, True
-        loop = self.session.loop
-        if loop and loop.resume_from_checkpoint and self.first_time("overridden"):
-            self.session.run.probe("Comparing arguments", self._name_overridden, Path(loop.resume_from_checkpoint))
-
-    def _name_overridden(self, checkpoint: Path) -> None:
-        """No sooner than the first pass, since a callback may put the new values in."""
-        if names := overridden_arguments(self.trainer, checkpoint):
-            values = listed([f"{name}={getattr(self.trainer.args, name)}" for name in names])
-            self.say(
-                "correction-unavailable",
-                f"The resume does not use {values}: Trainer loads the optimizer's settings from {checkpoint.name}.",
-                "The run goes on with the checkpoint's.",
-                advice="To change them, load the checkpoint's weights and train without resume_from_checkpoint.",
-                arguments=names,
-            )
 
     def _on_epoch_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Trainer loads the random state after this event, and so undoes what a callback draws or seeds in it."""
