@@ -39,8 +39,9 @@ def find_run(path: Path) -> Path:
     # Scripts write files of this name too. One of ours that cannot be read is told by the name of its folder.
     ours = [file for file, head in heads.items() if head or _RUN_ID.fullmatch(file.parent.name)]
     newest_first = sorted(ours or heads, key=started, reverse=True)
-    runs = [head for file in newest_first if (head := heads[file])]
-    return next(file for file in newest_first if not _is_afterthought(heads[file], runs))
+    runs = [head for file in newest_first if (head := heads[file]) and head.info.kind != "load"]
+    trainings = [head for head in runs if head.info.kind == "train"]
+    return next(file for file in newest_first if not _is_afterthought(heads[file], runs, trainings))
 
 
 def rank_files(folder: Path) -> list[Path]:
@@ -89,14 +90,13 @@ def _listing(folder: Path) -> tuple[list[Path], bool]:
     return children, has_files
 
 
-def _is_afterthought(head: RankFile | None, newest_first: list[RankFile]) -> bool:
+def _is_afterthought(head: RankFile | None, runs: list[RankFile], trainings: list[RankFile]) -> bool:
     """Such as an evaluate() or a model.cpu() after training, which should not hide the training."""
-    if head is None or head.info.kind not in ("load", "evaluate", "predict"):
+    if head and head.info.kind == "load":
+        return any(is_same_process(other.writer, head.writer) for other in runs) and not head.catch_up().findings
+    if not (head and head.info.is_evaluation):
         return False
-    siblings = [other for other in newest_first if is_same_process(other.writer, head.writer)]
-    if head.info.kind == "load":
-        return any(other.info.kind != "load" for other in siblings) and not head.catch_up().findings
-    training = next((other for other in siblings if other.info.kind == "train"), None)
+    training = next((other for other in trainings if is_same_process(other.writer, head.writer)), None)
     return training is not None and (not any(urgency := _urgency(head)) or urgency <= _urgency(training))
 
 
