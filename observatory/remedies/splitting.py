@@ -69,7 +69,7 @@ def find_weighing(
     telling = _telling_rows([_count(single, "shifted" if shifts_labels else "tokens") for single in singles])
     for indices in (telling[:4], telling[:2]):
         try:
-            whole = loss_of(_taken(batch, indices))
+            whole = loss_of(taken(batch, indices))
             losses = [loss_of(singles[index]) for index in indices]
         except Exception as error:
             reraise_if_signalled(error)
@@ -89,7 +89,7 @@ def _telling_rows(labels: list[int]) -> list[int]:
     return [most, second, *reversed(others)]
 
 
-def _taken(batch: Batch, indices: list[int]) -> Any:
+def taken(batch: Batch, indices: list[int]) -> Any:
     part: Any = copy.copy(batch)
     for name, value in batch.items():
         if _has_rows(value):

@@ -1,6 +1,5 @@
 """Out-of-memory errors in evaluation. A batch is split within itself, so the metrics keep their batches."""
 
-import copy
 import functools
 import weakref
 from dataclasses import replace
@@ -9,20 +8,19 @@ from typing import Any
 import torch
 import transformers.trainer
 from torch.utils import _pytree as pytree
-from transformers.trainer_pt_utils import nested_concat
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
-from observatory.core.signals import reraise_if_signalled
-from observatory.probes.batches import rows_of
+from observatory.probes.batches import rows_of, shallow_copy
 from observatory.remedies import splitting
-from observatory.remedies.random_state import capture_random
+from observatory.remedies.joining import Join
 from observatory.remedies.rung import Failure, Rung
-from observatory.runtime import ranks
 from observatory.trainer import adapter
+from observatory.trainer.memory.evaluated_batch import EvaluatedBatch
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart
-from observatory.trainer.memory.split import NO_WEIGHING, find_weighing
+
+_WRITTEN = "the step writes to its batch, and a retry gets it as it was left"
 
 
 class EvaluationRecovery(MemoryPart):
@@ -33,7 +31,8 @@ class EvaluationRecovery(MemoryPart):
     def attach(self) -> None:
         self.obstacle: str | None = None
         self._parts = 1
-        self._weighing: str | None = None
+        self._joins: dict[str, Join] = {}
+        self._written = False
         self._piles: weakref.WeakSet[Any] = weakref.WeakSet()
         self._piles_on_host = False
         self._rungs: list[Rung] = []
@@ -79,80 +78,83 @@ class EvaluationRecovery(MemoryPart):
     # The batches.
 
     def _prediction_step(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        def predict(batch: Any) -> Any:
-            return call(model, copy.copy(batch), *args, **kwargs)
-
-        random, first = capture_random(self.trainer.args.device), None
+        first = None
         with Patches() as patches:
-            if hasattr(self.trainer, "_get_num_items_in_batch"):
-                patches.hook(self.trainer, "_get_num_items_in_batch", _OncePerBatch(inputs))
+            batch = EvaluatedBatch(self.trainer, lambda given: call(model, given, *args, **kwargs), inputs, patches)
             while True:
-                collectives = ranks.collectives_so_far()
                 try:
-                    result = self._in_parts(predict, inputs) if self._parts > 1 else predict(inputs)
+                    if self._joins and (join := self._join_for(batch, args, kwargs)):
+                        result = self._in_parts(batch, join)
+                    else:
+                        result = batch.whole(shallow_copy(batch.inputs) if first else inputs)
                     break
                 except Exception as error:
                     if not is_oom(error):
                         raise
                     failure = self.failure_of(error, "evaluate")
-                    if not self.session.guarded(
-                        self, self._prepare_retry, inputs, predict, failure, first is None, collectives
-                    ):
+                    if not self.session.guarded(self, self._prepare_retry, batch, args, kwargs, failure, first is None):
                         raise
                     first = first or failure
-                random.restore()
+                batch.rewind()
         if first:
             self._report(first)
         return result
 
-    def _prepare_retry(self, batch: Any, predict: Call, failure: Failure, first: bool, collectives: int) -> bool:
-        counted_once = (
-            hasattr(self.trainer, "_get_num_items_in_batch") and self.trainer.args.average_tokens_across_devices
-        )
-        if ranks.collectives_so_far() > collectives + counted_once or (
+    def _join_for(self, batch: EvaluatedBatch, args: Any, kwargs: Any) -> Join | None:
+        return None if splitting.obstacle(batch.inputs) else self._joins.get(_kind_of(batch, args, kwargs))
+
+    def _prepare_retry(self, batch: EvaluatedBatch, args: Any, kwargs: Any, failure: Failure, first: bool) -> bool:
+        if batch.began_a_collective or (
             self.trainer.args.world_size > 1 and adapter.overrides(self.trainer, "compute_loss")
         ):
             self.obstacle = "this rank may have begun a collective for the batch"
+            return False
+        self._written |= batch.was_written_to
+        if self._written and self.settings.exact:
+            self.obstacle = f"exact=True forbids a retry, since {_WRITTEN}"
             return False
         self._move_piles()
         self.reclaim()
         recovery = self.session.part(OomRecovery)
         if first or (recovery and recovery.streaming and recovery.streaming.make_room(failure)):
             return True
-        self.obstacle = splitting.obstacle(batch) if self.settings.allows("split") else "the settings forbid splitting"
-        if not self.obstacle and self._parts >= (rows_of(batch) or 1):
-            self.obstacle = "a single row does not fit"
-        if not self.obstacle and not self._weighing:
-            self._weighing = self._find_weighing(batch, predict)
-            self.obstacle = None if self._weighing else NO_WEIGHING
-        if not self.obstacle:
-            self._parts *= 2
-        elif recovery and (rung := recovery.prevent(replace(failure, phase="optimizer"))):  # last, as it slows training
+        self.obstacle = self._split_further(batch, args, kwargs)
+        # Last, as it slows training.
+        if self.obstacle and recovery and (rung := recovery.prevent(replace(failure, phase="optimizer"))):
             self.obstacle = None
             self._rungs.append(rung)
         return not self.obstacle
 
-    def _find_weighing(self, batch: Any, predict: Call) -> str | None:
-        try:
-            if predict(splitting.rows(batch, 0, 1))[0] is None:
-                return "rows"  # there is no loss to weigh
-        except Exception as error:  # a row may be half a pair
-            reraise_if_signalled(error)
-            return None
-        return find_weighing(self.trainer, batch, lambda part: predict(part)[0])
+    def _split_further(self, batch: EvaluatedBatch, args: Any, kwargs: Any) -> str | None:
+        """Or says why not."""
+        if not self.settings.allows("split"):
+            return "the settings forbid splitting"
+        if obstacle := splitting.obstacle(batch.inputs):
+            return obstacle
+        if (kind := _kind_of(batch, args, kwargs)) in self._joins:
+            if self._parts >= (rows_of(batch.inputs) or 1):
+                return "a single row does not fit"
+            self._parts *= 2
+        elif join := batch.find_join(self._padding(kwargs)):
+            self._joins[kind], self._parts = join, max(self._parts, 2)
+        else:
+            return "its loss or its outputs are not made of those of its rows, or the few rows that fit do not show it"
+        return None
 
-    def _in_parts(self, predict: Call, batch: Any) -> Any:
-        if splitting.obstacle(batch):
-            return predict(batch)
-        device, parts = self.trainer.args.device, splitting.cut(batch, self._parts)
-        weights = splitting.weights(parts, self._weighing or "rows")
-        results = [pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, predict(part)) for part in parts]
-        shares = [(weight, result[0]) for weight, result in zip(weights, results, strict=True) if weight]
-        loss = None if results[0][0] is None else torch.stack([w * loss for w, loss in shares]).sum().to(device)
-        outputs = _join([result[1:] for result in results], splitting.weights(parts, "rows"))
+    def _padding(self, kwargs: Any) -> int:
+        """What generate() puts after a text that ends before the longest of its batch."""
+        given = kwargs or getattr(self.trainer, "_gen_kwargs", {})
+        config = given.get("generation_config") or getattr(self.trainer.model, "generation_config", None)
+        tokens = (given.get(name, getattr(config, name, None)) for name in ("pad_token_id", "eos_token_id"))
+        token = next((token for token in tokens if token is not None), splitting.IGNORED_LABEL)
+        return int(token[0] if isinstance(token, list | tuple) else token)
+
+    def _in_parts(self, batch: EvaluatedBatch, join: Join) -> Any:
+        loss, *outputs = batch.in_parts(self._parts, join)
+        back = functools.partial(pytree.tree_map_only, torch.Tensor, lambda t: t.to(self.trainer.args.device))
         if self.trainer.args.world_size > 1 or self._wanted_on_device(outputs):
-            outputs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), outputs)
-        return (loss, *outputs)
+            outputs = back(outputs)
+        return (back(loss), *outputs)
 
     def _wanted_on_device(self, outputs: Any) -> bool:
         """The user's own functions expect them there, so they go back where there is room."""
@@ -161,7 +163,7 @@ class EvaluationRecovery(MemoryPart):
         return 2 * sum(leaf.nbytes for leaf in pytree.tree_leaves(outputs) if torch.is_tensor(leaf)) < self.room()
 
     def _report(self, failure: Failure) -> None:
-        if not self.first_time(f"in {self._parts} parts, on {len(self._rungs)} rungs"):
+        if not self.first_time(f"in {self._parts} parts, on {len(self._rungs)} rungs, {self._written}"):
             return
         action = "The outputs are kept on the host. The metrics are unaffected."
         if self._parts > 1:
@@ -170,6 +172,8 @@ class EvaluationRecovery(MemoryPart):
                 "inexact only in that the loss and the outputs may round otherwise, and that sampling draws other "
                 "tokens."
             )
+        if self._written:
+            action = f"{action.partition('. ')[0]}. This is inexact: {_WRITTEN}."
         if self._rungs:
             action += f" Training goes on with {' and '.join(rung.describe() for rung in self._rungs)}."
         self.say(
@@ -179,31 +183,11 @@ class EvaluationRecovery(MemoryPart):
             advice=self.advice_for(failure, self._parts),
             phase="evaluate",
             remedies=["reclaim", *(rung.switch for rung in self._rungs)] + ["split"] * (self._parts > 1),
-            exact=self._parts == 1,
+            exact=self._parts == 1 and not self._written,
             requested_bytes=failure.requested,
         )
 
 
-class _OncePerBatch:
-    """Counts the labels of the whole batch, once: the count may be a collective, and parts then simply add up."""
-
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
-        self._count: list[Any] = []
-
-    def __call__(self, call: Call, batches: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._count = self._count or [call([self._batch], *args, **kwargs)]
-        return self._count[0]
-
-
-def _join(results: list[Any], weights: list[float]) -> Any:
-    def join(*leaves: Any) -> Any:
-        if not isinstance(leaves[0], torch.Tensor):
-            return leaves[0]
-        if leaves[0].dim() == 0:
-            return sum(weight * leaf for weight, leaf in zip(weights, leaves, strict=True))
-        if all(leaf.shape[1:] == leaves[0].shape[1:] for leaf in leaves):
-            return torch.cat(leaves)
-        return functools.reduce(nested_concat, leaves)  # generated text differs in length
-
-    return pytree.tree_map(join, *results)
+def _kind_of(batch: EvaluatedBatch, args: Any, kwargs: Any) -> str:
+    """Batches of one kind give the same outputs. One run may predict without labels, and evaluate with them."""
+    return repr((list(batch.inputs), args, kwargs))

@@ -47,7 +47,7 @@ class _MicroBatch(NamedTuple):
     versions: list[int]
 
 
-def _versions(inputs: Any) -> list[int]:
+def versions_of(inputs: Any) -> list[int]:
     try:
         if type(inputs) is dict or isinstance(inputs, Mapping):
             return list(map(_version_of, inputs.values()))
@@ -116,7 +116,7 @@ class Window:
 
     def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any, rungs: list[Rung]) -> Any:
         attributes = None if self._is_stock else self._note_attributes()
-        fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes, _versions(inputs)
+        fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes, versions_of(inputs)
         self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
         if rungs or attributes or self._redo or type(inputs) is not dict:
             return self.run(batch, rungs)
@@ -139,7 +139,7 @@ class Window:
             return "this training_step had made a backward pass already, and may have changed the weights since"
         if obstacle := self._redo and self._redo.obstacle():
             return obstacle
-        if any(_versions(batch.inputs) != batch.versions for batch in self._batches):
+        if any(versions_of(batch.inputs) != batch.versions for batch in self._batches):
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
         if event := self._edits.event:
             self.why_inexact = f"a callback changes the gradients in {event}, which a replay does not call"
