@@ -17,7 +17,13 @@ class UnjoinableError(Exception):
     """An output is not made of its rows' outputs."""
 
 
-def plan(once: Any, twice: Any, weigh: Callable[[Pick], Any], padding: int, pick: Pick = lambda whole: whole) -> Join:
+def plan(
+    once: Any,
+    twice: Any,
+    weigh: Callable[[Pick], splitting.Weighing | None],
+    padding: int,
+    pick: Pick = lambda whole: whole,
+) -> Join:
     """`weigh` finds how a single number adds up, given the way to it. `padding` fills rows of integers."""
     if isinstance(once, torch.Tensor):
         if once.numel() == 1 and (once.dim() == 0 if twice is UNKNOWN else twice.numel() == 1):
@@ -62,7 +68,7 @@ def _each(joins: dict[Any, Join], outputs: list[Any], parts: list[Any]) -> Any:
     return kind(joined if isinstance(outputs[0], Mapping) else joined.values())
 
 
-def _weighed(weighing: Any, outputs: list[torch.Tensor], parts: list[Any]) -> torch.Tensor:
+def _weighed(weighing: splitting.Weighing, outputs: list[torch.Tensor], parts: list[Any]) -> torch.Tensor:
     """A mean over a part without a label is NaN, and has no weight."""
     shares = zip(splitting.weights(parts, weighing), outputs, strict=True)
     total = torch.stack([weight * output.double() for weight, output in shares if weight]).sum(0)

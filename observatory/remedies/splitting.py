@@ -3,16 +3,23 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from observatory.core.oom import is_oom
 from observatory.core.signals import reraise_if_signalled
 from observatory.probes.batches import rows_of
+from observatory.remedies.cross_entropy import CrossEntropyWatch
 
 IGNORED_LABEL = -100
 Batch = Mapping[str, Any]
+
+
+class Weighing(NamedTuple):
+    by: str  # "rows", "tokens", "shifted" tokens, or "sum"
+    ignored: tuple[int, ...] = ()  # labels that count as little as IGNORED_LABEL
+    class_weights: tuple[float, ...] = ()
 
 
 def obstacle(batch: object) -> str | None:
@@ -50,27 +57,29 @@ def cut(batch: Batch, parts: int) -> list[Any]:
     return [rows(batch, start, start + length) for start in range(0, total, length)]
 
 
-def weights(parts: list[Batch], weighing: str) -> list[float]:
-    if weighing == "sum":
+def weights(parts: list[Batch], weighing: Weighing) -> list[float]:
+    if weighing.by == "sum":
         return [1.0] * len(parts)
     counts = [_count(part, weighing) for part in parts]
-    return [count / sum(counts) for count in counts] if sum(counts) else weights(parts, "rows")
+    return [count / sum(counts) for count in counts] if sum(counts) else weights(parts, Weighing("rows"))
 
 
 def find_weighing(
     batch: Batch, loss_of: Callable[[Any], float], shifts_labels: bool, coarse: bool, needs_spread: bool
-) -> str | None:
+) -> Weighing | None:
     """Holds the loss of a few rows against those of each alone. None if no weighing fits, as in contrastive training.
 
     "sum" is for a loss already divided by the items of the whole window. `coarse` allows for 16-bit arithmetic.
     Rows with equal losses fit any mean, so with `needs_spread` they prove nothing.
     """
     singles = cut(batch, rows_of(batch) or 1)
-    telling = _telling_rows([_count(single, "shifted" if shifts_labels else "tokens") for single in singles])
+    counts = [_count(single, Weighing("shifted" if shifts_labels else "tokens")) for single in singles]
+    telling = _of_each_class(batch.get("labels")) or _telling_rows(counts)
     for indices in (telling[:4], telling[:2]):
         try:
-            whole = loss_of(taken(batch, indices))
-            losses = [loss_of(singles[index]) for index in indices]
+            with CrossEntropyWatch() as watch:
+                whole = loss_of(taken(batch, indices))
+                losses = [loss_of(singles[index]) for index in indices]
         except Exception as error:
             reraise_if_signalled(error)
             if not is_oom(error):
@@ -78,11 +87,30 @@ def find_weighing(
         else:
             if needs_spread and all(math.isclose(loss, whole, rel_tol=1e-6) for loss in losses):
                 return None
-            return _best_fit(whole, losses, [singles[index] for index in indices], shifts_labels, coarse)
+            candidates = _candidates(watch, shifts_labels)
+            return _best_fit(whole, losses, [singles[index] for index in indices], candidates, coarse)
     return None
 
 
-def _telling_rows(labels: list[int]) -> list[int]:
+def _of_each_class(labels: object) -> list[int] | None:
+    """Rows of one class would hide that a loss weighs its classes."""
+    if not isinstance(labels, torch.Tensor) or labels.dim() != 1:
+        return None
+    by_class = {label: index for index, label in enumerate(labels.tolist()) if label != IGNORED_LABEL}
+    chosen = list(by_class.values())
+    return chosen + [index for index in range(len(labels)) if index not in chosen] if len(chosen) > 1 else None
+
+
+def _candidates(watch: CrossEntropyWatch, shifts_labels: bool) -> list[Weighing]:
+    """The likeliest first. There are none where the class weights are made from each batch."""
+    if len(watch.class_weights) > 1:
+        return []
+    by_labels = ("shifted", "tokens") if shifts_labels else ("tokens", "shifted")
+    as_seen = [Weighing(by, tuple(watch.ignored), next(iter(watch.class_weights), ())) for by in by_labels]
+    return as_seen + [Weighing(by) for by in (*by_labels, "rows", "sum")]
+
+
+def _telling_rows(labels: list[float]) -> list[int]:
     """Where one row has nearly all the labels, a sum looks like a mean. So such a row is taken twice."""
     most, *others = sorted(range(len(labels)), key=lambda index: -labels[index])
     second = others.pop(0) if others and 2 * labels[others[0]] >= labels[most] else most
@@ -97,25 +125,32 @@ def taken(batch: Batch, indices: list[int]) -> Any:
     return part
 
 
-def _best_fit(whole: float, losses: list[float], singles: list[Batch], shifts_labels: bool, coarse: bool) -> str | None:
+def _best_fit(
+    whole: float, losses: list[float], singles: list[Batch], candidates: list[Weighing], coarse: bool
+) -> Weighing | None:
     if not whole or not math.isfinite(whole):
         return None
-    likeliest_first = ("shifted", "tokens", "rows", "sum") if shifts_labels else ("tokens", "shifted", "rows", "sum")
-    for weighing in likeliest_first:
+
+    def fits(weighing: Weighing) -> bool:
         shares = zip(weights(singles, weighing), losses, strict=True)
-        if math.isclose(
-            sum(weight * loss for weight, loss in shares if weight), whole, rel_tol=1e-2 if coarse else 2e-5
-        ):
-            return weighing
-    return None
+        total = sum(weight * loss for weight, loss in shares if weight)
+        return math.isclose(total, whole, rel_tol=1e-2 if coarse else 2e-5)
+
+    best = next(filter(fits, candidates), None)
+    return None if best and best.by != "sum" and fits(Weighing("sum")) else best  # one row had all that counts
 
 
-def _count(part: Batch, weighing: str) -> int:
+def _count(part: Batch, weighing: Weighing) -> float:
     labels = part.get("labels")
-    if weighing == "rows" or not isinstance(labels, torch.Tensor):
+    if weighing.by == "rows" or not isinstance(labels, torch.Tensor):
         return rows_of(part) or 0
-    labels = labels.cpu()
-    return int(((labels[..., 1:] if weighing == "shifted" and labels.dim() > 1 else labels) != IGNORED_LABEL).sum())
+    labels = labels.cpu()[..., 1:] if weighing.by == "shifted" and labels.dim() > 1 else labels.cpu()
+    if labels.is_floating_point():
+        return int((labels != IGNORED_LABEL).sum())
+    labels = labels[~torch.isin(labels.long(), torch.tensor([IGNORED_LABEL, *weighing.ignored], device="cpu"))].long()
+    if not (by_class := weighing.class_weights):
+        return len(labels)
+    return float(torch.tensor(by_class, device="cpu")[labels.clamp(0, len(by_class) - 1)].sum())
 
 
 def _has_rows(value: object) -> bool:

@@ -191,6 +191,47 @@ def test_the_parts_of_a_mean_loss_are_weighed_by_tokens_not_rows():
     assert distance(run(ours=only("split"), **options), right) < 1e-6
 
 
+def cross_entropy(weight=None, **options):
+    def loss(outputs, labels, num_items_in_batch=None):
+        logits = outputs["logits"].float().flatten(0, -2)
+        weights = weight and torch.tensor(weight, device=DEVICE)
+        return torch.nn.functional.cross_entropy(logits, labels.flatten(), weights, **options)
+
+    return {"compute_loss_func": loss}
+
+
+def tagged():
+    """Its padding is labelled 0."""
+    return [row | {"labels": row["labels"].clamp(min=0)} for row in text(8)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init": cross_entropy([10.0, 1.0]), "bf16": True},
+        {"init": cross_entropy([10.0, 1.0]), "data": [r | {"labels": int(i != 3)} for i, r in enumerate(text(8))]},
+        {"init": cross_entropy(ignore_index=0), "bf16": True, "model": lambda: llama(2), "data": tagged()},
+    ],
+    ids=["class weights", "a rare class", "ignore_index"],
+)
+def test_the_parts_of_a_cross_entropy_are_weighed_as_it_weighs_its_labels(options):
+    plan = {"model": lambda: bert(2, 32), "data": classified(8, 64), "kind": InOrder, "accumulate": 1, "max_steps": 1}
+    options = plan | {"optim": "sgd", "max_grad_norm": 0} | options
+    right, peak = roomy(**options)
+    simdev.reset(0.5 * peak)
+    assert distance(run(ours=only("split"), **options), right) < 0.02 * distance(options["model"](), right)
+    assert remedies() == ["split"]
+
+
+def weighted_by_hand(outputs, labels, num_items_in_batch=None):
+    weights = 10.0 - 9.0 * labels
+    losses = torch.nn.functional.cross_entropy(outputs["logits"].float(), labels, reduction="none")
+    return (losses * weights).sum() / weights.sum()
+
+
+BY_HAND = {"model": lambda: bert(2, 32), "data": classified(64, 64), "init": {"compute_loss_func": weighted_by_hand}}
+
+
 class Contrastive(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -207,6 +248,7 @@ class Contrastive(torch.nn.Module):
     [
         ({}, {"exact": True}, "settings forbid"),
         ({"model": Contrastive}, {}, "not a sum or mean over rows"),
+        (BY_HAND | {"bf16": True}, {}, "not a sum or mean over rows"),
         ({"model": lambda: Normed(8), "data": pictures(64, 16)}, {}, "BatchNorm"),
         ({"data": [r | {"position_ids": torch.arange(64) % 20} for r in text(64)]}, {}, "packed"),
     ],

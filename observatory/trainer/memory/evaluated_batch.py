@@ -63,7 +63,7 @@ class EvaluatedBatch:
         return join([self._part(part) for part in parts], parts)
 
     def find_join(self, padding: int) -> joining.Join | None:
-        def weigh(pick: joining.Pick) -> Any:
+        def weigh(pick: joining.Pick) -> splitting.Weighing | None:
             return find_weighing(self._trainer, self.inputs, lambda part: pick(self._part(part)))
 
         try:

@@ -20,7 +20,7 @@ def has_own_loss(trainer: Any) -> bool:
     return adapter.overrides(trainer, "compute_loss") or trainer.compute_loss_func is not None
 
 
-def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> str | None:
+def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> splitting.Weighing | None:
     """With dropout off, and leaving the model's mode and the random state as they were."""
     model, args = trainer.model, trainer.args
     causal = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
@@ -48,7 +48,7 @@ class Split(Rung):
         """`batch` gives the micro-batch under way, and its `num_items_in_batch`."""
         super().__init__(gauges)
         self._trainer, self._batch = trainer, batch
-        self._weighing: str | None = None
+        self._weighing: splitting.Weighing | None = None
         self.parts = 1
 
     def obstacle(self, failure: Failure) -> str | None:
