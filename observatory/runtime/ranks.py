@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _ANSWER_WAIT = 2.0
 _VERDICT_WAIT = timedelta(seconds=60)
@@ -69,3 +70,22 @@ def briefly(ask: Callable[[], str | None]) -> str | None:
 def collectives_so_far() -> int:
     """Counts the collectives that this rank has begun in the default group."""
     return 0 if _store() is None else int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+
+
+class _NoCollectives(TorchDispatchMode):
+    supports_higher_order_operators = True
+    was_tried = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            self.was_tried = True
+            raise RuntimeError(f"{func} in work that this rank does alone")
+        return func(*args, **(kwargs or {}))
+
+
+def alone(experiment: Callable[[], Any]) -> tuple[Any, bool]:
+    """Its result, and whether it tried a collective. That raises: it would pair with whichever the others wait in."""
+    if _store() is None:
+        return experiment(), False
+    with _NoCollectives() as mode:  # type: ignore[no-untyped-call]
+        return experiment(), mode.was_tried

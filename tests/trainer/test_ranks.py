@@ -199,6 +199,46 @@ def test_one_rank_can_split_its_batches_alone():
     assert "split" in finding("oom-recovered")["evidence"]["remedies"]
 
 
+def limited(model, training, fits=2):
+    def too_large(module, args, kwargs):
+        if dist.get_rank() == 1 and module.training == training and len(kwargs["labels"]) > fits:
+            raise torch.OutOfMemoryError(OOM)
+
+    model.register_forward_pre_hook(too_large, with_kwargs=True)
+    return model
+
+
+def evaluate_in_parts_on_one_rank():
+    def loss(fits):
+        built = trainer(limited(llama(1, 16), False, fits), None, average_tokens_across_devices=True, **DDP)
+        return built.evaluate(text(21, 16))["eval_loss"]
+
+    return loss(2) / loss(8)
+
+
+def test_one_rank_can_evaluate_in_parts_alone():
+    assert on_ranks(evaluate_in_parts_on_one_rank) == pytest.approx([1, 1], rel=1e-6)
+
+
+class SharesItsLoss(Toy):
+    def forward(self, x, labels=None):
+        dist.all_reduce(total := x.sum())
+        return {"loss": super().forward(x, labels)["loss"] * total}
+
+
+def too_large_with_a_collective(training):
+    built = trainer(limited(SharesItsLoss(), training), rows(32), batch=4, **DDP)
+    with pytest.raises(RuntimeError) as raised:
+        built.train() if training else built.evaluate(rows(32))
+    return raised.type
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_one_rank_does_not_split_a_batch_whose_loss_talks_to_the_others(training):
+    assert on_ranks(too_large_with_a_collective, training)[1] is torch.OutOfMemoryError
+    assert any("other ranks" in found["action"].partition("No remedy")[2] for found in findings("oom-fatal"))
+
+
 def late_oom(folder):
     model = failing(llama(), "model.embed_tokens", "backward", (3,))
     built = trainer(model, text(32, 16), ddp_bucket_cap_mb=1e-6, ddp_find_unused_parameters=False, **DDP)

@@ -15,11 +15,14 @@ from observatory.probes.batches import rows_of, shallow_copy
 from observatory.remedies import splitting
 from observatory.remedies.joining import Join
 from observatory.remedies.rung import Failure, Rung
+from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.memory.evaluated_batch import EvaluatedBatch
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart
+from observatory.trainer.memory.split import TALKS
 
+_NO_JOIN = "its loss or its outputs are not made of those of its rows, or the few rows that fit do not show it"
 _WRITTEN = "the step writes to its batch, and a retry gets it as it was left"
 
 
@@ -135,10 +138,11 @@ class EvaluationRecovery(MemoryPart):
             if self._parts >= (rows_of(batch.inputs) or 1):
                 return "a single row does not fit"
             self._parts *= 2
-        elif join := batch.find_join(self._padding(kwargs)):
-            self._joins[kind], self._parts = join, max(self._parts, 2)
-        else:
-            return "its loss or its outputs are not made of those of its rows, or the few rows that fit do not show it"
+            return None
+        join, talks = ranks.alone(lambda: batch.find_join(self._padding(kwargs)))
+        if talks or not join:
+            return TALKS if talks else _NO_JOIN
+        self._joins[kind], self._parts = join, max(self._parts, 2)
         return None
 
     def _padding(self, kwargs: Any) -> int:

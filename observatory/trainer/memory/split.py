@@ -1,5 +1,6 @@
 """The last rung: a micro-batch in parts, each weighed so that the gradient stays that of the whole."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ from observatory.probes.batches import rows_of
 from observatory.remedies import splitting
 from observatory.remedies.random_state import capture_random
 from observatory.remedies.rung import Failure, Gauges, Rung
+from observatory.runtime import ranks
 from observatory.trainer import adapter
 
-NO_WEIGHING = "its loss is not a sum or mean over rows, or the few rows that fit do not show it"
+TALKS = "its forward pass or its loss talks to the other ranks"
+_NO_WEIGHING = "its loss is not a sum or mean over rows, or the few rows that fit do not show it"
 
 
 def has_own_loss(trainer: Any) -> bool:
@@ -63,10 +66,13 @@ class Split(Rung):
             return "this Trainer's compute_loss may talk to the other ranks"
         if adapter.overrides(trainer, "_prepare_inputs"):
             return "this Trainer makes its own batches"
-        self._weighing = self._weighing or find_weighing(
-            trainer, batch, lambda part: adapter.loss_without_trace(trainer, part, items)
-        )
-        return None if self._weighing else NO_WEIGHING
+        if self._weighing is None:
+            loss_of = functools.partial(adapter.loss_without_trace, trainer, items=items)
+            weighing, talks = ranks.alone(lambda: find_weighing(trainer, batch, loss_of))
+            if talks:
+                return TALKS
+            self._weighing = weighing
+        return None if self._weighing else _NO_WEIGHING
 
     def engage(self) -> None:
         self.parts *= 2
