@@ -92,6 +92,15 @@ def find_weighing(
     return None
 
 
+def has_like_rows(batch: Batch) -> bool:
+    """Of one class, or with as many labels each. They weigh alike in any mean, so they prove nothing of others."""
+    labels = batch.get("labels")
+    if not isinstance(labels, torch.Tensor) or labels.dim() == 0:
+        return True
+    marks = labels.cpu() if labels.dim() == 1 else (labels.cpu() != IGNORED_LABEL).flatten(1).sum(1)
+    return bool((marks == marks[0]).all())
+
+
 def _of_each_class(labels: object) -> list[int] | None:
     """Rows of one class would hide that a loss weighs its classes."""
     if not isinstance(labels, torch.Tensor) or labels.dim() != 1:

@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration, Trainer
 
 from observatory import ObservatoryCallback
-from tests.device.test_recovery import heavy, roomy, run
+from tests.device.test_recovery import heavy, longest_first, mean_of_rows, roomy, run
 from tests.support import simdev
 from tests.support.toys import MIB, AfterStep, arguments, distance, finding, findings, llama, logged, text, trainer
 
@@ -209,6 +209,14 @@ def test_a_prediction_without_labels_does_not_decide_how_a_later_loss_is_weighed
         built = trainer(wide(llama(1, 16)), text(8, 16), AfterStep(predict), init={"eval_dataset": text(8, 16)}, **plan)
         built.train()
         return logged(built, "eval_loss")
+
+    assert_as_stock(loss)
+
+
+def test_a_batch_of_like_rows_does_not_decide_how_unlike_ones_are_weighed():
+    def loss(ours):
+        built = trainer(wide(llama(1, 16)), None, ours=ours, init={"compute_loss_func": mean_of_rows})
+        return built.evaluate(longest_first(16))["eval_loss"]
 
     assert_as_stock(loss)
 

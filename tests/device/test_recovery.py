@@ -223,6 +223,24 @@ def test_the_parts_of_a_cross_entropy_are_weighed_as_it_weighs_its_labels(option
     assert remedies() == ["split"]
 
 
+def mean_of_rows(outputs, labels, num_items_in_batch=None):
+    losses = torch.nn.functional.cross_entropy(outputs["logits"].transpose(1, 2), labels, reduction="none")
+    return (losses.sum(1) / (labels != -100).sum(1)).mean()
+
+
+def longest_first(length=64):
+    """As group_by_length has it: the first batch is full, so its rows and its tokens weigh alike."""
+    return [row | {"labels": row["input_ids"]} for row in text(8, length)] + text(8, length)
+
+
+def test_a_weighing_that_like_rows_have_shown_is_tried_again_on_unlike_ones():
+    options = {"model": lambda: llama(2), "data": longest_first(), "init": {"compute_loss_func": mean_of_rows}}
+    options |= {"kind": InOrder, "accumulate": 1, "max_steps": 2, "optim": "sgd"}
+    right, peak = roomy(**options)
+    simdev.reset(0.5 * peak)
+    assert distance(run(ours=only("split"), **options), right) < 1e-7
+
+
 def weighted_by_hand(outputs, labels, num_items_in_batch=None):
     weights = 10.0 - 9.0 * labels
     losses = torch.nn.functional.cross_entropy(outputs["logits"].float(), labels, reduction="none")

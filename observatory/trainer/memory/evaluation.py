@@ -193,5 +193,5 @@ class EvaluationRecovery(MemoryPart):
 
 
 def _kind_of(batch: EvaluatedBatch, args: Any, kwargs: Any) -> str:
-    """Batches of one kind give the same outputs. One run may predict without labels, and evaluate with them."""
-    return repr((list(batch.inputs), args, kwargs))
+    """Batches of one kind are joined alike. One run may predict without labels, and evaluate with them."""
+    return repr((list(batch.inputs), splitting.has_like_rows(batch.inputs), args, kwargs))

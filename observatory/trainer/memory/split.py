@@ -52,13 +52,14 @@ class Split(Rung):
         super().__init__(gauges)
         self._trainer, self._batch = trainer, batch
         self._weighing: splitting.Weighing | None = None
+        self._is_provisional = False
         self.parts = 1
 
     def obstacle(self, failure: Failure) -> str | None:
-        trainer, (batch, items) = self._trainer(), self._batch()
+        trainer, batch = self._trainer(), self._batch()[0]
         if obstacle := splitting.obstacle(batch):
             return obstacle
-        if self.parts >= (rows_of(batch) or 1):
+        if self._weighing and self.parts >= (rows_of(batch) or 1):
             return "it is down to single rows"
         if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in trainer.model.modules()):
             return "BatchNorm works across the batch"
@@ -66,13 +67,14 @@ class Split(Rung):
             return "this Trainer's compute_loss may talk to the other ranks"
         if adapter.overrides(trainer, "_prepare_inputs"):
             return "this Trainer makes its own batches"
-        if self._weighing is None:
-            loss_of = functools.partial(adapter.loss_without_trace, trainer, items=items)
-            weighing, talks = ranks.alone(lambda: find_weighing(trainer, batch, loss_of))
-            if talks:
-                return TALKS
-            self._weighing = weighing
-        return None if self._weighing else _NO_WEIGHING
+        return None if self._weighing else self._try_loss(batch)
+
+    def _try_loss(self, batch: Any) -> str | None:
+        trainer = self._trainer()
+        loss_of = functools.partial(adapter.loss_without_trace, trainer, items=self._batch()[1])
+        weighing, talks = ranks.alone(lambda: find_weighing(trainer, batch, loss_of))
+        self._weighing, self._is_provisional = None if talks else weighing, splitting.has_like_rows(batch)
+        return TALKS if talks else None if weighing else _NO_WEIGHING
 
     def engage(self) -> None:
         self.parts *= 2
@@ -87,5 +89,8 @@ class Split(Rung):
         """A part without a label has nothing to add, and a mean over it is NaN."""
         if self.parts == 1 or self._weighing is None or splitting.obstacle(batch):
             return [(batch, 1.0)]
+        if self._is_provisional and not splitting.has_like_rows(batch):
+            self._try_loss(batch)
+            return self.cut(batch)
         parts = splitting.cut(batch, self.parts)
         return [(part, w) for part, w in zip(parts, splitting.weights(parts, self._weighing), strict=True) if w]
