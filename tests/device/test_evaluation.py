@@ -9,7 +9,19 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5F
 from observatory import ObservatoryCallback
 from tests.device.test_recovery import heavy, longest_first, mean_of_rows, roomy, run
 from tests.support import simdev
-from tests.support.toys import MIB, AfterStep, arguments, distance, finding, findings, llama, logged, text, trainer
+from tests.support.toys import (
+    MIB,
+    RELEASE,
+    AfterStep,
+    arguments,
+    distance,
+    finding,
+    findings,
+    llama,
+    logged,
+    text,
+    trainer,
+)
 
 
 def evaluate(ours, call="evaluate", **init):
@@ -188,7 +200,10 @@ class ScoresTheEnd(Trainer):
         return super().prediction_step(model, inputs, *args, **kwargs)
 
 
-@pytest.mark.parametrize("rows_that_fit", [100, 4])
+COUNTS = pytest.mark.skipif(RELEASE < (5, 0), reason="it may take a mean there, of labels that the batch does not show")
+
+
+@pytest.mark.parametrize("rows_that_fit", [100, pytest.param(4, marks=COUNTS)])
 def test_a_prediction_step_may_change_its_batch(rows_that_fit):
     def metrics(ours):
         is_whole = rows_that_fit > 8
@@ -219,6 +234,11 @@ def test_a_batch_of_like_rows_does_not_decide_how_unlike_ones_are_weighed():
         return built.evaluate(longest_first(16))["eval_loss"]
 
     assert_as_stock(loss)
+
+
+def test_a_batch_without_a_label_is_split_as_the_others_were():
+    data = text(8, 16) + [row | {"labels": torch.full((16,), -100)} for row in text(8, 16)]
+    assert_as_stock(lambda ours: trainer(wide(llama(1, 16)), None, ours=ours).predict(data).predictions)
 
 
 class Scales(Trainer):

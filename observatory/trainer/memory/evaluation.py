@@ -34,7 +34,7 @@ class EvaluationRecovery(MemoryPart):
     def attach(self) -> None:
         self.obstacle: str | None = None
         self._parts = 1
-        self._joins: dict[str, Join] = {}
+        self._joins: dict[tuple[str, bool], Join] = {}  # by kind of batch, and whether like rows have shown it
         self._written = False
         self._piles: weakref.WeakSet[Any] = weakref.WeakSet()
         self._piles_on_host = False
@@ -104,7 +104,10 @@ class EvaluationRecovery(MemoryPart):
         return result
 
     def _join_for(self, batch: EvaluatedBatch, args: Any, kwargs: Any) -> Join | None:
-        return None if splitting.obstacle(batch.inputs) else self._joins.get(_kind_of(batch, args, kwargs))
+        if splitting.obstacle(batch.inputs):
+            return None
+        kind = _kind_of(batch, args, kwargs)
+        return self._joins.get((kind, False)) or self._joins.get((kind, splitting.has_like_rows(batch.inputs)))
 
     def _prepare_retry(self, batch: EvaluatedBatch, args: Any, kwargs: Any, failure: Failure, first: bool) -> bool:
         if batch.began_a_collective or (
@@ -134,7 +137,7 @@ class EvaluationRecovery(MemoryPart):
             return "the settings forbid splitting"
         if obstacle := splitting.obstacle(batch.inputs):
             return obstacle
-        if (kind := _kind_of(batch, args, kwargs)) in self._joins:
+        if self._join_for(batch, args, kwargs):
             if self._parts >= (rows_of(batch.inputs) or 1):
                 return "a single row does not fit"
             self._parts *= 2
@@ -142,7 +145,8 @@ class EvaluationRecovery(MemoryPart):
         join, talks = ranks.alone(lambda: batch.find_join(self._padding(kwargs)))
         if talks or not join:
             return TALKS if talks else _NO_JOIN
-        self._joins[kind], self._parts = join, max(self._parts, 2)
+        self._joins[_kind_of(batch, args, kwargs), splitting.has_like_rows(batch.inputs)] = join
+        self._parts = max(self._parts, 2)
         return None
 
     def _padding(self, kwargs: Any) -> int:
@@ -194,4 +198,4 @@ class EvaluationRecovery(MemoryPart):
 
 def _kind_of(batch: EvaluatedBatch, args: Any, kwargs: Any) -> str:
     """Batches of one kind are joined alike. One run may predict without labels, and evaluate with them."""
-    return repr((list(batch.inputs), splitting.has_like_rows(batch.inputs), args, kwargs))
+    return repr((list(batch.inputs), args, kwargs))
