@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import Trainer, TrainerCallback, default_data_collator
+from transformers import BatchEncoding, Trainer, TrainerCallback, default_data_collator
 
-from tests.support.toys import MIB, AfterStep, Toy, distance, finding, rows, trained
+from tests.support.toys import MIB, AfterStep, Toy, distance, finding, llama, rows, text, trained
 
 NAN = float("nan")
 
@@ -70,6 +70,45 @@ def test_a_write_to_a_nested_batch_is_seen():
 
     trained(Views(failing_in_call(2)), rows(8), init={"data_collator": collate}, remove_unused_columns=False)
     assert finding("oom-recovered")["evidence"]["exact"] is False
+
+
+@pytest.mark.parametrize(("pack", "failing"), [(dict, None), (BatchEncoding, None), (dict, 2)])
+def test_the_loop_sees_the_entries_that_a_step_replaces_in_its_batch(pack, failing):
+    class Shortening(Trainer):
+        def get_train_dataloader(self):
+            batches = [pack(default_data_collator(text(2, 16))) for _ in range(2)]
+            return torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+
+        def training_step(self, model, inputs, *args):
+            inputs.update({name: value[:, :-2] for name, value in inputs.items()})
+            return super().training_step(model, inputs, *args)
+
+    def run(ours, spoil):
+        model = llama(1, 16)
+        model.lm_head.register_forward_hook(spoil)
+        options = {"accumulate": 2, "num_train_epochs": 2, "include_num_input_tokens_seen": True}
+        return trained(model, text(4), kind=Shortening, ours=ours, **options)
+
+    stock, ours = run(False, failing_in_call(None)), run(True, failing_in_call(failing))
+    assert (ours.state.num_input_tokens_seen, ours.state.total_flos) == (104, stock.state.total_flos)
+    assert distance(ours, stock) == 0
+
+
+def test_an_entry_of_a_batch_is_asked_for_no_attribute():
+    class Fields:
+        def to(self, *args, **kwargs):
+            return self
+
+        def __getattr__(self, name):
+            return {"source": "web"}[name]
+
+    class Described(Toy):
+        def forward(self, x, labels=None, fields=None):
+            return super().forward(x, labels)
+
+    init = {"data_collator": lambda examples: default_data_collator(examples) | {"fields": Fields()}}
+    stock, ours = (trained(Described(), rows(4), init=init, ours=ours) for ours in (False, True))
+    assert ours.evaluate(rows(4))["eval_loss"] == stock.evaluate(rows(4))["eval_loss"]
 
 
 def test_an_unsaved_buffer_that_is_written_through_data_is_put_back():

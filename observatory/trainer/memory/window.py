@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ from observatory.trainer.memory.split import Split
 if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
-_version_of = attrgetter("_version")
+_version_of = vars(torch._C.TensorBase)["_version"].__get__  # unlike getattr, it runs no __getattr__ of the user's
 
 
 class _OnThisThread(threading.local):
@@ -51,7 +50,7 @@ def versions_of(inputs: Any) -> list[int]:
     try:
         if type(inputs) is dict or isinstance(inputs, Mapping):
             return list(map(_version_of, inputs.values()))
-    except (AttributeError, RuntimeError):  # it is not flat, or a tensor was made in inference mode and has none
+    except (TypeError, RuntimeError):  # it is not flat, or a tensor was made in inference mode and has none
         pass
     return [tensor._version for tensor in tensors_in(inputs) if not tensor.is_inference()]
 
@@ -116,13 +115,15 @@ class Window:
 
     def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any, rungs: list[Rung]) -> Any:
         attributes = None if self._is_stock else self._note_attributes()
-        fields = call, model, inputs, args, kwargs, capture_random(self._device), attributes, versions_of(inputs)
+        # The step may pop or replace entries. The loop must see that, as it counts tokens after, and a replay must not.
+        kept = inputs.copy() if (is_plain := type(inputs) is dict) else shallow_copy(inputs)
+        fields = call, model, kept, args, kwargs, capture_random(self._device), attributes, versions_of(inputs)
         self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
-        if rungs or attributes or self._redo or type(inputs) is not dict:
-            return self.run(batch, rungs)
+        if rungs or attributes or self._redo or not is_plain:
+            return self.run(batch, rungs, original=inputs)
         self.is_running = True
         try:
-            return call(model, inputs.copy(), *args, **kwargs)  # a copy, since compute_loss may pop the labels
+            return call(model, inputs, *args, **kwargs)
         finally:
             self.is_running = False
 
@@ -177,7 +178,7 @@ class Window:
         if batch.attributes:
             batch.attributes.restore()
 
-    def run(self, batch: _MicroBatch, rungs: list[Rung], syncs: bool = True) -> Any:
+    def run(self, batch: _MicroBatch, rungs: list[Rung], syncs: bool = True, original: Any = None) -> Any:
         self.is_running = True
         try:
             split = next((rung for rung in rungs if isinstance(rung, Split)), None)
@@ -193,7 +194,8 @@ class Window:
                         stack.enter_context(rung.micro_batch())
                     if split and len(parts) > 1:
                         self._weigh(stack.enter_context(Patches()), split, weight, len(parts))
-                    loss = batch.call(batch.model, shallow_copy(inputs), *batch.args, **batch.kwargs)
+                    given = original if original is not None and inputs is batch.inputs else shallow_copy(inputs)
+                    loss = batch.call(batch.model, given, *batch.args, **batch.kwargs)
                     self._is_past_backward = False
                 losses.append(loss if weight == 1 else loss * weight)
             return sum(losses[1:], losses[0])
