@@ -2,22 +2,23 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from observatory.core.signals import reraise_if_signalled
+from observatory.probes import packing
 from observatory.probes.scalars import Scalars
 
 _BY_ROW = ("input_ids", "labels", "attention_mask")
 _MOST_LOSSES = 32
 
 
-def rows_of(batch: object, main_input: str = "input_ids") -> int | None:
+def rows_of(batch: object) -> int | None:
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.dim() else None
     if isinstance(batch, (dict, Mapping)):
-        for name in (*_BY_ROW, main_input):
+        for name in _BY_ROW:
             if name in batch and (rows := rows_of(batch[name])) is not None:
                 return rows
         batch = list(batch.values())
@@ -26,55 +27,77 @@ def rows_of(batch: object, main_input: str = "input_ids") -> int | None:
     return None
 
 
-def samples_of(batch: object, main_input: str) -> int | torch.Tensor | None:
-    """A padding-free batch is one row of several samples."""
-    rows = rows_of(batch, main_input)
-    if rows == 1 and isinstance(batch, Mapping) and "attention_mask" not in batch:
-        if isinstance(bounds := batch.get("cu_seq_lens_q"), torch.Tensor):
-            return bounds.diff().count_nonzero()  # trl pads them with empty ones
-        if isinstance(positions := batch.get("position_ids"), torch.Tensor) and positions.dim() == 2:
-            return (positions == positions[0, :1]).sum()
-    return rows
+def _has_rows(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.dim() > 0
+
+
+def _holder_of_rows(batch: Mapping[Any, Any], main_input: str) -> Any:
+    """The key of a tensor with a row for each sample, or None. A list, as of each picture's boxes, does not tell."""
+    lengths = {key: value.size(0) for key, value in batch.items() if _has_rows(value)}
+    texts = (key for key in lengths if str(key).endswith("input_ids"))
+    if named := next((key for key in (*_BY_ROW, main_input, *texts) if key in lengths), None):
+        return named
+    return next(iter(lengths)) if len(set(lengths.values())) == 1 else None
+
+
+def _samples_of(batch: object, main_input: str) -> int | None:
+    if isinstance(batch, list | tuple):
+        batch = dict(enumerate(batch))
+    if not isinstance(batch, Mapping):
+        return batch.size(0) if _has_rows(batch) else None
+    if (key := _holder_of_rows(batch, main_input)) is not None:
+        return int(batch[key].size(0))
+    nested = (value.get("input_ids") for value in batch.values() if isinstance(value, Mapping))
+    return next((ids.size(0) for ids in nested if _has_rows(ids) and ids.dim() > 1), None)
 
 
 class BatchCounter:
     """Counts samples and tokens. Where to find them is worked out once for each set of keys."""
 
-    def __init__(self, main_input: str, pad_id: int | None) -> None:
-        self._main_input, self._pad_id = main_input, pad_id
+    def __init__(self, main_input: str, pad_id: int | None, filler_id: int | None) -> None:
+        """`pad_id` is nothing but padding. `filler_id` is what the collator pads with, which may also end a text."""
+        self._main_input, self._pad_id, self._filler_id = main_input, pad_id, filler_id
         self._keys: object = None
-        self._by_row: str | None = None
+        self._by_row: Any = None
+        self._may_be_packed = False
         self._texts: list[tuple[str, str]] = []
 
     def count(self, batch: Any, into: Scalars) -> None:
         if not isinstance(batch, (dict, Mapping)):
-            into.add("samples", rows_of(batch))
+            into.add("samples", _samples_of(batch, self._main_input))
             return
         if (keys := list(batch)) != self._keys:
             self._learn(batch, keys)
-        first = batch[self._by_row] if self._by_row else None
-        shape = first.shape if type(first) is torch.Tensor else None
-        into.add("samples", shape[0] if shape else samples_of(batch, self._main_input))
+        first = None if self._by_row is None else batch[self._by_row]
+        shape = first.shape if type(first) is torch.Tensor and not first.is_nested else None
+        rows = shape[0] if shape else _samples_of(batch, self._main_input)
+        filler = None
+        if self._may_be_packed:
+            filler = packing.filler_of(batch, self._filler_id)
+            into.add("samples", packing.samples_of(batch, rows, filler))
+        else:
+            into.add("samples", rows)
         if self._texts:
-            self._count_tokens(batch, into)
+            self._count_tokens(batch, into, filler)
 
     def _learn(self, batch: Mapping[Any, Any], keys: list[Any]) -> None:
         """sentence-transformers has several text inputs, such as `anchor_input_ids`."""
-        may_be_packed = "attention_mask" not in batch and ("cu_seq_lens_q" in batch or "position_ids" in batch)
-        by_row = next((name for name in (*_BY_ROW, self._main_input, *keys) if name in batch), None)
         texts = [key for key in keys if isinstance(key, str) and key.endswith("input_ids")]
-        self._keys, self._by_row = keys, None if may_be_packed else by_row
+        self._keys, self._by_row = keys, _holder_of_rows(batch, self._main_input)
+        self._may_be_packed = packing.may_be_packed(batch)
         self._texts = [(key, key.replace("input_ids", "attention_mask")) for key in texts if key != "decoder_input_ids"]
 
-    def _count_tokens(self, batch: Mapping[str, Any], into: Scalars) -> None:
+    def _count_tokens(self, batch: Mapping[str, Any], into: Scalars, filler: torch.Tensor | None) -> None:
         for ids_name, mask_name in self._texts:
             if isinstance(ids := batch[ids_name], torch.Tensor):
                 into.add("positions", ids.numel())
                 if isinstance(mask := batch.get(mask_name), torch.Tensor) and mask.shape == ids.shape:
                     into.add("tokens", (mask != 0).sum(dtype=torch.float32))
+                elif filler is not None and ids_name == "input_ids":
+                    into.add("tokens", (~filler).sum(dtype=torch.float32))
                 elif self._pad_id is not None:
                     into.add("tokens", (ids != self._pad_id).sum(dtype=torch.float32))
-                else:
+                elif mask is None:  # one of another shape may hide padding, in a way that only the model knows
                     into.add("tokens", ids.numel())
 
 

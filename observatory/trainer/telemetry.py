@@ -70,7 +70,9 @@ class Telemetry(Part):
         pad, end = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
         # Where padding shares its id with the end of text, only a mask can tell them apart.
         pad = pad if isinstance(pad, int) and pad not in (end if isinstance(end, list) else [end]) else None
-        self._counter = batches.BatchCounter(getattr(model, "main_input_name", "input_ids"), pad)
+        filler = getattr(self.trainer.data_collator, "pad_token_id", None)
+        main_input = getattr(model, "main_input_name", "input_ids")
+        self._counter = batches.BatchCounter(main_input, pad, filler if isinstance(filler, int) else None)
         self._replicas = max(self.trainer.args.n_gpu, 1)
 
     def _seconds_per_token(self) -> float | None:

@@ -22,11 +22,11 @@ ROWS = 22
 SHAPE = {"batch": 4, "accumulate": 4, "num_train_epochs": 2, "save_steps": 1000}  # 6 batches: windows of 4 and 2
 
 
-def tokenizer():
+def tokenizer(pad="[PAD]"):
     words = {"[PAD]": 0, "[UNK]": 1, "[END]": 2} | {f"w{i}": i for i in range(3, 256)}
     inner = Tokenizer(models.WordLevel(words, "[UNK]"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="[PAD]", eos_token="[END]")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token=pad, eos_token="[END]")
 
 
 def sentences(offset=0):
@@ -45,11 +45,11 @@ def seq2seq(out, callbacks):
     return built
 
 
-def sft(out, callbacks, **options):
+def sft(out, callbacks, pad="[PAD]", **options):
     data = datasets.Dataset.from_dict({"text": sentences()})
     args = arguments(trl.SFTConfig, out=out, bf16=False, **SHAPE | options)
     return trl.SFTTrainer(
-        llama(dropout=0.1), args, train_dataset=data, processing_class=tokenizer(), callbacks=callbacks
+        llama(dropout=0.1), args, train_dataset=data, processing_class=tokenizer(pad), callbacks=callbacks
     )
 
 
@@ -116,9 +116,14 @@ def test_an_out_of_memory_error_in_mid_window_is_replayed(build, tmp_path):
     assert finding("oom-recovered")["evidence"]["exact"]
 
 
-def test_a_padding_free_batch_counts_its_samples(tmp_path):
-    sft(tmp_path, [ObservatoryCallback()], padding_free=True, max_length=None).train()
-    assert report()["samples"] == 2 * ROWS
+@pytest.mark.parametrize(("pad", "multiple"), [("[PAD]", None), ("[PAD]", 16), ("[END]", 16)])
+def test_a_padding_free_batch_counts_its_samples(tmp_path, pad, multiple):
+    built = sft(tmp_path, [ObservatoryCallback()], pad, padding_free=True, max_length=None, pad_to_multiple_of=multiple)
+    tokens = sum(map(len, built.train_dataset["input_ids"]))
+    built.evaluate(built.train_dataset)
+    assert (report()["samples"], report()["tokens"]) == (ROWS, tokens)
+    built.train()
+    assert (report()["samples"], report()["tokens"]) == (2 * ROWS, 2 * tokens)
 
 
 def test_a_contrastive_batch_is_not_split(tmp_path):

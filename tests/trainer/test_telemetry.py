@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening, TrainerCallback
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 
 from observatory.core.events import PHASES
 from tests.support.toys import (
@@ -81,6 +81,48 @@ def test_a_padding_free_batch_counts_its_samples():
     data = [{"input_ids": list(range(5, 8 + i))} for i in range(8)]
     trained(llama(), data, batch=4, init={"data_collator": DataCollatorWithFlattening()})
     assert (report()["samples"], report()["tokens"]) == (8, sum(range(3, 11)))
+
+
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.long)
+
+
+def counted(batch):
+    class Ignoring(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model(**row(1))["loss"]
+
+    trained(Toy(), rows(4), batch=4, kind=Ignoring, init={"data_collator": lambda examples: batch})
+    return report()
+
+
+BOXES = [{"class_labels": ones(7), "boxes": ones(7, 4)}] * 4
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    ("batch", "samples"),
+    [
+        (lambda: {"pixel_values": ones(4, 3, 8, 8), "labels": BOXES}, 4),
+        (lambda: {"query": {"input_ids": ones(4, 3)}, "passages": {"input_ids": ones(8, 3)}}, 4),
+        (lambda: [{"input_ids": ones(4, 3)}, {"input_ids": ones(8, 3)}], 4),
+        (lambda: [ones(4, 3), ones(4)], 4),
+        (lambda: {"task": torch.tensor(1), "views": [ones(4, 3)] * 2, "y": ones(4)}, 4),
+        (lambda: {"input_ids": ones(30), "cu_seqlens": torch.tensor([0, 5, 10, 20, 30])}, 4),
+        (lambda: {"input_ids": ones(2, 15), "cu_seq_lens_q": torch.tensor([0, 5, 15, 20, 30])}, 4),
+        (lambda: {"images": [ones(3, 8, 8)] * 4, "targets": BOXES}, None),
+        (lambda: [{"image": ones(3, 8, 8)}] * 4, None),
+        (lambda: {"input_ids": [ones(5), ones(6), ones(7), ones(8)]}, None),
+        (lambda: {"nodes": ones(50, 3), "edges": ones(2, 90), "y": ones(4)}, None),
+        (lambda: {"x": torch.nested.nested_tensor([ones(2), ones(3), ones(4), ones(5)])}, 4),
+    ],
+)
+def test_the_samples_of_any_batch_are_true_or_absent(batch, samples):
+    assert counted(batch())["samples"] == samples
+
+
+def test_tokens_are_absent_where_only_a_square_mask_tells_the_padding():
+    assert counted({"input_ids": ones(4, 3), "attention_mask": ones(4, 1, 3, 3).tril(-1)})["tokens"] is None
 
 
 def test_what_was_not_measured_is_absent():
