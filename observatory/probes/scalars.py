@@ -21,6 +21,8 @@ def local(tensor: Any) -> torch.Tensor | None:
 class Scalars:
     """Named sums. With no device that has events, what lives on a device stays unmeasured."""
 
+    _latest: tuple[str, ...] = ()  # how the names begin whose numbers replace each other, and do not add up
+
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
         self.numbers: list[Any] = []  # flat: a name, then a number, an Arriving, or None if it was lost
@@ -50,7 +52,7 @@ class Scalars:
             if value is None:
                 lost.append(name)
             else:
-                sums[name] = sums[name] + value if name in sums else value
+                sums[name] = sums[name] + value if name in sums and not name.startswith(self._latest) else value
         return {name: total for name, total in sums.items() if name not in lost} if lost else sums
 
     def _send(self, tensor: torch.Tensor) -> Arriving | None:

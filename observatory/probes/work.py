@@ -9,11 +9,13 @@ from observatory.core.events import DeviceMemory, Interval
 from observatory.probes.scalars import Scalars
 
 W = TypeVar("W", bound="Work")
-VALUE = "value:"  # before the name of a further loss or a metric. Several of one name are averaged.
+VALUE = "value:"  # before the name of a further loss. Several of one name are averaged.
+_METRIC = "metric:"
 _COUNTS = ("samples", "tokens")
 
 
 class Work(Scalars):
+    _latest = ("learning_rate", _METRIC)  # a step may update twice, and an evaluation report twice
     kind = "between"
     step = 0
     epochs: float | None = None
@@ -28,6 +30,9 @@ class Work(Scalars):
         self.add(VALUE + name, value)
         self.add(f"count:{VALUE}{name}", 1)
 
+    def set_metric(self, name: str, value: float) -> None:
+        self.add(_METRIC + name, value)
+
     def fill(self, interval: Interval, arrived: bool) -> None:
         sums = self.sums(arrived)
         interval.epochs, interval.memory = self.epochs, self.memory
@@ -41,6 +46,8 @@ class Work(Scalars):
                 setattr(interval, name, 0 if skipped else round(total))
             elif name.startswith(VALUE):
                 interval.values[name.removeprefix(VALUE)] = total / sums[f"count:{name}"]
+            elif name.startswith(_METRIC):
+                interval.values[name.removeprefix(_METRIC)] = float(total)
         if self.peak_seconds_per_token and interval.tokens and interval.duration:
             interval.mfu = interval.tokens * self.peak_seconds_per_token / interval.duration
 

@@ -25,7 +25,7 @@ class Telemetry(Part):
     def attach(self) -> None:
         trainer, wrap = self.trainer, self.patches.wrap
         self._timeline, self._meter, self._probe = self.session.run.timeline, self.session.meter, self.session.run.probe
-        self._losses: dict[str, Any] = {}
+        self._losses: list[tuple[str, Any]] = []
         self._has_losses, self._nudge_at, self._pauses_after_clipping = False, 0.0, True
         self._output_hook = OutputHook(self._forward_ended)
         self._describe_inputs()
@@ -100,6 +100,7 @@ class Telemetry(Part):
             loss = call(model, inputs, *args, **kwargs)
         except BaseException:
             timeline.note_failure()
+            self._losses = []
             raise
         finally:
             timeline.enter("other")
@@ -119,16 +120,16 @@ class Telemetry(Part):
         return call(*args, **kwargs)
 
     def _forward_ended(self, module: object, inputs: object, output: object) -> None:
-        if self._timeline.phase == "forward":
-            self._losses = self._probe("Reading losses", batches.other_losses, output, self._replicas) or {}
+        if self._timeline.phase == "forward" and torch.is_grad_enabled():  # not a teacher's pass, or a trial's
+            self._losses += (self._probe("Reading losses", batches.other_losses, output, self._replicas) or {}).items()
 
     def _while_the_device_works(self, uncounted: object) -> None:
         """It has the backward pass before it, which Trainer waits for next. Until then the host's time is free."""
         if uncounted:
             self._probe(_COUNTING, self._counter.count, uncounted, self._meter.work)
-        losses, self._losses = self._losses, {}
+        losses, self._losses = self._losses, []
         self._has_losses |= bool(losses)
-        for name, value in losses.items():
+        for name, value in losses:
             self._meter.work.add_value(name, value)
         if self._timeline.device and self._timeline.progressed >= self._nudge_at:
             self._nudge_at = self._timeline.progressed + TICK
@@ -180,5 +181,5 @@ class Telemetry(Part):
         if self._meter.aside and isinstance(metrics, dict):
             for name, value in metrics.items():
                 if isinstance(value, int | float) and name != "epoch":
-                    self._meter.aside.add_value(str(name), value)
+                    self._meter.aside.set_metric(str(name), value)
         return call(*args, **kwargs)

@@ -140,6 +140,43 @@ def test_other_losses_keep_their_names():
     assert report()["losses"] == {"aux_loss": 1.5, "kl": 2, "loss_box": 3}
 
 
+def test_other_losses_are_the_mean_of_the_passes_that_train():
+    class Weighted(Toy):
+        def forward(self, x, labels=None, aux=1.0):
+            return super().forward(x, labels) | {"aux_loss": aux}
+
+    class WithReference(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = model(**inputs)["loss"] + model(**inputs, aux=3.0)["loss"]
+            with torch.no_grad():
+                model(**inputs, aux=100.0)
+            return loss
+
+    trained(Weighted(), rows(4), kind=WithReference)
+    assert report()["losses"] == {"aux_loss": 2}
+
+
+def test_the_learning_rate_of_a_step_that_updates_twice_is_not_doubled():
+    class Twice(Trainer):
+        def training_step(self, *args):
+            super().training_step(*args)
+            self.optimizer.step()
+            return super().training_step(*args)
+
+    trained(Toy(), rows(4), kind=Twice, lr_scheduler_type="constant")
+    assert report()["learning_rate"] == 0.01
+
+
+def test_a_metric_that_one_evaluation_gives_twice_is_the_last_and_no_mean():
+    class TwoSets(Trainer):
+        def evaluate(self):
+            super().evaluate(rows(2))
+            return super().evaluate(rows(6))
+
+    loss = trainer(Toy(), None, kind=TwoSets).evaluate()["eval_loss"]
+    assert report()["evaluation"]["eval_loss"] == pytest.approx(loss)
+
+
 def test_mfu_follows_from_the_tokens_the_weights_and_the_stated_peak():
     model = llama()
     trained(model, text(8, 16), ours={"peak_flops": "1 TFLOPS"})
