@@ -103,7 +103,7 @@ def test_pairs_are_not_split_in_evaluation(build):
     built = failing(build("DPO", pairs()), lambda output: len(output) > 4)
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         built.evaluate(built.train_dataset)
-    assert (warnings(), "not a sum or mean over rows" in finding("oom-fatal")["action"]) == (["oom-fatal"], True)
+    assert (warnings(), "not made of those of its rows" in finding("oom-fatal")["action"]) == (["oom-fatal"], True)
 
 
 def test_rows_with_equal_losses_do_not_show_that_a_batch_can_be_split(build):
