@@ -5,6 +5,7 @@ from typing import Any
 
 _CONTAINERS = frozenset((dict, defaultdict, list))
 _LONGEST = 4096  # a longer one is data, and too slow to copy for each batch
+_WIDEST = 128  # likewise for what a dict of more keys holds, such as the documents of each query
 _DEPTH = 3
 
 
@@ -14,7 +15,7 @@ class Attributes:
     def __init__(self, trainer: Any) -> None:
         self._objects = [(own, own.copy()) for own in (vars(trainer), vars(trainer.state))]
         self._containers: list[tuple[Any, Any]] = []
-        self._copy_containers(vars(trainer), _DEPTH)
+        self._copy_containers(self._objects[0][1], _DEPTH)
 
     def restore(self) -> None:
         for own, saved in self._objects:
@@ -32,8 +33,9 @@ class Attributes:
         self._containers = []
 
     def _copy_containers(self, holder: dict[Any, Any], depth: int) -> None:
+        """`holder` is a copy, since another thread may be writing to the original."""
         for value in holder.values():
             if type(value) in _CONTAINERS and len(value) <= _LONGEST:
-                self._containers.append((value, value.copy()))
-                if depth > 1 and type(value) is not list:
-                    self._copy_containers(value, depth - 1)
+                self._containers.append((value, saved := value.copy()))
+                if depth > 1 and type(value) is not list and len(saved) <= _WIDEST:
+                    self._copy_containers(saved, depth - 1)

@@ -2,14 +2,17 @@
 
 import copy
 import io
+import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import BatchEncoding, Trainer, TrainerCallback, default_data_collator
 
-from tests.support.toys import MIB, AfterStep, Toy, distance, finding, llama, rows, text, trained
+from tests.support.toys import MIB, AfterStep, Toy, distance, finding, llama, rows, text, trained, trainer
 
 NAN = float("nan")
 
@@ -228,6 +231,61 @@ def test_what_a_subclass_keeps_of_each_batch_is_not_held_for_the_whole_window():
 
     trained(Toy(), rows(64), kind=Keeping, accumulate=16)
     assert max(most) <= 3
+
+
+def test_a_table_that_a_subclass_holds_is_not_copied_for_each_batch():
+    document, references = object(), []
+
+    class Retrieving(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            references.append(sys.getrefcount(document))
+            return super().compute_loss(model, inputs, **kwargs)
+
+    built = trainer(Toy(), rows(4), kind=Retrieving)
+    built.negatives = {query: [document] for query in range(1000)}
+    built.train()
+    built.evaluate(rows(4))
+    assert max(references) < 1100
+
+
+def test_another_thread_may_write_to_what_a_subclass_holds():
+    class Busy(Trainer):
+        pass
+
+    def between_lines(frame, event, argument):
+        """Where another thread could get its turn."""
+        if frame.f_code.co_filename.endswith("attributes.py"):
+            built.pending[len(built.pending)] = None
+            return between_lines
+        return None
+
+    built = trainer(Toy(), rows(4), kind=Busy)
+    built.pending, before = {0: None}, sys.gettrace()
+    sys.settrace(between_lines)
+    try:
+        built.evaluate(rows(4))
+    finally:
+        sys.settrace(before)
+
+
+def test_batches_that_threads_evaluate_at_once_keep_their_own_counts_of_labels():
+    class Pooled(Trainer):
+        def evaluate(self, batches):
+            self.together = threading.Barrier(len(batches), timeout=20)
+            with ThreadPoolExecutor(len(batches)) as pool:
+                return list(pool.map(lambda batch: self.prediction_step(self.model, batch), batches))
+
+        def prediction_step(self, model, inputs):
+            self.together.wait()
+            return super().prediction_step(model, inputs, prediction_loss_only=True)[0].item()
+
+        def _get_num_items_in_batch(self, *args):
+            self.together.wait()
+            return super()._get_num_items_in_batch(*args)
+
+    batches = [default_data_collator([example]) for example in text(3, 16)]
+    stock, ours = (trainer(llama(1, 16), None, kind=Pooled, ours=ours).evaluate(batches) for ours in (False, True))
+    assert ours == stock
 
 
 def through_a_pickle(model):

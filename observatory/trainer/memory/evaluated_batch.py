@@ -1,6 +1,7 @@
 """One batch of an evaluation: runs it whole, again, or in parts, as if prediction_step had seen it once."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ class EvaluatedBatch:
         # The labels are counted over the whole batch, and once: that may be a collective, and parts then add up.
         self._counts: list[Any] = []
         self._next_count, self._is_part, self._last_count = 0, False, -1
+        self._thread = threading.get_ident()
         if hasattr(trainer, "_get_num_items_in_batch"):
             patches.hook(trainer, "_get_num_items_in_batch", self._count)
         self._collectives = ranks.collectives_so_far()
@@ -81,6 +83,8 @@ class EvaluatedBatch:
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, self._step(splitting.cloned(part)))
 
     def _count(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:  # it counts for a batch of its own
+            return call(*args, **kwargs)
         index = self._next_count
         if index == len(self._counts):
             if self._is_part:
