@@ -93,7 +93,8 @@ def test_the_loop_sees_the_entries_that_a_step_replaces_in_its_batch(pack, faili
         return trained(model, text(4), kind=Shortening, ours=ours, **options)
 
     stock, ours = run(False, failing_in_call(None)), run(True, failing_in_call(failing))
-    assert (ours.state.num_input_tokens_seen, ours.state.total_flos) == (104, stock.state.total_flos)
+    assert ours.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
+    assert ours.state.total_flos == stock.state.total_flos
     assert distance(ours, stock) == 0
 
 
