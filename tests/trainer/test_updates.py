@@ -9,6 +9,7 @@ from observatory import NonFiniteError
 from tests.support.toys import (
     AfterStep,
     Normed,
+    Stream,
     Toy,
     bert,
     classified,
@@ -218,6 +219,84 @@ def test_accumulation_does_not_inflate_the_gradient(model, data, options):
 def test_a_loss_that_is_right_is_left_alone(model, data, options):
     stock, ours = (trained(model(), data, accumulate=4, ours=ours, **ONE_SGD_STEP, **options) for ours in (False, True))
     assert (distance(ours, stock), warnings()) == (0, [])
+
+
+def counted(errors, items):
+    return errors.sum() / items
+
+
+def mean(errors, items):
+    return errors.mean()
+
+
+def dropped(errors, items):
+    """As a compute_loss that takes only the logits from super()."""
+    return counted(errors, items).detach() * 0 + errors.mean()
+
+
+def margin(errors, items):
+    return torch.nn.functional.multi_margin_loss(errors * torch.arange(2), torch.zeros(len(errors), dtype=torch.long))
+
+
+class InStages(Toy):
+    """Each eight rows have the next loss."""
+
+    def __init__(self, *losses):
+        super().__init__()
+        self.losses = losses
+
+    def forward(self, x, labels=None, num_items_in_batch=None, **kwargs):
+        stage = int(x[0]) // 8
+        errors = (super().forward(x, labels)["logits"] - labels).square()
+        return {"loss": self.losses[stage](errors, len(x) if num_items_in_batch is None else num_items_in_batch)}
+
+
+def in_stages(*losses, **options):
+    options = ONE_SGD_STEP | {"max_steps": len(losses), "learning_rate": 0.1} | options
+    return trained(InStages(*losses), Stream(8 * len(losses)), **options)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [dropped],
+        [mean, counted, mean],
+        [mean, lambda errors, items: errors.sum() / int(items)],
+        [counted, mean, counted],
+        [margin],
+    ],
+    ids=["the count is dropped", "first a mean", "then a number", "later a mean", "a margin loss"],
+)
+def test_each_form_of_a_loss_gets_its_own_weight(losses):
+    assert distance(in_stages(*losses, accumulate=4), in_stages(*losses, batch=8, ours=False)) < 1e-6
+    assert warnings() == ["gradient-inflated"]
+
+
+@pytest.mark.parametrize(("coefficients", "severity"), [([1], "warning"), ([0, 1], "warning"), ([0.005], "info")])
+def test_a_mean_that_is_added_to_a_counted_loss_is_named_and_left(coefficients, severity):
+    losses = [lambda errors, items, c=c: counted(errors, items) + c * errors.mean() for c in coefficients]
+    assert distance(*(in_stages(*losses, accumulate=4, ours=ours) for ours in (False, True))) == 0
+    assert (finding("gradient-inflated")["severity"], finding("gradient-inflated")["step"]) == (severity, len(losses))
+
+
+def test_a_penalty_that_is_added_to_a_counted_loss_is_named():
+    in_stages(lambda errors, items: counted(errors, items) + errors.mean(0).sum(), accumulate=4)
+    assert finding("gradient-inflated")["action"] == "It is left as it is."
+
+
+def test_a_count_that_reaches_the_loss_by_another_way_is_seen():
+    class Keeps(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            model.divide = lambda total, _: total / num_items_in_batch
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    runs = (trained(TakesKeywords(), rows(8), accumulate=4, kind=Keeps, ours=ours) for ours in (False, True))
+    assert (distance(*runs), warnings()) == (0, [])
+
+
+def test_a_loss_whose_value_is_always_zero_is_said_to_be_untested():
+    trained(TakesKeywords(lambda total, items: (total - total.detach()).div(2).sin()), rows(64), accumulate=4)
+    assert "was 0 or not finite" in finding("correction-unavailable")["message"]
 
 
 def test_the_advice_for_a_loss_function_names_it():

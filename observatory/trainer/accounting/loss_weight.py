@@ -2,6 +2,7 @@
 
 Trainer divides a loss by the length of the window, or trusts the model to divide by `num_items_in_batch`. What it did
 is read from the autograd graph, and what the model does is seen by handing it a number that notices being used.
+Each form that the loss takes, as with several tasks or stages, gets a verdict of its own.
 """
 
 from typing import Any
@@ -19,13 +20,17 @@ from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
 from observatory.trainer import adapter
-from observatory.trainer.accounting.loss_signs import Trials, adds_up_over_window, last_scaling
+from observatory.trainer.accounting.loss_signs import Terms, Trials, adds_up_over_window, last_scaling
 from observatory.trainer.accounting.traced_number import Trace
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
 _INFLATED = "gradient-inflated"
 _MOST_ROUNDS = 3
+_MOST_FORMS = 16
+_MOST_BLANKS = 32
+# Of a loss's value: what rounding can explain, and what changes a run.
+_NOISE, _SLIGHT = 2e-3, 0.05
 
 
 class LossWeight(Part):
@@ -33,10 +38,11 @@ class LossWeight(Part):
     depth = 10
 
     def attach(self) -> None:
-        self._ignores_items: bool | None = None
+        self._ignores_items: bool | None = None  # None until the first verdict, then whether any form does
+        self._verdicts: dict[object, bool] = {}  # by form
         self._loss: Any = None
         self._probe: Any = None
-        self._factor, self._rounds = 1.0, 0
+        self._factor, self._rounds, self._blanks = 1.0, 0, 0
         self._around_loss = signatures.fitted(self.trainer, "compute_loss", self._compute_loss, takes=2)
         self._around_backward = signatures.fitted(self.trainer.accelerator, "backward", self._backward, takes=1)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
@@ -56,7 +62,7 @@ class LossWeight(Part):
             return call(*args, **kwargs)
         short = self._window < trainer.args.gradient_accumulation_steps
         spread = self._window > 1 or trainer.args.world_size > 1 or trainer.args.n_gpu > 1
-        if not (short or (spread and self._ignores_items is not False)):
+        if not (short or (spread and (self._ignores_items is not False or self.session.is_sampled))):
             return call(*args, **kwargs)
         self._factor = 1.0
         with Patches(weakly=False) as patches:
@@ -71,11 +77,11 @@ class LossWeight(Part):
     def _compute_loss(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return call(model, inputs, *args, **kwargs)
+        items, trace = kwargs.get("num_items_in_batch"), Trace()
+        self._probe = shallow_copy(inputs), items, trace
         if self._ignores_items is not None:
             self._loss = call(model, inputs, *args, **kwargs)
             return self._loss
-        items, trace = kwargs.get("num_items_in_batch"), Trace()
-        self._probe = shallow_copy(inputs), items, trace
         # What is compiled already would be compiled once more for another type, and nn.DataParallel strips the type.
         compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
         if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
@@ -103,11 +109,7 @@ class LossWeight(Part):
             )
             fixes = self._name("last-window-misweighted", message, "It is divided by its own length.", window=window)
             return (accumulation, window) if fixes else None
-        if self._ignores_items is None:
-            self._ignores_items = self._is_plain_mean()
-        devices = max(args.world_size, args.n_gpu)
-        excess = window * (devices if last_scaling(self._loss, "Mul") == devices else 1)
-        if not self._ignores_items or excess == 1:
+        if max(window, args.world_size, args.n_gpu) == 1 or not self._verdict() or (excess := self._excess) == 1:
             return None
         message = (
             f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
@@ -116,16 +118,40 @@ class LossWeight(Part):
         fixes = self._name(_INFLATED, message, "Each loss is divided as Trainer does for other models.", factor=excess)
         return (1, excess) if fixes else None
 
-    def _is_plain_mean(self) -> bool | None:
+    @property
+    def _excess(self) -> int:
+        devices: int = max(self.trainer.args.world_size, self.trainer.args.n_gpu)
+        return self._window * (devices if last_scaling(self._loss, "Mul") == devices else 1)
+
+    def _verdict(self) -> bool | None:
+        terms = Terms(self._loss)
+        if (form := terms.form) in self._verdicts:
+            return self._verdicts[form]
+        if len(self._verdicts) >= _MOST_FORMS or (verdict := self._is_plain_mean(terms)) is None:
+            return self._ignores_items
+        self._verdicts[form], self._ignores_items = verdict, self._ignores_items or verdict
+        return verdict
+
+    def _is_plain_mean(self, terms: Terms) -> bool | None:
         """Whether the loss takes no account of its window. None if this batch cannot tell: the next is asked."""
-        trainer, (inputs, _, trace) = self.trainer, self._probe
+        trainer, (inputs, items, trace) = self.trainer, self._probe
         function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
         shape = accumulation, rows_of(inputs) or 1, trainer.args.world_size
-        is_clear = bool(trace.is_used or declared or (accumulation > 1 and adds_up_over_window(self._loss, *shape)))
-        if trainer.args.world_size > 1:
+        is_counted = any(terms.counted(items))
+        is_clear = bool(declared or (not is_counted and accumulation > 1 and adds_up_over_window(self._loss, *shape)))
+        # The count may go into a loss that is then dropped, or that has a mean added to it.
+        if is_counted or trace.is_used or self._ignores_items is False:
+            is_clear = is_clear or not terms.has_suspect(items, *shape)
+        if trainer.args.world_size == 1:
+            return not is_clear and self._test()
+        if self._ignores_items is None:
             return self._test_together(is_clear)
-        return not is_clear and self._test()
+        if self._ignores_items and not is_counted:
+            return not is_clear
+        if not is_clear:
+            self._untested("it took this form in mid-run, when the ranks cannot test it together")
+        return False
 
     def _test_together(self, is_clear: bool) -> bool | None:
         """A forward pass may gather shards, or have a collective of its own, so all ranks test it or none does."""
@@ -149,7 +175,7 @@ class LossWeight(Part):
         smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
         for batch in (inputs, smallest):
             try:
-                return trials.is_plain_mean(batch)
+                return self._read(trials.fixed_share(batch))
             except Exception as error:
                 reraise_if_signalled(error)
                 if not is_oom(error):  # as where compute_loss takes a gradient
@@ -157,6 +183,27 @@ class LossWeight(Part):
                     return False
         self._untested("there was no memory to make sure")
         return None
+
+    def _read(self, share: float | None) -> bool | None:
+        if share is None:
+            self._blanks += 1
+            if self._blanks == _MOST_BLANKS:
+                self._untested(f"it was 0 or not finite in {_MOST_BLANKS} batches, which shows nothing")
+            return None
+        if abs(share - 1) <= _NOISE:
+            return True
+        if abs(share) > _NOISE and self._excess > 1 and len(Terms(self._loss)) > 1 and self.first_time("in part"):
+            self.say(
+                _INFLATED,
+                f"A term that makes {abs(share):.1%} of the loss does not depend on num_items_in_batch, while the rest "
+                f"is weighed by its window. Unless it is a sum over rows, it counts {self._excess} times too much.",
+                "It is left as it is.",
+                severity="info" if abs(share) < _SLIGHT else None,
+                advice=f"Divide the coefficient of that term by {self._excess}.",
+                factor=self._excess,
+                share=share,
+            )
+        return False
 
     def _untested(self, cause: str) -> None:
         if self.first_time("untested"):
