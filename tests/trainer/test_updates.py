@@ -109,6 +109,30 @@ def test_nonfinite_weights_never_displace_the_last_good_checkpoint(tmp_path):
     assert finding("nonfinite-weights")["step"] == 4
 
 
+def test_nonfinite_weights_are_never_the_best(tmp_path):
+    model, scores = Toy(), iter([1, 2, 3])
+    poison = AfterStep(lambda step, _: step == 4 and model.head.bias.data.fill_(NAN))
+    init = {"eval_dataset": rows(2), "compute_metrics": lambda _: {"score": next(scores)}}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "eval_strategy": "steps", "eval_steps": 2}
+    built = trained(model, rows(12), poison, out=tmp_path, save_steps=2, save_total_limit=1, init=init, **best)
+    assert (is_finite(weights(built)), built.state.best_metric) == (True, 1)
+
+
+def test_a_run_that_is_stopped_says_that_its_weights_are_spoiled():
+    """In fp16 Adam's epsilon is 0, so finite gradients give NaN weights, and the skips come too late."""
+    with pytest.raises(NonFiniteError):
+        trained(llama(1, 16).half(), text(16, 8), optim="adamw_torch")
+    assert "not usable" in finding("nonfinite-weights")["action"]
+
+
+def test_complex_weights_are_guarded_too(tmp_path):
+    model = Toy(lambda model, x, loss: loss + model.phase.abs().sum())
+    model.phase = torch.nn.Parameter(torch.ones(2, dtype=torch.cfloat))
+    poison = AfterStep(lambda step, _: step == 2 and model.phase.data.fill_(NAN))
+    trained(model, rows(4), poison, out=tmp_path, save_steps=1, optim="adamw_torch")
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
 def test_a_mask_of_minus_infinity_is_no_fault(tmp_path):
     model = Toy()
     model.register_buffer("mask", torch.tensor([0, float("-inf")]))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
 from observatory.core import signatures
+from observatory.core.errors import NonFiniteError
 from observatory.core.patching import Call, Patches
 from observatory.core.text import counted, listed
 from observatory.probes.shards import own_part
@@ -16,6 +17,7 @@ from observatory.trainer.part import Part
 
 _SWITCH = "nonfinite-checkpoints"
 ASIDE = "_nonfinite"
+_BEST = ("best_metric", "best_model_checkpoint", "best_global_step")
 
 
 class WeightGuard(Part):
@@ -27,6 +29,7 @@ class WeightGuard(Part):
     def begin(self) -> None:
         self._set_aside = False
         self._named_at: int | None = None
+        self._earlier_best: tuple[int, dict[str, Any]] | None = None  # with the step of the evaluation that followed it
         if self.trainer.args.device.type == "xla":
             return
         # Masks and CRF transitions hold -inf on purpose, and a buffer may hold NaN until it is first written.
@@ -34,10 +37,17 @@ class WeightGuard(Part):
         signatures.check(self.trainer, "_get_output_dir", takes=1)
         self.loop_patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
         self.loop_patches.wrap(self.trainer.callback_handler, "on_save", self._on_save, takes=3)
+        if self.trainer.args.metric_for_best_model and hasattr(self.trainer, "_determine_best_metric"):
+            self.loop_patches.wrap(self.trainer, "_determine_best_metric", self._determine_best_metric)
 
     def finish(self) -> None:
         if hasattr(self, "_at_start") and self._named_at != self.session.step and (names := self._spoiled()):
             self._name(names, "The model in memory is not usable. Do not save it over a good one.")
+
+    def fail(self, error: BaseException) -> None:
+        """The skips that stopped the run may have come after an update that spoiled the weights."""
+        if isinstance(error, NonFiniteError):
+            self.finish()
 
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
         model = self.trainer.model
@@ -49,7 +59,8 @@ class WeightGuard(Part):
             if name not in module._non_persistent_buffers_set
         ]
         named = [(name, own_part(tensor)) for name, tensor in (*trained, *saved) if not is_lazy(tensor)]
-        return [(name, tensor) for name, tensor in named if _has_extremes(tensor)]
+        real = [(name, torch.view_as_real(t.resolve_conj()) if t.is_complex() else t) for name, t in named]
+        return [(name, tensor) for name, tensor in real if _has_extremes(tensor)]
 
     def _spoiled(self) -> list[str]:
         return [name for name, tensor in self._tensors() if self._is_spoiled(name, tensor)]
@@ -57,6 +68,11 @@ class WeightGuard(Part):
     def _is_spoiled(self, name: str, tensor: torch.Tensor) -> bool:
         (nan, infinite), (was_nan, was_infinite) = _extremes(tensor), self._at_start.get(name, (False, True))
         return (nan and (tensor.requires_grad or not was_nan)) or (infinite and not was_infinite)
+
+    def _determine_best_metric(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        state = self.trainer.state
+        self._earlier_best = state.global_step, {name: value for name, value in vars(state).items() if name in _BEST}
+        return call(*args, **kwargs)
 
     def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
@@ -66,6 +82,8 @@ class WeightGuard(Part):
             dist.all_reduce(count)
             names = names or ["a shard of another rank"] * bool(count)
         self._set_aside = bool(names) and self.settings.allows(_SWITCH)
+        if self._set_aside and self._earlier_best and self._earlier_best[0] == trainer.state.global_step:
+            vars(trainer.state).update(self._earlier_best[1])  # a model that predicts one class can score best
         aside = os.path.join(trainer._get_output_dir(trial), ASIDE)
         with Patches() as patches:
             if self._set_aside:
