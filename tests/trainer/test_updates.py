@@ -380,3 +380,31 @@ def test_a_layer_that_is_unfrozen_but_not_in_the_optimizer_is_named(steps, is_ad
     built.train()
     named = [(found["evidence"]["parameters"], found["step"] < 160) for found in findings("parameters-unchanged")]
     assert named == ([] if is_added else [(["hidden.weight", "hidden.bias"], True)])
+
+
+@pytest.mark.parametrize("name", ["head", "dropout"], ids=["replaced", "added"])
+def test_a_layer_that_is_new_in_mid_run_is_named(name):
+    model = Toy()
+    layer = torch.nn.Linear(4, 1 if name == "head" else 4)
+    trained(model, rows(40), AfterStep(lambda step, _: step == 3 and setattr(model, name, layer)))
+    assert finding("parameters-unchanged")["evidence"]["parameters"] == [f"{name}.weight", f"{name}.bias"]
+
+
+def test_a_group_with_a_rate_of_zero_is_no_fault():
+    model = Toy()
+    groups = [{"params": model.hidden.parameters(), "lr": 0.0}, {"params": model.head.parameters()}]
+    trained(model, rows(12), init={"optimizers": (torch.optim.AdamW(groups), None)})
+    assert (warnings(), finding("parameters-unchanged")["severity"]) == ([], "info")
+
+
+def test_weight_decay_does_not_hide_a_layer_that_learns_nothing():
+    model = Toy(lambda model, x, loss: loss + model.up(model.down(x)).mean())
+    model.down, model.up = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+    model.up.requires_grad_(False).weight.zero_()
+    trained(model, rows(12), weight_decay=0.1)
+    assert finding("parameters-unchanged")["evidence"]["parameters"] == ["down.weight"]
+
+
+def test_weights_that_an_overflow_of_adams_state_has_stopped_are_named():
+    trained(Toy(spoiled_from(4, 4, factor=1e25)), rows(16), max_grad_norm=0)
+    assert "stopped training" in finding("parameters-unchanged")["message"]

@@ -1,10 +1,13 @@
 """Names trainable parameters that get no gradient, or never change."""
 
 import functools
+import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from observatory.core.patching import Call
 from observatory.core.text import counted, listed
@@ -16,7 +19,7 @@ from observatory.trainer.part import Part
 _PATIENCE = 50
 # A LoRA matrix moves only after its partner has, and the first step of a warmup has a rate of 0.
 _LEAST_STEPS = 3
-_LOOK_EVERY = 8  # steps, at the frozen ones
+_LOOK_EVERY = 8  # steps, for those that have become trainable
 _HEAD = 256
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -40,9 +43,10 @@ class ParameterWatch(Part):
         trainer = self.trainer
         self._waiting: dict[str, nn.Parameter] = {}
         self._before: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
-        self._frozen: dict[str, nn.Parameter] = {}
+        self._known: dict[str, nn.Parameter] | None = None  # the trainable ones, where later ones are looked for
         self._thawed: dict[str, _Thawed] = {}
         self._real_steps = self._next_look = 0
+        self._idle_steps: Counter[int] = Counter()  # by group: real steps in which its own rate was 0
         trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
         if trainer.is_deepspeed_enabled:  # which takes each gradient away as it arrives
             self._waiting = trained
@@ -57,7 +61,7 @@ class ParameterWatch(Part):
         else:
             self._waiting = trained
             self._before = {name: (weight, _fingerprint(weight)) for name, weight in trained.items()}
-            self._frozen = {name: weight for name, weight in trainer.model.named_parameters() if name not in trained}
+            self._known = dict(trained)
         if trainer.args.load_best_model_at_end:
             self.loop_patches.wrap(trainer, "_load_best_model", self._load_best_model)
         self._due = trainer.args.get_warmup_steps(trainer.state.max_steps) + _PATIENCE
@@ -74,17 +78,20 @@ class ParameterWatch(Part):
             self._waiting = {name: weight for name, weight in self._waiting.items() if weight.grad is None}
         if self._before:
             rates = [group.get("lr") for group in self.trainer.optimizer.param_groups]
-            self._real_steps += not all(isinstance(rate, int | float) and rate == 0 for rate in rates)
+            idle = [index for index, rate in enumerate(rates) if isinstance(rate, int | float) and rate == 0]
+            if len(idle) < len(rates):
+                self._real_steps += 1
+                self._idle_steps.update(idle)
         return call(*args, **kwargs)
 
     def boundary(self) -> None:
         """Trainer's optimizer holds only what was trainable at the start."""
-        if (updates := self.session.ledger.updates) < self._next_look:
+        if self._known is None or (updates := self.session.ledger.updates) < self._next_look:
             return
         self._next_look = updates + _LOOK_EVERY
-        for name in [name for name, weight in self._frozen.items() if weight.requires_grad]:
-            weight = self._frozen.pop(name)
-            self._thawed[name] = _Thawed(weight, _fingerprint(weight), updates)
+        for name, weight in self.trainer.model.named_parameters():
+            if weight.requires_grad and self._known.get(name) is not weight and not is_lazy(weight):
+                self._known[name], self._thawed[name] = weight, _Thawed(weight, _fingerprint(weight), updates)
         self._name_thawed(_PATIENCE)
 
     def step_end(self) -> None:
@@ -107,6 +114,7 @@ class ParameterWatch(Part):
             self._name_without_gradient()
             self._name_unchanged()
             self._name_thawed(_LEAST_STEPS)
+            self._name_overflowed()
 
     def _name_thawed(self, least_steps: int) -> None:
         updates = self.session.ledger.updates
@@ -114,14 +122,14 @@ class ParameterWatch(Part):
         if not due:
             return
         self._thawed = {name: each for name, each in self._thawed.items() if name not in due}
-        optimized = set(adapter.optimized_parameters(self.trainer))
-        left_out = {name: each for name, each in due.items() if each.weight not in optimized and each.is_unchanged}
+        outside = set(self.trainer.model.parameters()) - set(adapter.optimized_parameters(self.trainer))
+        left_out = {name: each for name, each in due.items() if each.weight in outside and each.is_unchanged}
         if left_out:
             self._name(
                 "parameters-unchanged",
                 "never changed",
                 {name: each.weight for name, each in left_out.items()},
-                " They were unfrozen in mid-run, and the optimizer does not hold them.",
+                " They were unfrozen or added in mid-run, and the optimizer does not hold them.",
                 advice="Build the optimizer with all parameters that will be trained, and pass it as `optimizers`.",
             )
 
@@ -146,7 +154,12 @@ class ParameterWatch(Part):
         optimized = set(adapter.optimized_parameters(self.trainer))
         if left_out := {name: weight for name, weight in same.items() if weight not in optimized}:
             self._name("parameters-unchanged", "never changed", left_out, " The optimizer does not hold them.")
+        if self._real_steps >= _LEAST_STEPS:
+            self._name_only_decayed({name: weight for name, (weight, _) in before.items() if name not in same})
         stuck = {name: weight for name, weight in same.items() if weight in optimized}
+        if resting := self._without_a_rate(stuck):
+            self._name("parameters-unchanged", "never changed", resting, " Their group's rate was 0.", severity="info")
+            stuck = {name: weight for name, weight in stuck.items() if name not in resting}
         never_had_a_rate = not self._real_steps and self.session.ledger.updates >= _LEAST_STEPS
         if not stuck or (self._real_steps < _LEAST_STEPS and not never_had_a_rate):
             return
@@ -155,6 +168,41 @@ class ParameterWatch(Part):
         # A bias that the loss does not depend on, such as that of attention's keys, rightly stays as it is.
         harmless = not coarse and len(stuck) < len(before) / 2 and all(w.dim() <= 1 for w in stuck.values())
         self._name("parameters-unchanged", "never changed", stuck, cause, severity="info" if harmless else None)
+
+    def _without_a_rate(self, weights: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        """A rate of 0 for some groups alone is a way to freeze them, for good or for a while."""
+        groups = self.trainer.optimizer.param_groups
+        idle = [index for index, steps in self._idle_steps.items() if self._real_steps - steps < _LEAST_STEPS]
+        resting = {weight for index, group in enumerate(groups) if index in idle for weight in group["params"]}
+        return {name: weight for name, weight in weights.items() if weight in resting}
+
+    def _name_only_decayed(self, changed: dict[str, nn.Parameter]) -> None:
+        """Weight decay changes a weight that learns nothing."""
+        moments = "exp_avg", "exp_avg_sq"  # the first forgets soon, and the second can underflow
+        flat = {name: w for name, w in changed.items() if all(self._largest(w, moment) == 0 for moment in moments)}
+        if flat := {name: weight for name, weight in flat.items() if weight.requires_grad}:
+            self._name("parameters-unchanged", "learned nothing", flat, " All their gradients were 0.")
+
+    def _name_overflowed(self) -> None:
+        known = self._known or {}
+        if stopped := {
+            name: weight for name, weight in known.items() if self._largest(weight, "exp_avg_sq") == math.inf
+        }:
+            self._name(
+                "parameters-unchanged",
+                "stopped training, wholly or in part,",
+                stopped,
+                " A huge gradient made the optimizer's second moment infinite, so that their updates are 0.",
+                advice="Set max_grad_norm, and keep the weights in float32.",
+            )
+
+    def _largest(self, weight: nn.Parameter, moment: str) -> float | None:
+        """By size, in that moment of Adam's state."""
+        value = getattr(adapter.torch_optimizer(self.trainer), "state", {}).get(weight, {}).get(moment)
+        is_plain = type(value) is torch.Tensor and value.is_floating_point() and value.layout == torch.strided
+        if not is_plain or value.itemsize < 2 or value.is_meta or not value.numel():
+            return None
+        return float(torch.stack(torch.aminmax(value)).abs().max())
 
     def _name(self, code: str, fault: str, weights: dict[str, nn.Parameter], cause: str, **options: Any) -> None:
         steps, names = self.session.ledger.updates, list(weights)
