@@ -28,7 +28,7 @@ from tests.support.toys import (
     weights,
 )
 from tests.trainer.test_resume import KINDS
-from tests.trainer.test_updates import ONE_SGD_STEP, TakesKeywords
+from tests.trainer.test_updates import ONE_SGD_STEP, TakesKeywords, counted, in_stages, mean
 
 OOM = "CUDA out of memory."
 
@@ -94,6 +94,19 @@ def test_the_gradient_is_not_inflated_by_the_number_of_ranks_either():
     [got, _] = on_ranks(mean_loss_on_two_ranks)
     assert finding("gradient-inflated")["evidence"]["factor"] == 4
     assert distance(got, trained(Toy(), rows(8), batch=8, ours=False, **ONE_SGD_STEP)) < 1e-6
+
+
+def by_hand(errors, items):
+    return errors.mean() / 2
+
+
+def three_forms_on_two_ranks():
+    return weights(in_stages(mean, counted, by_hand, accumulate=2, average_tokens_across_devices=False, **DDP))
+
+
+def test_the_form_of_a_loss_is_seen_through_ddp():
+    [got, _] = on_ranks(three_forms_on_two_ranks)
+    assert distance(got, in_stages(mean, mean, mean, batch=8, ours=False)) < 1e-6
 
 
 class AsksTheOthers(TakesKeywords):

@@ -31,17 +31,32 @@ def _operand(node: Any, operation: str) -> Any:
     return node._saved_other if is_such and not any(edge for edge, _ in node.next_functions[1:]) else 1
 
 
+def _root(loss: Any) -> Any:
+    return _past_ddp(getattr(loss, "grad_fn", None), getattr(loss, "output_nr", 0))
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [_past_ddp(*edge) for edge in node.next_functions]
+
+
+def _past_ddp(node: Any, output: int) -> Any:
+    """DDP passes all of a model's outputs through one node, which has an edge for each that is a tensor."""
+    is_sink = node is not None and node.name() == "_DDPSinkBackward"
+    is_aligned = is_sink and (output == 0 or len(node.next_functions) == len(node.needs_input_grad) - 1)
+    return node.next_functions[output][0] if is_aligned else node
+
+
 class Terms:
     """What a loss adds up. Each term is a chain of nodes: its scalings, then what they scale."""
 
     def __init__(self, loss: Any) -> None:
         self._chains: list[tuple[Any, ...]] = []
-        waiting: list[tuple[Any, ...]] = [(loss.grad_fn,)] if getattr(loss, "grad_fn", None) else []
+        waiting: list[tuple[Any, ...]] = [(root,)] if (root := _root(loss)) else []
         for _ in range(_MOST_NODES):
             if not waiting:
                 break
             *scalings, node = chain = waiting.pop()
-            name, edges = node.name(), [edge for edge, _ in node.next_functions if edge]
+            name, edges = node.name(), [edge for edge in _inputs(node) if edge]
             if name.startswith((*_ADDS, "NegBackward", *_KEEPS_SCALE)):
                 waiting += [(*scalings, edge) for edge in edges]
             elif not (name.startswith(_SCALES) and len(edges) == 1):
@@ -95,14 +110,14 @@ def _reduction(node: Any) -> int | None:
 
 def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> bool:
     """Whether each term is divided by the accumulation, or is a sum: plain, or divided by the rows of an update."""
-    root = getattr(loss, "grad_fn", None)
+    root = _root(loss)
     if root is not None and root.name().startswith("Mul") and _scaling(root, "Mul") == world:
-        root = root.next_functions[0][0]  # Trainer's own, against DDP's mean
+        root = _inputs(root)[0]  # Trainer's own, against DDP's mean
     terms = [root]
     while terms:
         node = _past(terms.pop(), *_KEEPS_SCALE)
         if node is not None and node.name().startswith(_ADDS):
-            terms += [edge for edge, _ in node.next_functions if edge]
+            terms += [edge for edge in _inputs(node) if edge]
         elif not _is_among(_last_divisor(node), accumulation) and not _is_sum_over(node, rows * accumulation, world):
             return False
     return True
@@ -110,7 +125,7 @@ def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> 
 
 def _past(node: Any, *operations: str) -> Any:
     while node is not None and node.name().startswith(operations):
-        node = node.next_functions[0][0]
+        node = _inputs(node)[0]
     return node
 
 
@@ -122,7 +137,7 @@ def _last_divisor(node: Any) -> float:
 def _is_sum_over(node: Any, rows: int, world: int) -> bool:
     divisor = 1.0
     while (own := _divisor(node)) != 1:
-        divisor, node = divisor * own, _past(node.next_functions[0][0], *_KEEPS_SCALE)
+        divisor, node = divisor * own, _past(_inputs(node)[0], *_KEEPS_SCALE)
     if node is None or _reduction(node) != _SUM:
         return False
     return _is_among(divisor, 1, rows, rows * world)
