@@ -1,5 +1,6 @@
 """Undoes accelerate's offload, which is for inference: its parameters are placeholders on meta, and never train."""
 
+import copy
 import math
 from collections import Counter
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from observatory.core.errors import PlacementError
 from observatory.core.text import listed
-from observatory.placement import census, moves
+from observatory.placement import census, moves, precision
 
 
 def undispatch(model: nn.Module) -> list[str]:
@@ -21,7 +22,8 @@ def undispatch(model: nn.Module) -> list[str]:
     values, buffers = _stored(model)
     for module in model.modules():
         for name, value in moves.first_values.get(module, {}).items():
-            values.setdefault(module.get_parameter(name), value)
+            weight = module.get_parameter(name)
+            values.setdefault(weight, value.to(weight.dtype))
     lost = {name: w for name, w in model.named_parameters() if w.is_meta and w not in values}
     tied, loose = _tied_names(model), _come_untied(model)
     changed = _written_to(model) | {weight for weight, value in values.items() if value.shape != weight.shape}
@@ -34,7 +36,7 @@ def undispatch(model: nn.Module) -> list[str]:
     for (module, name), value in buffers.items():
         module._buffers[name] = value.cpu()
     for name, weight in lost.items():
-        _fill(weight, torch.zeros(weight.shape))
+        _fill(weight, torch.zeros(weight.shape, dtype=weight.dtype))
         if ".lora_A." in name:
             nn.init.kaiming_uniform_(weight, a=math.sqrt(5))  # peft's default
     for module in model.modules():
@@ -49,14 +51,15 @@ def undispatch(model: nn.Module) -> list[str]:
 
 
 def _stored(model: nn.Module) -> tuple[dict[nn.Parameter, torch.Tensor], dict[tuple[nn.Module, str], torch.Tensor]]:
-    values, buffers = {}, {}
+    values, buffers, kept = {}, {}, precision.kept_in_float32(model)
     for module in model.modules():
         for hook in census.offload_hooks(module):
             for name, weight in module.named_parameters(recurse=hook.place_submodules):
-                if weight.is_meta and weight not in values and (value := _load(hook, name)) is not None:
+                is_due = weight.is_meta and weight not in values
+                if is_due and (value := _load(hook, name, weight, kept.get(weight))) is not None:
                     values[weight] = value
             for name, buffer in module.named_buffers(recurse=hook.place_submodules):
-                if buffer.is_meta and (value := _load(hook, name)) is not None:
+                if buffer.is_meta and (value := _load(hook, name, buffer)) is not None:
                     path, _, leaf = name.rpartition(".")
                     buffers[module.get_submodule(path), leaf] = value
     return values, buffers
@@ -73,26 +76,25 @@ def _written_to(model: nn.Module) -> set[nn.Parameter]:
     }
 
 
-def _load(hook: Any, name: str) -> torch.Tensor | None:
+def _load(hook: Any, name: str, placeholder: torch.Tensor, kept_as: torch.dtype | None = None) -> torch.Tensor | None:
     loader = hook.weights_map
     while hasattr(loader, "prefix"):
         loader, name = loader.dataset, loader.prefix + name
-    device = getattr(loader, "device", None)
+    on_disk, dtype = census.kept_at(loader, name) == "disk", placeholder.dtype
+    if on_disk and "safetensors_file" in (entry := getattr(loader, "index", {}).get(name, {})):
+        loader = copy.copy(loader)
+        loader.device = None  # or it would pass through the device, which may be full
+        if kept_as or not placeholder.is_floating_point():  # the entry would round it to the dtype of the rest
+            loader.index, dtype = {name: {key: entry[key] for key in entry if key != "dtype"}}, kept_as or dtype
     try:
-        if device is not None:
-            loader.device = None  # or it would pass through the device, which may be full
         value: torch.Tensor = loader[name]
     except KeyError:
         return None
-    finally:
-        if device is not None:
-            loader.device = device
-    on_disk = census.kept_at(loader, name) == "disk"
-    return None if value.is_meta else value.clone() if on_disk else value  # a mapped file must not be trained in place
+    return None if value.is_meta else value.to(dtype, copy=on_disk)  # a mapped file must not be trained in place
 
 
 def _fill(weight: nn.Parameter, value: torch.Tensor) -> None:
-    real = nn.Parameter(value.detach().to("cpu", weight.dtype), weight.requires_grad)
+    real = nn.Parameter(value.detach().cpu(), weight.requires_grad)
     vars(real).update(vars(weight))
     torch.utils.swap_tensors(weight, real)
 

@@ -240,6 +240,26 @@ def test_what_device_map_offloads_trains(saved, model, place, tmp_path):
     assert "device_map left" in finding("offload-fallback")["message"]
 
 
+@pytest.mark.parametrize("cast", [None, torch.float32, torch.float16])
+def test_what_a_model_keeps_in_float32_is_not_rounded_on_its_way_from_the_disk(tmp_path, cast):
+    def started(**placement):
+        model = kind.from_pretrained(tmp_path / "model", torch_dtype=torch.float16, **placement)
+        return run(
+            model=lambda: model.type(cast) if cast else model, ours=False, max_steps=1, optim="sgd", learning_rate=0.0
+        )
+
+    kind, sizes = transformers.T5ForConditionalGeneration, {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2}
+    model = kind(transformers.T5Config(vocab_size=256, num_layers=1, decoder_start_token_id=0, **sizes))
+    model.save_pretrained(tmp_path / "model")
+    right = weights(started())
+    observatory.install()
+    places = dict.fromkeys(("shared", "decoder", "lm_head", "encoder.embed_tokens", "encoder.final_layer_norm"), 0)
+    places["encoder.block"] = "disk"
+    ours = weights(started(device_map=places, offload_folder=tmp_path / "disk"))
+    assert (distance(ours, right), [w.dtype for w in ours.values()]) == (0, [w.dtype for w in right.values()])
+    assert finding("offload-fallback")["evidence"]["exact"]
+
+
 @pytest.mark.skipif(RELEASE < (5, 0), reason="the newest peft needs the newest transformers")
 @pytest.mark.parametrize("installed", [True, False])
 def test_lora_on_an_offloaded_model(saved, installed):
