@@ -1,6 +1,9 @@
 """Measures the optimizer steps of a loop that is not Trainer's, through torch's own optimizer hooks."""
 
+import multiprocessing
+import os
 import sys
+import threading
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,6 +19,11 @@ from observatory.runtime.identity import Seat, open_run, script_name
 from observatory.runtime.run import Run, open_runs
 
 _PART = "Measuring optimizer steps"
+_lock = threading.RLock()  # the loops of all threads are one run
+
+
+class _Stepping(threading.local):
+    frame: int | None = None  # of the outermost step, since optimizers wrap each other
 
 
 class PlainLoop:
@@ -24,36 +32,42 @@ class PlainLoop:
     def __init__(self) -> None:
         self._run: Run | None = None
         self._steps = 0
-        self._stepping: int | None = None  # the frame of the outermost step, since optimizers wrap each other
+        self._stepping = _Stepping()
 
-    def before(self, optimizer: Any, *arguments: object) -> None:
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
-            ambient.observing(_PART, self._begin_step, optimizer, sys._getframe(1))
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            ambient.observing(_PART, self._begin_step, optimizer, has_closure, sys._getframe(1))
 
     def after(self, optimizer: Any, *arguments: object) -> None:
-        if not torch.compiler.is_compiling() and self._stepping == id(sys._getframe(1)):
-            self._stepping = None
-            ambient.observing(_PART, self._end_step, optimizer)
+        if not torch.compiler.is_compiling() and self._stepping.frame == id(sys._getframe(1)):
+            self._stepping.frame = None
+            with _lock:
+                ambient.observing(_PART, self._end_step, optimizer)
 
     def close(self) -> None:
         if self._run:
             self._run.close()
 
-    def _begin_step(self, optimizer: Any, frame: FrameType) -> None:
+    def _begin_step(self, optimizer: Any, has_closure: bool, frame: FrameType) -> None:
         if any(not run.lasts_until_exit for run in open_runs()) or self._is_inside_a_step(frame):
             return
         weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
         if weight is None or is_capturing(weight.device):
             return
-        if self._run is None or not self._run.is_open:
-            self._open(weight.device)
-        assert self._run
-        self._stepping = id(frame)
-        self._run.timeline.enter("optimizer")
+        if multiprocessing.current_process().daemon:  # a loader's or a pool's worker would pass for the job
+            return
+        with _lock:
+            if self._run is None or not self._run.is_open:
+                self._open(weight.device)
+            assert self._run
+            self._stepping.frame = id(frame)
+            if not has_closure:  # which holds the forward and the backward pass
+                self._run.timeline.enter("optimizer")
 
     def _is_inside_a_step(self, frame: FrameType) -> bool:
-        outer = frame.f_back if self._stepping else None
-        while outer and not (id(outer) == self._stepping and outer.f_code is frame.f_code):
+        outer = frame.f_back if self._stepping.frame else None
+        while outer and not (id(outer) == self._stepping.frame and outer.f_code is frame.f_code):
             outer = outer.f_back
         return outer is not None
 
@@ -77,3 +91,12 @@ def hook(torch_module: object, patches: Patches) -> None:
     patches.on_undo(loop.close)
     patches.on_undo(register_optimizer_step_pre_hook(loop.before).remove)
     patches.on_undo(register_optimizer_step_post_hook(loop.after).remove)
+
+
+def _leave_forked_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_forked_child)

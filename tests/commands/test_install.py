@@ -75,15 +75,43 @@ def test_the_keywords_of_install_hold_for_a_callback_of_the_scripts_own():
     assert (report()["mode"], report()["name"]) == ("watch", "own")
 
 
-class RowsThatMoveAModel(list):
+def take_steps(steps=1, closure=None):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    for _ in range(steps):
+        optimizer.step(closure)
+
+
+def test_the_loops_of_several_threads_are_one_run():
+    product.install()
+    together = threading.Barrier(4)
+    threads = [threading.Thread(target=take_steps, args=(5, together.wait)) for _ in range(4)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        list(map(act, threads))
+    product.uninstall()
+    assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["steps"], report()["status"]) == (
+        1,
+        20,
+        "finished",
+    )
+
+
+def test_the_passes_in_a_closure_are_not_the_optimizers_time():
+    product.install()
+    take_steps(2, lambda: time.sleep(0.02))
+    product.uninstall()
+    assert (report()["steps"], report()["seconds"]["optimizer"] < 0.02) == (2, True)
+
+
+class RowsThatUseTorch(list):
     def __getitem__(self, i):
         torch.nn.Linear(1, 1).to("meta")
+        take_steps()
         return super().__getitem__(i)
 
 
 def train_with_a_worker():
     product.install()
-    trained(Toy(), RowsThatMoveAModel(rows(4)), ours=False, dataloader_num_workers=1)
+    trained(Toy(), RowsThatUseTorch(rows(4)), ours=False, dataloader_num_workers=1)
 
 
 def test_a_loaders_worker_opens_no_run_of_its_own():
