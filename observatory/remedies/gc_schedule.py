@@ -16,6 +16,7 @@ _lock = threading.RLock()
 _holders: set[object] = set()
 _theirs = _ours = gc.get_threshold()
 _frozen = False
+_witness: list[object] = []  # younger than our freeze, so only another's freezes it
 _settled = 0  # full collections that were ours, or that a thaw has followed
 _next_thaw = 0.0
 
@@ -34,7 +35,7 @@ def take_over(holder: object) -> None:
         gc.set_threshold(*_ours)
         if _frozen:
             gc.collect()
-            gc.freeze()
+            _freeze()
         _settled, _next_thaw = _full_collections(), 0.0
 
 
@@ -42,9 +43,13 @@ def give_back(holder: object) -> None:
     with _lock:
         if _holders == {holder}:
             _replace_thresholds(_ours, _theirs)
-            if _frozen:
-                gc.unfreeze()
+            _unfreeze()
         _holders.discard(holder)
+
+
+def is_wanted() -> bool:
+    """Not while the user has turned collection off."""
+    return gc.isenabled() and gc.get_threshold()[0] > 0
 
 
 def collect_unfrozen() -> int:
@@ -67,12 +72,10 @@ def thawed() -> Iterator[None]:
     """For a collection that must reach all garbage: a frozen object stays even when it is dead."""
     global _settled
     with _lock:
-        frozen = bool(_holders) and _frozen
-        if frozen:
-            gc.unfreeze()
+        frozen = bool(_holders) and _unfreeze()
         yield
         if frozen:
-            gc.freeze()
+            _freeze()
             _settled = _full_collections()
 
 
@@ -85,6 +88,21 @@ def automatic() -> Iterator[None]:
     finally:
         if replaced and _holders:
             _replace_thresholds(_theirs, _ours)
+
+
+def _freeze() -> None:
+    global _witness
+    gc.freeze()
+    _witness = []
+
+
+def _unfreeze() -> bool:
+    """Unless the user has frozen too, before us or since."""
+    global _frozen
+    _frozen = _frozen and (gc.get_freeze_count() < _IMMORTAL or any(each is _witness for each in gc.get_objects()))
+    if _frozen:
+        gc.unfreeze()
+    return _frozen
 
 
 def _replace_thresholds(old: tuple[int, int, int], new: tuple[int, int, int]) -> bool:

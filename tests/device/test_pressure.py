@@ -2,14 +2,29 @@
 
 import gc
 import random
+import time
 
 import pytest
 import torch
 from transformers import default_data_collator
 
+from observatory import GcCallback
 from tests.device.test_recovery import DEVICE, PLAN, hold, roomy, run
 from tests.support import simdev
-from tests.support.toys import MIB, AfterStep, distance, finding, findings, llama, report, text, trained, warnings
+from tests.support.toys import (
+    MIB,
+    AfterStep,
+    Toy,
+    distance,
+    finding,
+    findings,
+    llama,
+    report,
+    rows,
+    text,
+    trained,
+    warnings,
+)
 
 
 def leave_garbage(total):
@@ -89,6 +104,38 @@ def test_warm_up_and_batches_of_varying_length_are_no_leak():
     warm_up = AfterStep(lambda step, _: cache.append(torch.empty(8 * MIB // step**2, dtype=torch.uint8, device=DEVICE)))
     trained(llama(1, 16), text(64, 128), warm_up, max_steps=150, init={"data_collator": ragged})
     assert findings("memory-leak") == []
+
+
+@pytest.mark.parametrize(("accumulate", "outlives_its_step"), [(16, False), (1, True)])
+@pytest.mark.newest_only
+def test_cycles_that_hold_tensors_do_not_pile_up_under_a_schedule(accumulate, outlives_its_step):
+    def leave_a_cycle(model, x, loss):
+        cycle = [torch.empty(MIB // 4, device=DEVICE)]
+        cycle.append(cycle)
+        model.last = cycle if outlives_its_step else None
+        del cycle
+        model.kept = [[] for _ in range(5000)]  # so the interpreter collects in each pass
+        return loss
+
+    def slow_down(phase, _):
+        if gc.get_threshold() == thresholds:
+            time.sleep(0.001)
+
+    thresholds = gc.get_threshold()
+    simdev.reset(14 * MIB)
+    gc.callbacks.append(slow_down)
+    try:
+        trained(
+            Toy(leave_a_cycle),
+            rows(256),
+            GcCallback(),
+            ours=False,
+            accumulate=accumulate,
+            batch=1 if accumulate > 1 else 4,
+        )
+    finally:
+        gc.callbacks.remove(slow_down)
+    assert finding("gc-scheduled")["step"] < 12
 
 
 def test_fifty_trainers_in_a_row_end_with_the_memory_of_the_second():

@@ -234,6 +234,28 @@ def test_the_users_own_collection_and_thresholds_hold_under_a_schedule():
     assert full == [1] * 9, "only the first of the user's collections is followed by one of ours"
 
 
+def disable_and_freeze_under_a_schedule():
+    def act(step, _):
+        if step < 20:
+            makes_garbage(model, None, None)
+        if step == 20:
+            assert gc.get_freeze_count() > 1000
+            gc.collect()
+            gc.freeze()
+            gc.disable()
+        counts.append(sum(generation["collections"] for generation in gc.get_stats()))
+
+    gc.unfreeze()
+    model, counts = Toy(), []
+    trained(model, rows(60), AfterStep(act), GcCallback(), ours=False, accumulate=2, max_steps=25)
+    return counts[-1] - counts[19], gc.get_freeze_count() > 1000
+
+
+@pytest.mark.newest_only
+def test_the_users_own_disabling_and_freezing_hold_under_a_schedule():
+    assert apart(disable_and_freeze_under_a_schedule) == (0, True)
+
+
 @pytest.mark.newest_only
 def test_collections_in_callbacks_count_too():
     model = Toy()

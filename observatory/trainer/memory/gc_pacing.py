@@ -1,9 +1,11 @@
 """Moves garbage collections to step boundaries, where their pauses have come to matter."""
 
 import gc
+import math
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from observatory.core.patching import Call
 from observatory.core.text import duration
 from observatory.remedies import gc_schedule
 from observatory.trainer.part import Part
@@ -15,6 +17,7 @@ _LEAST_PAUSE = 0.05
 _WINDOW_STEPS = 1000
 _WINDOW_SECONDS = 30.0
 _FULL_EVERY = 100
+_GROWTH = 0.005  # of a memory's capacity
 
 
 class _Clocks(NamedTuple):
@@ -36,6 +39,7 @@ class GcPacing(Part):
         self._timeline, self._scheduling = self.session.run.timeline, False
         self._steps, self._seconds, self._paused = 0, 0.0, 0.0
         self._start: _Clocks | None = None
+        self._marks: list[float] = []  # of memory in use, past which all is collected
         self._earlier, self._full_every = _Clocks(0, 0.0, 0.0), _FULL_EVERY
 
     def begin(self) -> None:
@@ -44,10 +48,8 @@ class GcPacing(Part):
     def boundary(self) -> None:
         """Steps count up to here, with their callbacks, unless a recovery was in them."""
         if self._scheduling:
-            gc.collect(1)
-            gc_schedule.complete_other_collections()
-            if self.trainer.state.global_step % self._full_every == 0:
-                self._collect_all()
+            if gc_schedule.is_wanted():
+                self._collect()
             return
         self.step_end()
         start, self._start = self._start, self._clocks()
@@ -70,6 +72,31 @@ class GcPacing(Part):
             self._earlier = _Clocks(steps, seconds, self._paused - self._earlier.paused)
             self._steps, self._seconds, self._paused = self._earlier
 
+    def _collect(self) -> None:
+        gc.collect(1)
+        gc_schedule.complete_other_collections()
+        # A cycle that has outlived one boundary waits for a full collection, and may hold tensors.
+        if any(now > mark for now, mark in zip(self._used(), self._marks, strict=True)):
+            gc_schedule.collect_unfrozen()
+            self._set_marks()
+        elif self.trainer.state.global_step % self._full_every == 0:
+            self._collect_all()
+
+    def _after_batch(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Or a step would hold the garbage of all its batches."""
+        if gc_schedule.is_wanted():
+            gc.collect(0)
+        return call(*args, **kwargs)
+
+    def _used(self) -> tuple[int, int]:
+        """On the device and on the host."""
+        memory, host = self.session.run.read_memory(), self.session.run.host
+        return memory.allocated if memory else 0, host.private_bytes() if host else 0
+
+    def _set_marks(self) -> None:
+        """They do not follow use down, or each rise of a heap that goes up and down would cost a collection."""
+        self._marks = [now + _GROWTH * capacity for now, capacity in zip(self._used(), self._capacities, strict=True)]
+
     def _collect_all(self) -> None:
         """Beside short steps, full collections could cost more than those that they replace."""
         start = perf_counter()
@@ -85,15 +112,21 @@ class GcPacing(Part):
         )
 
     def _is_costly(self) -> bool:
-        automatic = gc.isenabled() and gc.get_threshold()[0] > 0
-        return self._steps >= _LEAST_STEPS and self._paused > _SHARE * self._seconds and automatic
+        return self._steps >= _LEAST_STEPS and self._paused > _SHARE * self._seconds and gc_schedule.is_wanted()
 
     def _take_over(self) -> None:
         self._scheduling = self.settings.allows(_SWITCH)
-        action = f"Young objects are now collected between steps, and all of them every {_FULL_EVERY} steps or more."
+        action = (
+            f"Young objects are now collected between batches, and all of them every {_FULL_EVERY} steps or more, "
+            "or when memory has grown."
+        )
         if self._scheduling:
             self.patches.on_undo(lambda: gc_schedule.give_back(self))
             gc_schedule.take_over(self)
+            memory, host = self.session.run.read_memory(), self.session.run.host
+            self._capacities = (memory and memory.capacity) or math.inf, host.read().limit if host else math.inf
+            self._set_marks()
+            self.patches.wrap(self.trainer.callback_handler, "on_substep_end", self._after_batch)
             self.session.tell_at_every_step(self, "boundary")
         self.say(
             "gc-scheduled",
