@@ -106,6 +106,27 @@ def test_warm_up_and_batches_of_varying_length_are_no_leak():
     assert findings("memory-leak") == []
 
 
+@pytest.mark.parametrize(("grows_for", "severities"), [(40, ["info"]), (80, ["info", "warning"])])
+def test_growth_is_a_leak_only_if_it_outlasts_the_first_epoch(grows_for, severities):
+    simdev.reset(128 * MIB)
+    cache = []
+    fill = AfterStep(lambda step, _: step <= grows_for and cache.append(torch.empty(MIB // 16, device=DEVICE)))
+    trained(Toy(), rows(80), fill, num_train_epochs=2)
+    assert [found["severity"] for found in findings("memory-leak")] == severities
+
+
+def test_growth_that_the_first_epoch_will_not_survive_is_a_warning_at_once():
+    simdev.reset(16 * MIB)
+    cache = []
+
+    def fill(step, control):
+        cache.append(torch.empty(MIB // 16, device=DEVICE))
+        control.should_training_stop = step == 30
+
+    trained(Toy(), rows(200), AfterStep(fill), num_train_epochs=2)
+    assert warnings() == ["memory-leak"]
+
+
 @pytest.mark.parametrize(("accumulate", "outlives_its_step"), [(16, False), (1, True)])
 @pytest.mark.newest_only
 def test_cycles_that_hold_tensors_do_not_pile_up_under_a_schedule(accumulate, outlives_its_step):

@@ -1,5 +1,6 @@
 """Watches device and host memory between steps, and acts before the limit."""
 
+import math
 from typing import NamedTuple
 
 from observatory.core.events import HostMemory
@@ -32,6 +33,7 @@ class _Memory:
         self.kind, self.least_leak, self.highest = kind, least_leak, 0
         self.demand, self.backoff, self.repeats = Demand(), Backoff(), Repeats()
         self.leaks: LeakDetector | None = LeakDetector(least_leak)
+        self.may_grow_until = 0  # a step
 
 
 class PressureWatch(MemoryPart):
@@ -103,7 +105,7 @@ class PressureWatch(MemoryPart):
             memory.highest = level.own
         if has_grown or memory.demand.need(level.used) >= _PLENTY * self.settings.pressure_threshold * level.capacity:
             self._alert_until = self._looked_at + _ALERT_STEPS
-        if leak := memory.leaks and memory.leaks.add(level.own, self._steps_since):
+        if leak := step >= memory.may_grow_until and memory.leaks and memory.leaks.add(level.own, self._steps_since):
             self._name_leak(memory, level, leak)
         elif memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
             if memory.backoff.is_due(step, level.used, level.capacity):
@@ -176,20 +178,36 @@ class PressureWatch(MemoryPart):
         if self._reclaim_for(memory, level, "That has been growing steadily") > leak.grown / 2:
             memory.leaks.reset()
             return
-        memory.leaks = None
         state, step = self.trainer.state, self.session.step or 0
         end = step + max(int((level.capacity - level.used - memory.demand.transient) / leak.bytes_per_step), 0)
         when = "before" if end <= state.max_steps else "after"
+        action = "Collecting garbage did not free it." if self.settings.allows("reclaim") else "Nothing was changed."
+        filled = self._end_of_first_pass()
+        may_be_a_cache = step - leak.steps / 2 < filled < min(state.max_steps, end - leak.steps)
+        if may_be_a_cache:
+            action += " It may be a cache that fills in the first epoch, so it is judged again after that."
+            memory.leaks.reset()
+            memory.may_grow_until = filled
+        else:
+            memory.leaks = None
         self.say(
             "memory-leak",
             f"{self._place(memory).capitalize()} memory has grown by {size(leak.bytes_per_step)} a step for "
             f"{leak.steps} steps. At this rate it runs out at step {end}, {when} the last, {state.max_steps}.",
-            "Collecting garbage did not free it." if self.settings.allows("reclaim") else "Nothing was changed.",
-            severity="info" if memory is self._host and end > 100 * state.max_steps else None,
+            action,
+            severity="info" if may_be_a_cache or (memory is self._host and end > 100 * state.max_steps) else None,
             memory=memory.kind,
             bytes_per_step=round(leak.bytes_per_step),
             out_of_memory_step=end,
         )
+
+    def _end_of_first_pass(self) -> int:
+        """The step by which this run has seen each row, which after a resume in mid-pass takes the next. Else 0."""
+        ledger = self.session.ledger
+        if ledger.epoch is None or not ledger.epochs:
+            return 0
+        passes_left = math.ceil(round(ledger.epoch - ledger.epochs, 6)) + 1 - ledger.epoch
+        return int(self.trainer.state.global_step + round(passes_left * ledger.updates / ledger.epochs))
 
     def _place(self, memory: _Memory) -> str:
         return "host" if memory is self._host else str(self.session.run.device)
