@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput
 
 from observatory import NonFiniteError
 from tests.support.toys import (
@@ -144,6 +145,23 @@ def test_nan_in_evaluation_is_named():
     model = Toy(lambda model, x, loss: loss if x.max() < 2 else loss * NAN)
     trainer(model, None, per_device_eval_batch_size=2).evaluate(rows(20))
     assert finding("nonfinite-eval-loss")["evidence"] == {"nonfinite_batches": 9, "batches": 10}
+
+
+def test_a_prediction_step_that_returns_nothing_serves_a_loop_of_ones_own():
+    class Collecting(Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            self.rows_seen += len(inputs["x"])
+            return ()
+
+        def evaluation_loop(self, dataloader, *args, **kwargs):
+            for batch in dataloader:
+                self.prediction_step(self.model, batch, True)
+            return EvalLoopOutput(None, None, {}, self.rows_seen)
+
+    built = trainer(Toy(), None, kind=Collecting)
+    built.rows_seen = 0
+    built.evaluate(rows(6))
+    assert (built.rows_seen, warnings()) == (6, [])
 
 
 class TakesKeywords(Toy):
@@ -350,6 +368,14 @@ def test_a_parameter_without_a_gradient_is_named_long_before_the_end():
     found = finding("parameters-without-gradient")
     assert (found["step"], found["evidence"]["parameters"]) == (50, ["unused.weight", "unused.bias"])
     assert warnings() == ["parameters-without-gradient"]
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_an_empty_parameter_has_nothing_to_learn(is_used):
+    model = Toy(lambda model, x, loss: loss + model.empty.sum() if is_used else loss)
+    model.empty = torch.nn.Parameter(torch.zeros(0, 4))  # as in YOLOS with one layer
+    trained(model, rows(8))
+    assert warnings() == []
 
 
 def test_a_parameter_that_the_optimizer_lacks_is_named():

@@ -26,7 +26,7 @@ class EvaluationLosses(Part):
 
     def _prediction_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
-        if isinstance(result, tuple | list) and isinstance(result[0], torch.Tensor):
+        if isinstance(result, tuple | list) and result and isinstance(result[0], torch.Tensor):
             self.session.guarded(self, self._count, result[0])
         return result
 

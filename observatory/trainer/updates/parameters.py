@@ -47,7 +47,7 @@ class ParameterWatch(Part):
         self._thawed: dict[str, _Thawed] = {}
         self._real_steps = self._next_look = 0
         self._idle_steps: Counter[int] = Counter()  # by group: real steps in which its own rate was 0
-        trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+        trained = {name: weight for name, weight in trainer.model.named_parameters() if _can_learn(weight)}
         if trainer.is_deepspeed_enabled:  # which takes each gradient away as it arrives
             self._waiting = trained
             for name, weight in trained.items():
@@ -90,7 +90,7 @@ class ParameterWatch(Part):
             return
         self._next_look = updates + _LOOK_EVERY
         for name, weight in self.trainer.model.named_parameters():
-            if weight.requires_grad and self._known.get(name) is not weight and not is_lazy(weight):
+            if self._known.get(name) is not weight and _can_learn(weight) and not is_lazy(weight):
                 self._known[name], self._thawed[name] = weight, _Thawed(weight, _fingerprint(weight), updates)
         self._name_thawed(_PATIENCE)
 
@@ -214,6 +214,11 @@ class ParameterWatch(Part):
             elements=sum(map(whole_size, weights.values())),
             **options,
         )
+
+
+def _can_learn(weight: nn.Parameter) -> bool:
+    """Not an empty one. ZeRO 3 leaves each one empty, and keeps its size beside it."""
+    return weight.requires_grad and (is_lazy(weight) or getattr(weight, "ds_numel", weight.numel()) > 0)
 
 
 def _fingerprint(weight: torch.Tensor) -> torch.Tensor:
