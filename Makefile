@@ -56,6 +56,7 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.hot_path
 	$(BIN)/python -m benchmarks.real_jobs
 	$(BIN)/python -m benchmarks.exit_delay
+	$(BIN)/python -m benchmarks.short_calls
 	$(BIN)/python -m benchmarks.fine_tune
 
 .venv/installed: pyproject.toml
