@@ -314,6 +314,42 @@ def test_each_form_of_a_loss_gets_its_own_weight(losses):
     assert warnings() == ["gradient-inflated"]
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda errors, items: -(-errors).sum(),
+        lambda errors, items: -1 * (-errors).sum(),
+        lambda errors, items: 0.5 * errors.sum(),
+        lambda errors, items: errors.sum() / 2,
+        lambda errors, items: 0.3 * (errors.sum() + 1.0 * errors.sqrt().sum()),
+        lambda errors, items: 0.7 * (errors.mean() / 3),
+        lambda errors, items: torch.stack([row.mean() for row in errors]).sum(),
+        lambda errors, items: torch.stack([errors.sum(), errors.sqrt().sum()]).sum(),
+    ],
+    ids=["negated", "by -1", "half", "by 2", "of two", "a window's", "of rows", "of stacked sums"],
+)
+def test_a_sum_is_no_mean_for_its_sign_or_its_coefficient(loss):
+    runs = (trained(InStages(loss, loss), rows(12), batch=4, accumulate=3, ours=ours) for ours in (False, True))
+    assert (distance(*runs), warnings()) == (0, [])
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda errors, items: -(-errors).mean(),
+        lambda errors, items: errors.sum() * (1 / (3 * len(errors))) if len(errors) > 1 else errors.mean() / 3,
+        lambda errors, items: 0.3 * errors.sum() / len(errors),
+        lambda errors, items: torch.stack([row.sum() for row in errors]).mean(),
+    ],
+    ids=["negated", "by a reciprocal", "with a coefficient", "of rows"],
+)
+def test_a_mean_is_one_however_it_is_written(loss, batch):
+    ours = in_stages(loss, batch=batch, accumulate=8 // batch)
+    assert distance(ours, in_stages(loss, batch=8, ours=False)) < 1e-6
+    assert warnings() == ["gradient-inflated"]
+
+
 @pytest.mark.parametrize(("coefficients", "severity"), [([1], "warning"), ([0, 1], "warning"), ([0.005], "info")])
 def test_a_mean_that_is_added_to_a_counted_loss_is_named_and_left(coefficients, severity):
     losses = [lambda errors, items, c=c: counted(errors, items) + c * errors.mean() for c in coefficients]

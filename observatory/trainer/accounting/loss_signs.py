@@ -1,6 +1,8 @@
 """What shows whether a loss takes account of its window: its graph, and two more passes."""
 
+import itertools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -22,13 +24,18 @@ def last_scaling(loss: Any, operation: str) -> float:
 
 
 def _scaling(node: Any, operation: str) -> float:
+    return 1 if (constant := _constant(node, operation)) is None else constant
+
+
+def _constant(node: Any, operation: str) -> float | None:
     other = _operand(node, operation)
-    return float(other) if not isinstance(other, torch.Tensor) or (other.is_cpu and other.dim() == 0) else 1
+    is_unread = other is None or (isinstance(other, torch.Tensor) and not (other.is_cpu and other.dim() == 0))
+    return None if is_unread else float(other)
 
 
 def _operand(node: Any, operation: str) -> Any:
     is_such = node is not None and node.name().startswith(f"{operation}Backward")
-    return node._saved_other if is_such and not any(edge for edge, _ in node.next_functions[1:]) else 1
+    return node._saved_other if is_such and not any(edge for edge, _ in node.next_functions[1:]) else None
 
 
 def _root(loss: Any) -> Any:
@@ -76,6 +83,12 @@ class Terms:
         """For each, whether it is divided by this count."""
         return [items is not None and _is_counted(chain, items) for chain in self._chains]
 
+    def add_up_over_window(self, accumulation: int, rows: int, world: int) -> bool:
+        """Whether each is divided by the accumulation, or is a sum: plain, or divided by the rows of an update."""
+        return bool(self._chains) and all(
+            _minds_window(chain, accumulation, rows, world) or _is_plain_sum(chain, rows) for chain in self._chains
+        )
+
     def has_suspect(self, items: Any, accumulation: int, rows: int, world: int) -> bool:
         """Whether a term shows no sign of its window, and is a mean or stands beside a counted one."""
         counted = self.counted(items)
@@ -86,9 +99,24 @@ class Terms:
 
 
 def _minds_window(chain: tuple[Any, ...], accumulation: int, rows: int, world: int) -> bool:
-    return any(_is_among(_last_divisor(node), accumulation) for node in chain) or any(
-        _divisor(node) != 1 and _is_sum_over(node, rows * accumulation, world) for node in chain
+    if any(_is_among(_last_divisor(node), accumulation) for node in chain):
+        return True
+    divisors, update = itertools.accumulate(map(_divisor, chain[-2::-1]), operator.mul), rows * accumulation
+    return _reduction(chain[-1]) == _SUM and any(
+        each != 1 and _is_among(each, update, update * world) for each in divisors
     )
+
+
+def _is_plain_sum(chain: tuple[Any, ...], rows: int) -> bool:
+    return _reduction(chain[-1]) == _SUM and all(_is_coefficient(node, rows) for node in chain[:-1])
+
+
+def _is_coefficient(node: Any, rows: int) -> bool:
+    """Whether it scales by a number that can hardly be a count of the batch's rows, tokens or elements."""
+    if (factor := _constant(node, "Mul")) is None:
+        return _constant(node, "Div") == 2 < rows
+    count = 1 / abs(factor)
+    return not (math.isfinite(count) and _is_among(count, round(count)) and round(count) >= max(rows, 2))
 
 
 def _is_mean(chain: tuple[Any, ...]) -> bool:
@@ -98,7 +126,7 @@ def _is_mean(chain: tuple[Any, ...]) -> bool:
 
 def _is_counted(chain: tuple[Any, ...], items: Any) -> bool:
     count = float(torch.as_tensor(items).flatten()[0])
-    divisors = (torch.as_tensor(_operand(node, "Div")) for node in chain)
+    divisors = (torch.as_tensor(other) for node in chain if (other := _operand(node, "Div")) is not None)
     return any(divisor.numel() == 1 and _is_among(float(divisor), count) for divisor in divisors)
 
 
@@ -106,21 +134,6 @@ def _reduction(node: Any) -> int | None:
     if node.name().startswith(("MeanBackward", "SumBackward")):
         return _MEAN if node.name().startswith("Mean") else _SUM
     return getattr(node, "_saved_reduction", None)
-
-
-def adds_up_over_window(loss: Any, accumulation: int, rows: int, world: int) -> bool:
-    """Whether each term is divided by the accumulation, or is a sum: plain, or divided by the rows of an update."""
-    root = _root(loss)
-    if root is not None and root.name().startswith("Mul") and _scaling(root, "Mul") == world:
-        root = _inputs(root)[0]  # Trainer's own, against DDP's mean
-    terms = [root]
-    while terms:
-        node = _past(terms.pop(), *_KEEPS_SCALE)
-        if node is not None and node.name().startswith(_ADDS):
-            terms += [edge for edge in _inputs(node) if edge]
-        elif not _is_among(_last_divisor(node), accumulation) and not _is_sum_over(node, rows * accumulation, world):
-            return False
-    return True
 
 
 def _past(node: Any, *operations: str) -> Any:
@@ -134,18 +147,9 @@ def _last_divisor(node: Any) -> float:
     return _divisor(_past(node, "Mean", *_KEEPS_SCALE))
 
 
-def _is_sum_over(node: Any, rows: int, world: int) -> bool:
-    divisor = 1.0
-    while (own := _divisor(node)) != 1:
-        divisor, node = divisor * own, _past(_inputs(node)[0], *_KEEPS_SCALE)
-    if node is None or _reduction(node) != _SUM:
-        return False
-    return _is_among(divisor, 1, rows, rows * world)
-
-
 def _divisor(node: Any) -> float:
     factor = _scaling(node, "Mul")
-    return _scaling(node, "Div") / factor if factor else math.inf
+    return abs(_scaling(node, "Div") / factor) if factor else math.inf
 
 
 def _is_among(value: float, *candidates: float) -> bool:

@@ -20,7 +20,7 @@ from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
 from observatory.trainer import adapter
-from observatory.trainer.accounting.loss_signs import Terms, Trials, adds_up_over_window, last_scaling
+from observatory.trainer.accounting.loss_signs import Terms, Trials, last_scaling
 from observatory.trainer.accounting.traced_number import Trace
 from observatory.trainer.part import Part
 
@@ -139,7 +139,7 @@ class LossWeight(Part):
         declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
         shape = accumulation, rows_of(inputs) or 1, trainer.args.world_size
         is_counted = any(terms.counted(items))
-        is_clear = bool(declared or (not is_counted and accumulation > 1 and adds_up_over_window(self._loss, *shape)))
+        is_clear = bool(declared or (not is_counted and accumulation > 1 and terms.add_up_over_window(*shape)))
         # The count may go into a loss that is then dropped, or that has a mean added to it.
         if is_counted or trace.is_used or self._ignores_items is False:
             is_clear = is_clear or not terms.has_suspect(items, *shape)
