@@ -323,10 +323,14 @@ def test_each_form_of_a_loss_gets_its_own_weight(losses):
         lambda errors, items: errors.sum() / 2,
         lambda errors, items: 0.3 * (errors.sum() + 1.0 * errors.sqrt().sum()),
         lambda errors, items: 0.7 * (errors.mean() / 3),
+        lambda errors, items: errors.sum() + 0.001 * errors.sqrt().sum(),
+        lambda errors, items: torch.nn.functional.cross_entropy(
+            errors * torch.arange(2), torch.zeros(len(errors), dtype=torch.long), reduction="sum", label_smoothing=0.1
+        ),
         lambda errors, items: torch.stack([row.mean() for row in errors]).sum(),
         lambda errors, items: torch.stack([errors.sum(), errors.sqrt().sum()]).sum(),
     ],
-    ids=["negated", "by -1", "half", "by 2", "of two", "a window's", "of rows", "of stacked sums"],
+    ids=["negated", "by -1", "half", "by 2", "of two", "a window's", "a VAE's", "smoothed", "of rows", "stacked"],
 )
 def test_a_sum_is_no_mean_for_its_sign_or_its_coefficient(loss):
     runs = (trained(InStages(loss, loss), rows(12), batch=4, accumulate=3, ours=ours) for ours in (False, True))
@@ -341,8 +345,9 @@ def test_a_sum_is_no_mean_for_its_sign_or_its_coefficient(loss):
         lambda errors, items: errors.sum() * (1 / (3 * len(errors))) if len(errors) > 1 else errors.mean() / 3,
         lambda errors, items: 0.3 * errors.sum() / len(errors),
         lambda errors, items: torch.stack([row.sum() for row in errors]).mean(),
+        lambda errors, items: errors.sum() / len(errors) + (errors[:1] * 0).sum(),
     ],
-    ids=["negated", "by a reciprocal", "with a coefficient", "of rows"],
+    ids=["negated", "by a reciprocal", "with a coefficient", "of rows", "beside a sum"],
 )
 def test_a_mean_is_one_however_it_is_written(loss, batch):
     ours = in_stages(loss, batch=batch, accumulate=8 // batch)

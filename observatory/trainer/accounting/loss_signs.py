@@ -85,9 +85,10 @@ class Terms:
 
     def add_up_over_window(self, accumulation: int, rows: int, world: int) -> bool:
         """Whether each is divided by the accumulation, or is a sum: plain, or divided by the rows of an update."""
-        return bool(self._chains) and all(
-            _minds_window(chain, accumulation, rows, world) or _is_plain_sum(chain, rows) for chain in self._chains
-        )
+        rest = [chain for chain in self._chains if not _minds_window(chain, accumulation, rows, world)]
+        if any(_is_plain_sum(chain, rows) for chain in rest):  # beside one, no factor of another is a count
+            return all(_is_plain_sum(chain, rows, any_factor=True) for chain in rest)
+        return bool(self._chains) and not rest
 
     def has_suspect(self, items: Any, accumulation: int, rows: int, world: int) -> bool:
         """Whether a term shows no sign of its window, and is a mean or stands beside a counted one."""
@@ -107,16 +108,16 @@ def _minds_window(chain: tuple[Any, ...], accumulation: int, rows: int, world: i
     )
 
 
-def _is_plain_sum(chain: tuple[Any, ...], rows: int) -> bool:
-    return _reduction(chain[-1]) == _SUM and all(_is_coefficient(node, rows) for node in chain[:-1])
+def _is_plain_sum(chain: tuple[Any, ...], rows: int, any_factor: bool = False) -> bool:
+    return _reduction(chain[-1]) == _SUM and all(_is_coefficient(node, rows, any_factor) for node in chain[:-1])
 
 
-def _is_coefficient(node: Any, rows: int) -> bool:
+def _is_coefficient(node: Any, rows: int, any_factor: bool) -> bool:
     """Whether it scales by a number that can hardly be a count of the batch's rows, tokens or elements."""
     if (factor := _constant(node, "Mul")) is None:
         return _constant(node, "Div") == 2 < rows
     count = 1 / abs(factor)
-    return not (math.isfinite(count) and _is_among(count, round(count)) and round(count) >= max(rows, 2))
+    return any_factor or not (math.isfinite(count) and _is_among(count, round(count)) and round(count) >= max(rows, 2))
 
 
 def _is_mean(chain: tuple[Any, ...]) -> bool:
