@@ -20,7 +20,7 @@ from observatory.trainer.memory.gc_pacing import GcPacing
 from tests.support import processes
 from tests.support.servers import Collector, eventually
 from tests.support.toys import AfterStep, Toy, recorded, report, rows, trained, trainer
-from tests.trainer.test_updates import TakesKeywords
+from tests.trainer.test_loss_weight import TakesKeywords
 
 TERM = signal.SIGTERM
 

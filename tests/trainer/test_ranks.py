@@ -27,8 +27,9 @@ from tests.support.toys import (
     warnings,
     weights,
 )
+from tests.trainer.test_loss_weight import TakesKeywords, counted, in_stages, mean
 from tests.trainer.test_resume import KINDS
-from tests.trainer.test_updates import ONE_SGD_STEP, TakesKeywords, counted, in_stages, mean
+from tests.trainer.test_updates import ONE_SGD_STEP
 
 OOM = "CUDA out of memory."
 

@@ -14,7 +14,8 @@ from observatory.trainer import adapter
 
 _MEAN, _SUM = 1, 2  # among the reductions of torch's losses
 _MOST_NODES = 256
-_ADDS, _SCALES = ("AddBackward", "SubBackward"), ("MulBackward", "DivBackward")
+_JOINS = ("AddBackward", "SubBackward", "RsubBackward", "NegBackward", "WhereBackward")
+_SCALES = ("MulBackward", "DivBackward")
 _KEEPS_SCALE = ("ToCopy", "Clamp", "NanToNum", "Clone", "View", "Squeeze", "Unsqueeze")
 
 
@@ -64,7 +65,7 @@ class Terms:
                 break
             *scalings, node = chain = waiting.pop()
             name, edges = node.name(), [edge for edge in _inputs(node) if edge]
-            if name.startswith((*_ADDS, "NegBackward", *_KEEPS_SCALE)):
+            if name.startswith((*_JOINS, *_KEEPS_SCALE)) or _is_mean_of_a_scalar(node):
                 waiting += [(*scalings, edge) for edge in edges]
             elif not (name.startswith(_SCALES) and len(edges) == 1):
                 self._chains.append(chain)
@@ -78,6 +79,11 @@ class Terms:
     def form(self) -> object:
         """Equal for batches whose losses are put together alike."""
         return frozenset((*(node.name() for node in chain), _reduction(chain[-1])) for chain in self._chains)
+
+    @property
+    def is_surely_a_mean(self) -> bool:
+        """Only one of torch's losses says so: a plain mean may be over anything."""
+        return any(getattr(chain[-1], "_saved_reduction", None) == _MEAN for chain in self._chains)
 
     def counted(self, items: Any) -> list[bool]:
         """For each, whether it is divided by this count."""
@@ -125,6 +131,11 @@ def _is_mean(chain: tuple[Any, ...]) -> bool:
     return _reduction(chain[-1]) == _MEAN or (_reduction(chain[-1]) == _SUM and is_divided)
 
 
+def _is_mean_of_a_scalar(node: Any) -> bool:
+    """A habit from nn.DataParallel."""
+    return bool(node.name().startswith("MeanBackward") and not node._saved_self_sym_sizes)
+
+
 def _is_counted(chain: tuple[Any, ...], items: Any) -> bool:
     count = float(torch.as_tensor(items).flatten()[0])
     divisors = (torch.as_tensor(other) for node in chain if (other := _operand(node, "Div")) is not None)
@@ -132,7 +143,7 @@ def _is_counted(chain: tuple[Any, ...], items: Any) -> bool:
 
 
 def _reduction(node: Any) -> int | None:
-    if node.name().startswith(("MeanBackward", "SumBackward")):
+    if node.name().startswith(("MeanBackward", "SumBackward", "NansumBackward")):
         return _MEAN if node.name().startswith("Mean") else _SUM
     return getattr(node, "_saved_reduction", None)
 

@@ -40,6 +40,7 @@ class LossWeight(Part):
     def attach(self) -> None:
         self._ignores_items: bool | None = None  # None until the first verdict, then whether any form does
         self._verdicts: dict[object, bool] = {}  # by form
+        self._is_surely_a_mean = False  # the form that was judged last
         self._loss: Any = None
         self._probe: Any = None
         self._factor, self._rounds, self._blanks = 1.0, 0, 0
@@ -115,7 +116,10 @@ class LossWeight(Part):
             f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
             f"it does not depend on that. The gradient and the logged loss are {excess} times too large."
         )
-        fixes = self._name(_INFLATED, message, "Each loss is divided as Trainer does for other models.", factor=excess)
+        action = "Each loss is divided as Trainer does for other models."
+        if not self._is_surely_a_mean:
+            action += f' If yours is a sum over rows, it was right: pass disable="{_SWITCH}".'
+        fixes = self._name(_INFLATED, message, action, factor=excess)
         return (1, excess) if fixes else None
 
     @property
@@ -130,6 +134,7 @@ class LossWeight(Part):
         if len(self._verdicts) >= _MOST_FORMS or (verdict := self._is_plain_mean(terms)) is None:
             return self._ignores_items
         self._verdicts[form], self._ignores_items = verdict, self._ignores_items or verdict
+        self._is_surely_a_mean = terms.is_surely_a_mean
         return verdict
 
     def _is_plain_mean(self, terms: Terms) -> bool | None:
