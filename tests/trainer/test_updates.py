@@ -231,5 +231,11 @@ def test_weight_decay_does_not_hide_a_layer_that_learns_nothing():
 
 
 def test_weights_that_an_overflow_of_adams_state_has_stopped_are_named():
-    trained(Toy(spoiled_from(4, 4, factor=1e25)), rows(16), max_grad_norm=0)
+    class Enlarges(TrainerCallback):
+        """After Trainer has taken the norm, which on some releases turns so large a gradient into NaN."""
+
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            model.head.weight.grad *= 1e25 if state.global_step == 3 else 1
+
+    trained(Toy(), rows(16), Enlarges())
     assert "stopped training" in finding("parameters-unchanged")["message"]
