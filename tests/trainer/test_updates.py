@@ -16,6 +16,7 @@ from tests.support.toys import (
     findings,
     llama,
     pictures,
+    recorded,
     report,
     rows,
     text,
@@ -230,12 +231,15 @@ def test_weight_decay_does_not_hide_a_layer_that_learns_nothing():
     assert finding("parameters-unchanged")["evidence"]["parameters"] == ["down.weight"]
 
 
-def test_weights_that_an_overflow_of_adams_state_has_stopped_are_named():
+@pytest.mark.parametrize("loads_best", [False, True])
+def test_weights_that_an_overflow_of_adams_state_has_stopped_are_named(loads_best):
     class Enlarges(TrainerCallback):
         """After Trainer has taken the norm, which on some releases turns so large a gradient into NaN."""
 
         def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
             model.head.weight.grad *= 1e25 if state.global_step == 3 else 1
 
-    trained(Toy(), rows(16), Enlarges())
+    best = {"load_best_model_at_end": loads_best, "eval_strategy": "steps", "eval_steps": 8, "save_steps": 8}
+    trained(Toy(), rows(16), Enlarges(), init={"eval_dataset": rows(2)}, **best)
     assert "stopped training" in finding("parameters-unchanged")["message"]
+    assert [line["finding"]["code"] for line in recorded("finding")].count("parameters-unchanged") == 1

@@ -184,7 +184,7 @@ class ParameterWatch(Part):
             self._name("parameters-unchanged", "learned nothing", flat, " All their gradients were 0.")
 
     def _name_overflowed(self) -> None:
-        known = self._known or {}
+        known, self._known = self._known or {}, None
         if stopped := {
             name: weight for name, weight in known.items() if self._largest(weight, "exp_avg_sq") == math.inf
         }:
