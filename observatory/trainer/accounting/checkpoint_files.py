@@ -30,8 +30,7 @@ def step_of(checkpoint: Path) -> int:
 
 def faults_of(checkpoint: Path, model_only: bool, own_weights: bool, own_optimizer: bool) -> list[str]:
     """What is missing or cut short. A `model_only` run saves no optimizer, and a subclass may have files of its own."""
-    files = [path for path in checkpoint.rglob("*") if path.is_file()]
-    names = [path.relative_to(checkpoint).as_posix() for path in files]
+    files, names = _listing(checkpoint)
     faults = [f"{name} is cut short" for name, path in zip(names, files, strict=True) if not _is_whole(path)]
     if _UNFINISHED in names:
         faults.append(f"{_UNFINISHED} says that it was cut off")
@@ -46,13 +45,22 @@ def faults_of(checkpoint: Path, model_only: bool, own_weights: bool, own_optimiz
     if sharded and not any(name.endswith(".index.json") for name in names):
         faults.append("the index of the weights is missing")
     if not (saved_arguments(checkpoint).get("save_only_model", model_only) or own_optimizer):
-        faults += [f"{name} is missing" for name in missing_optimizer_files(checkpoint)]
+        faults += [f"{name} is missing" for name in _missing_optimizer_files(names)]
     return faults
 
 
-def missing_optimizer_files(checkpoint: Path) -> list[str]:
+def has_optimizer_files(checkpoint: Path) -> bool:
     """Trainer loads the optimizer and the scheduler only if both are there."""
-    names = [path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file()]
+    _, names = _listing(checkpoint)
+    return not _missing_optimizer_files(names)
+
+
+def _listing(checkpoint: Path) -> tuple[list[Path], list[str]]:
+    files = [path for path in checkpoint.rglob("*") if path.is_file()]
+    return files, [path.relative_to(checkpoint).as_posix() for path in files]
+
+
+def _missing_optimizer_files(names: list[str]) -> list[str]:
     if any(name.startswith("global_step") for name in names):  # DeepSpeed's
         return []
     found = {"optimizer.pt": any("optimizer" in name for name in names), "scheduler.pt": "scheduler.pt" in names}

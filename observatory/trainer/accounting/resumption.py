@@ -11,7 +11,7 @@ from observatory.accounting.resume import Continuation, at_same_share, continue_
 from observatory.trainer import adapter
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark
-from observatory.trainer.accounting.checkpoint_files import STATE, missing_optimizer_files, saved_arguments
+from observatory.trainer.accounting.checkpoint_files import STATE, has_optimizer_files, saved_arguments
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
 
@@ -86,7 +86,7 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     kept_workers = loader.workers and loader.base.persistent_workers and not loader.is_stream
     if kept_workers and plan.position.epoch and not args.ignore_data_skip and loader.workers_draw_random():
         doubts.append("persistent workers draw random numbers, and their generators cannot be saved")
-    has_optimizer = adapter.overrides(trainer, "_load_optimizer_and_scheduler") or not missing_optimizer_files(folder)
+    has_optimizer = adapter.overrides(trainer, "_load_optimizer_and_scheduler") or has_optimizer_files(folder)
     if not has_optimizer:
         doubts.append("the checkpoint has no optimizer or scheduler, as with save_only_model, so they are built anew")
     doubts += _unsaved_state(args, plan.position)
