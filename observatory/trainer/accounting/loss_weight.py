@@ -40,7 +40,6 @@ class LossWeight(Part):
     def attach(self) -> None:
         self._ignores_items: bool | None = None  # None until the first verdict, then whether any form does
         self._verdicts: dict[object, bool] = {}  # by form
-        self._is_surely_a_mean = False  # the form that was judged last
         self._loss: Any = None
         self._probe: Any = None
         self._factor, self._rounds, self._blanks = 1.0, 0, 0
@@ -110,14 +109,17 @@ class LossWeight(Part):
             )
             fixes = self._name("last-window-misweighted", message, "It is divided by its own length.", window=window)
             return (accumulation, window) if fixes else None
-        if max(window, args.world_size, args.n_gpu) == 1 or not self._verdict() or (excess := self._excess) == 1:
+        if max(window, args.world_size, args.n_gpu) == 1:
+            return None
+        terms = Terms(self._loss)
+        if not self._verdict(terms) or (excess := self._excess) == 1:
             return None
         message = (
             f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
             f"it does not depend on that. The gradient and the logged loss are {excess} times too large."
         )
         action = "Each loss is divided as Trainer does for other models."
-        if not self._is_surely_a_mean:
+        if not terms.is_surely_a_mean:
             action += f' If yours is a sum over rows, it was right: pass disable="{_SWITCH}".'
         fixes = self._name(_INFLATED, message, action, factor=excess)
         return (1, excess) if fixes else None
@@ -127,14 +129,12 @@ class LossWeight(Part):
         devices: int = max(self.trainer.args.world_size, self.trainer.args.n_gpu)
         return self._window * (devices if last_scaling(self._loss, "Mul") == devices else 1)
 
-    def _verdict(self) -> bool | None:
-        terms = Terms(self._loss)
+    def _verdict(self, terms: Terms) -> bool | None:
         if (form := terms.form) in self._verdicts:
             return self._verdicts[form]
         if len(self._verdicts) >= _MOST_FORMS or (verdict := self._is_plain_mean(terms)) is None:
             return self._ignores_items
         self._verdicts[form], self._ignores_items = verdict, self._ignores_items or verdict
-        self._is_surely_a_mean = terms.is_surely_a_mean
         return verdict
 
     def _is_plain_mean(self, terms: Terms) -> bool | None:
