@@ -264,9 +264,11 @@ def test_another_thread_may_write_to_what_a_subclass_holds():
     built.pending, before = {0: None}, sys.gettrace()
     sys.settrace(between_lines)
     try:
-        built.evaluate(rows(4))
+        loss = built.evaluate(rows(4))["eval_loss"]
     finally:
         sys.settrace(before)
+    assert len(built.pending) > 1
+    assert loss == trainer(Toy(), None, ours=False).evaluate(rows(4))["eval_loss"]
 
 
 def test_batches_that_threads_evaluate_at_once_keep_their_own_counts_of_labels():
