@@ -435,6 +435,66 @@ def test_a_step_that_holds_an_update_of_its_own_is_not_replayed():
     assert "an optimizer has stepped" in finding("oom-fatal")["action"]
 
 
+def updating_in_backward(update):
+    """As in PyTorch's recipe for saving memory."""
+    model = decoder()
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    return model
+
+
+def by_an_optimizer(weight):
+    torch.optim.SGD([weight], lr=0.1).step()
+    weight.grad = None
+
+
+def by_hand(weight):
+    weight.data.sub_(weight.grad, alpha=0.1)
+    weight.grad = None
+
+
+def failing_once(update, in_backward):
+    """In the first micro-batch of the second step, and in the middle of the model."""
+    model, calls = updating_in_backward(update), []
+
+    def arm(module, inputs, output):
+        calls.append(None)
+        if len(calls) == 3 and in_backward:
+            output.register_hook(lambda _: simdev.fail_allocation(1))
+        elif len(calls) == 3:
+            simdev.fail_allocation(1)
+
+    model.model.layers[1].mlp.register_forward_hook(arm)
+    return model
+
+
+def test_an_optimizer_that_steps_in_the_backward_pass_is_not_made_to_step_twice(tmp_path):
+    with pytest.raises(torch.OutOfMemoryError):
+        run(model=lambda: failing_once(by_an_optimizer, in_backward=True), out=tmp_path)
+    assert "an optimizer has stepped" in finding("oom-fatal")["action"]
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_a_replay_that_runs_gradient_hooks_again_is_inexact(tmp_path):
+    run(model=lambda: failing_once(by_hand, in_backward=True))
+    assert "This is inexact: hooks" in finding("oom-recovered")["action"]
+    with pytest.raises(torch.OutOfMemoryError):
+        run(model=lambda: failing_once(by_hand, in_backward=True), ours={"exact": True}, out=tmp_path)
+    assert "Step 1 was saved with what gradient hooks had changed" in finding("oom-fatal")["action"]
+
+
+@pytest.mark.parametrize("update", [by_an_optimizer, by_hand])
+def test_a_replay_from_before_any_gradient_hook_is_exact(update):
+    expected, _ = roomy(model=lambda: updating_in_backward(update))
+    replayed = run(model=lambda: failing_once(update, in_backward=False), ours={"exact": True})
+    assert (distance(expected, replayed), finding("oom-recovered")["evidence"]["exact"]) == (0, True)
+
+
+def test_a_step_that_leaves_no_gradient_to_clip_keeps_the_guard_on():
+    roomy(model=lambda: updating_in_backward(by_hand), ours=True)
+    assert warnings() == []
+
+
 def test_watching_changes_nothing_and_explains_the_error():
     _, peak = roomy()
     simdev.reset(0.6 * peak)

@@ -141,6 +141,8 @@ class FatalOom(MemoryPart):
                     return "No checkpoint was saved, since the weights may hold part of an update."
                 recovery.window.before_fetch.restore()
                 how = how if self.session.buffers.had_all() else "with a buffer as the failed step had left it"
+                if recovery.window.has_gradient_hooks:
+                    how = "with what gradient hooks had changed in the failed step"
             self.reclaim()
             with temporarily(trainer.args, save_total_limit=None, push_to_hub=False, save_only_model=False):
                 trainer._save_checkpoint(trainer.model_wrapped, self.session.loop and self.session.loop.trial)

@@ -200,7 +200,11 @@ class OomRecovery(MemoryPart):
             if not (is_oom(error) or self._retries.misfit(error)):
                 raise
             raised = [error]
-        return self._retries.until_it_fits(raised, bookmark, self._replay, "forward", lambda error: window.rewind())
+        return self._retries.until_it_fits(raised, bookmark, self._replay, "forward", self._rewind_passes)
+
+    def _rewind_passes(self, error: BaseException) -> str | None:
+        assert self.window
+        return self.window.rewind(in_forward="backward" not in functions_of(error))
 
     def _replay(self) -> Any:
         assert self.window

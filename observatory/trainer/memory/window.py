@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,12 +26,7 @@ if TYPE_CHECKING:
 _version_of = vars(torch._C.TensorBase)["_version"].__get__  # unlike getattr, it runs no __getattr__ of the user's
 
 
-class _OnThisThread(threading.local):
-    def __init__(self) -> None:
-        self.windows: list[Window] = []
-
-
-_here = _OnThisThread()
+_windows: list["Window"] = []
 
 
 class _MicroBatch(NamedTuple):
@@ -57,15 +51,16 @@ def versions_of(inputs: Any) -> list[int]:
 
 def _optimizer_stepped(*hook_arguments: object) -> None:
     """No method, since `datasets` hashes an optimizer with all that its class's hooks lead to."""
-    for window in _here.windows:
-        window.stepped_inside |= window.is_running
+    for window in _windows:
+        if window.is_running:
+            window.note_optimizer_step()
 
 
 class Window:
     def __init__(self, session: "Session", patches: Patches) -> None:
         self._session = session
         self._batches: list[_MicroBatch] = []
-        self.stepped_inside = False
+        self._stepped_inside = False
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
         self._is_stock = adapter.steps_as_stock(session.trainer)
@@ -84,8 +79,8 @@ class Window:
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
         if wrapper:
             self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
-        _here.windows.append(self)
-        patches.on_undo(functools.partial(_here.windows.remove, self))
+        _windows.append(self)
+        patches.on_undo(functools.partial(_windows.remove, self))
         patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
 
@@ -103,7 +98,7 @@ class Window:
 
     def begin(self) -> None:
         self._batches.clear()
-        self.stepped_inside = False
+        self._stepped_inside = False
         self.why_inexact = self._edits.event = None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
@@ -132,9 +127,18 @@ class Window:
             last.forget_containers()  # a replay fills them again from those of the first
         return Attributes(self._session.trainer)
 
-    def rewind(self) -> str | None:
+    def note_optimizer_step(self) -> None:
+        """A device's backward pass has a thread of its own. Any other thread is another Trainer's."""
+        self._stepped_inside |= self._session.is_on_this_thread() or torch._C._current_graph_task_id() != -1
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        """Those that run once a gradient is whole mostly update its weight, which through `.data` leaves no trace."""
+        return any(weight._post_accumulate_grad_hooks for weight in self._session.trainer.model.parameters())
+
+    def rewind(self, in_forward: bool = False) -> str | None:
         """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
-        if self.stepped_inside:
+        if self._stepped_inside:
             return "an optimizer has stepped inside training_step"
         if self._is_past_backward:
             return "this training_step had made a backward pass already, and may have changed the weights since"
@@ -142,6 +146,8 @@ class Window:
             return obstacle
         if any(versions_of(batch.inputs) != batch.versions for batch in self._batches):
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
+        if self.has_gradient_hooks and not (in_forward and len(self._batches) == 1):
+            self.why_inexact = "hooks run as the gradients arrive, and a weight that they update is updated twice"
         if event := self._edits.event:
             self.why_inexact = f"a callback changes the gradients in {event}, which a replay does not call"
         if self._generators:

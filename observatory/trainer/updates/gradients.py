@@ -103,7 +103,7 @@ class GradientGuard(Part):
             norm = self._norm()
             if norm is None:
                 return False
-            if self._late:
+            if self._late and not norm.is_cpu:  # as torch's norm of no gradients is
                 return self._flag(step, norm)
         except Exception as error:
             if not is_oom(error):
