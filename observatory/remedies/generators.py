@@ -19,7 +19,7 @@ bit_generator: Callable[[], Any] = vars(np.random)["get_bit_generator"]
 
 
 def _views(*addresses: int) -> list[Any]:
-    return [(ctypes.c_char * _TELLING).from_address(address) for address in addresses]
+    return [memoryview((ctypes.c_char * _TELLING).from_address(address)).cast("B") for address in addresses]
 
 
 def _torch_views(generator: torch.Generator, offset: int) -> list[Any]:
