@@ -22,7 +22,7 @@ class Weighing(NamedTuple):
     class_weights: tuple[float, ...] = ()
 
 
-def obstacle(batch: object) -> str | None:
+def obstacle(batch: object, least_rows: int = 2) -> str | None:
     rows = rows_of(batch)
     if not isinstance(batch, Mapping) or rows is None:
         return "the batch is not a mapping of tensors"
@@ -31,7 +31,7 @@ def obstacle(batch: object) -> str | None:
     for name, value in batch.items():
         if isinstance(value, Mapping) or (_has_rows(value) and len(value) != rows):
             return f"{name} does not have one entry for each row"
-    return "the batch is a single row" if rows == 1 else None
+    return "the batch is a single row" if 0 < rows < least_rows else None
 
 
 def rows(batch: Batch, start: int, stop: int) -> Any:

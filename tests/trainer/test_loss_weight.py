@@ -189,6 +189,14 @@ SUMS = {
     "as for DataParallel": lambda errors, items: errors.sum().mean(),
     "guarded": lambda errors, items: torch.where(errors.isfinite().all(), errors.sum(), 0.0),
     "without NaN": lambda errors, items: errors.nansum(),
+    "a norm": lambda errors, items: errors.norm() ** 2,
+    "a product": lambda errors, items: torch.einsum("bi,bi->", errors, errors),
+    "indexed": lambda errors, items: errors.sum(0)[0],
+    "by a tensor": lambda errors, items: torch.tensor([0.3]).mul(errors.sum()).squeeze(),
+    "averaged over features": lambda errors, items: errors.expand(-1, 5).sum(0).mean(),
+    "averaged over tasks": lambda errors, items: sum(errors.pow(task).sum() / 5 for task in (1, 0.5, 1, 0.5, 1)),
+    "of each row's mean": lambda errors, items: sum(torch.nn.functional.l1_loss(row, 0 * row) for row in errors),
+    "a window's, by features": lambda errors, items: (errors.mean(0) / 3).sum(),
 }
 
 
@@ -199,24 +207,46 @@ def test_a_sum_is_one_however_it_is_written(loss):
     assert (distance(*runs), warnings()) == (0, [])
 
 
+MEANS = {
+    "negated": lambda errors, items: -(-errors).mean(),
+    "by a reciprocal": lambda errors, items: (
+        errors.sum() * (1 / (3 * len(errors))) if len(errors) > 1 else errors.mean() / 3
+    ),
+    "with a coefficient": lambda errors, items: 0.3 * errors.sum() / len(errors),
+    "of rows": lambda errors, items: torch.stack([row.sum() for row in errors]).mean(),
+    "beside a sum": lambda errors, items: errors.sum() / len(errors) + (errors[:1] * 0).sum(),
+    "of sums": lambda errors, items: errors.sum(1).mean(),
+    "0-D": lambda errors, items: errors.squeeze().mean(),
+    "without NaN": lambda errors, items: errors.nanmean(),
+    "summed over features": lambda errors, items: errors.mean(0).sum(),
+    "summed over tasks": lambda errors, items: torch.stack([errors.mean(), errors.sqrt().mean()]).sum(),
+    "divided first": lambda errors, items: (errors / len(errors)).sum(),
+    "by weights that add up to 1": lambda errors, items: (errors * torch.ones_like(errors).softmax(0)).sum(),
+}
+
+
 @pytest.mark.parametrize("batch", [1, 4])
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda errors, items: -(-errors).mean(),
-        lambda errors, items: errors.sum() * (1 / (3 * len(errors))) if len(errors) > 1 else errors.mean() / 3,
-        lambda errors, items: 0.3 * errors.sum() / len(errors),
-        lambda errors, items: torch.stack([row.sum() for row in errors]).mean(),
-        lambda errors, items: errors.sum() / len(errors) + (errors[:1] * 0).sum(),
-        lambda errors, items: errors.sum(1).mean(),
-        lambda errors, items: errors.squeeze().mean(),
-        lambda errors, items: errors.nanmean(),
-    ],
-    ids=["negated", "by a reciprocal", "with a coefficient", "of rows", "beside a sum", "of sums", "0-D", "NaN"],
-)
+@pytest.mark.parametrize("loss", MEANS.values(), ids=MEANS)
 def test_a_mean_is_one_however_it_is_written(loss, batch):
     ours = in_stages(loss, batch=batch, accumulate=8 // batch)
     assert distance(ours, in_stages(loss, batch=8, ours=False)) < 1e-6
+    assert warnings() == ["gradient-inflated"]
+
+
+def test_a_sum_over_the_batch_size_is_a_mean_although_that_is_a_constant():
+    ours = in_stages(lambda errors, items: errors.sum() / 4, batch=4, accumulate=2)
+    assert distance(ours, in_stages(mean, batch=8, ours=False)) < 1e-6
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+@pytest.mark.parametrize("seed", range(8))
+def test_random_draws_turn_no_mean_into_a_sum_or_back(reduce, seed):
+    in_stages(lambda errors, items: reduce(errors * torch.rand_like(errors)), accumulate=4, seed=seed)
+    assert warnings() == ["gradient-inflated"] * (reduce is torch.mean)
+
+
+def test_a_contrastive_loss_is_a_mean_although_it_grows_with_its_rows():
+    in_stages(lambda errors, items: -(1e-3 * errors * errors.T).log_softmax(1).diag().mean(), accumulate=4)
     assert warnings() == ["gradient-inflated"]
 
 
@@ -247,7 +277,7 @@ def test_a_loss_whose_value_is_always_zero_is_said_to_be_untested():
     assert "was 0 or not finite" in finding("correction-unavailable")["message"]
 
 
-@pytest.mark.parametrize(("loss", "may_be_a_sum"), [(lambda errors, items: errors.norm() ** 2, True), (margin, False)])
+@pytest.mark.parametrize(("loss", "may_be_a_sum"), [(mean, True), (margin, False)])
 def test_a_loss_that_may_be_a_sum_after_all_is_told_the_way_out(loss, may_be_a_sum):
     in_stages(loss, accumulate=4)
     assert ('disable="loss-weight"' in finding("gradient-inflated")["action"]) == may_be_a_sum

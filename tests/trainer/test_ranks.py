@@ -27,7 +27,7 @@ from tests.support.toys import (
     warnings,
     weights,
 )
-from tests.trainer.test_loss_weight import TakesKeywords, counted, in_stages, mean
+from tests.trainer.test_loss_weight import MEANS, SUMS, TakesKeywords, counted, in_stages, mean
 from tests.trainer.test_resume import KINDS
 from tests.trainer.test_updates import ONE_SGD_STEP
 
@@ -110,11 +110,21 @@ def test_the_form_of_a_loss_is_seen_through_ddp():
     assert distance(got, in_stages(mean, mean, mean, batch=8, ours=False)) < 1e-6
 
 
+def alike_in_their_graphs(name):
+    return weights(in_stages((SUMS | MEANS)[name], accumulate=2, average_tokens_across_devices=False, **DDP))
+
+
+@pytest.mark.parametrize(("name", "ranks_averaged"), [("averaged over features", 2), ("summed over features", 1)])
+def test_the_ranks_tell_a_sum_from_a_mean_together(name, ranks_averaged):
+    whole = in_stages((SUMS | MEANS)[name], batch=8, ours=False, learning_rate=0.1 / ranks_averaged)
+    assert max(distance(got, whole) for got in on_ranks(alike_in_their_graphs, name)) < 1e-6
+
+
 class AsksTheOthers(TakesKeywords):
     """With a collective in its loss, as a contrastive one has. Rank 1's first loss is 0, which shows nothing."""
 
     def forward(self, x, labels=None, **kwargs):
-        dist.all_reduce(total := x.sum())
+        dist.all_reduce(total := x.mean())
         is_masked = dist.get_rank() == 1 and x[0, 0] == vars(self).setdefault("first", x[0, 0])
         return {"loss": super().forward(x, labels)["loss"] * total * (not is_masked)}
 

@@ -1,4 +1,4 @@
-"""What shows whether a loss takes account of its window: its graph, and two more passes."""
+"""What the graph of a loss shows of whether it takes account of its window."""
 
 import itertools
 import math
@@ -7,14 +7,10 @@ from typing import Any
 
 import torch
 
-from observatory.core.patching import temporarily
-from observatory.remedies.buffers import BufferBackup
-from observatory.remedies.random_state import capture_random
-from observatory.trainer import adapter
-
 _MEAN, _SUM = 1, 2  # among the reductions of torch's losses
 _MOST_NODES = 256
 _JOINS = ("AddBackward", "SubBackward", "RsubBackward", "NegBackward", "WhereBackward")
+_SUMS = ("SumBackward", "NansumBackward")
 _SCALES = ("MulBackward", "DivBackward")
 _KEEPS_SCALE = ("ToCopy", "Clamp", "NanToNum", "Clone", "View", "Squeeze", "Unsqueeze")
 
@@ -96,6 +92,16 @@ class Terms:
             return all(_is_plain_sum(chain, rows, any_factor=True) for chain in rest)
         return bool(self._chains) and not rest
 
+    def has_open_sum(self, accumulation: int, rows: int, world: int) -> bool:
+        """One that may be over anything, such as the means of several tasks. That of a torch loss is over rows."""
+        sums = (chain for chain in self._chains if chain[-1].name().startswith(_SUMS))
+        return any(not _minds_window(chain, accumulation, rows, world) for chain in sums)
+
+    def is_divided_by(self, rows: int) -> bool:
+        """Whether a term is divided by a multiple of them. That makes a mean, even if it is a constant."""
+        divisors = (_divisor(node) / rows for chain in self._chains for node in chain if _divisor(node) > 1)
+        return any(math.isfinite(each) and _is_among(each, round(each)) for each in divisors)
+
     def has_suspect(self, items: Any, accumulation: int, rows: int, world: int) -> bool:
         """Whether a term shows no sign of its window, and is a mean or stands beside a counted one."""
         counted = self.counted(items)
@@ -143,7 +149,7 @@ def _is_counted(chain: tuple[Any, ...], items: Any) -> bool:
 
 
 def _reduction(node: Any) -> int | None:
-    if node.name().startswith(("MeanBackward", "SumBackward", "NansumBackward")):
+    if node.name().startswith(("MeanBackward", *_SUMS)):
         return _MEAN if node.name().startswith("Mean") else _SUM
     return getattr(node, "_saved_reduction", None)
 
@@ -155,8 +161,8 @@ def _past(node: Any, *operations: str) -> Any:
 
 
 def _last_divisor(node: Any) -> float:
-    """It may come before the mean."""
-    return _divisor(_past(node, "Mean", *_KEEPS_SCALE))
+    """It may come before the mean or the sum."""
+    return _divisor(_past(node, "Mean", *_SUMS, *_KEEPS_SCALE))
 
 
 def _divisor(node: Any) -> float:
@@ -166,31 +172,3 @@ def _divisor(node: Any) -> float:
 
 def _is_among(value: float, *candidates: float) -> bool:
     return any(math.isclose(value, candidate, rel_tol=1e-6) for candidate in candidates)
-
-
-class Trials:
-    """Further forward passes, which leave no trace."""
-
-    def __init__(self, trainer: Any, buffers: BufferBackup, items: Any, window: int, compiles: bool) -> None:
-        self._trainer, self._buffers, self._items, self._window = trainer, buffers, items, window
-        self._compiles = compiles
-
-    def fixed_share(self, batch: Any) -> float | None:
-        """The share of the loss that does not shrink as its window grows. None if this batch cannot tell."""
-        first, second = (self._loss(batch, scale) for scale in (1, 2))
-        return 2 * second / first - 1 if math.isfinite(first) and first else None
-
-    def _loss(self, batch: Any, scale: int) -> float:
-        """As if the window were `scale` times as long."""
-        trainer, args = self._trainer, self._trainer.args
-        random = capture_random(args.device)
-        try:
-            with (
-                self._buffers.preserved(),
-                temporarily(args, gradient_accumulation_steps=args.gradient_accumulation_steps * scale),
-                temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
-            ):
-                count = None if self._items is None else torch.as_tensor(self._items).flatten()[0] * scale
-                return float(adapter.loss_without_trace(trainer, batch, count, self._compiles))
-        finally:
-            random.restore()

@@ -20,7 +20,8 @@ from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
 from observatory.runtime import ranks
 from observatory.trainer import adapter
-from observatory.trainer.accounting.loss_signs import Terms, Trials, last_scaling
+from observatory.trainer.accounting.loss_signs import Terms, last_scaling
+from observatory.trainer.accounting.loss_trials import Trials
 from observatory.trainer.accounting.traced_number import Trace
 from observatory.trainer.part import Part
 
@@ -148,22 +149,28 @@ class LossWeight(Part):
         # The count may go into a loss that is then dropped, or that has a mean added to it.
         if is_counted or trace.is_used or self._ignores_items is False:
             is_clear = is_clear or not terms.has_suspect(items, *shape)
+        seems_a_sum = is_clear and not (declared or is_counted or trace.is_used) and terms.has_open_sum(*shape)
         if trainer.args.world_size == 1:
-            return not is_clear and self._test()
+            if is_clear and not seems_a_sum:
+                return False
+            is_one_mean = len(terms) == 1 and terms.is_surely_a_mean
+            return (is_one_mean or not self._is_a_sum(terms, seems_a_sum)) and self._test()
         if self._ignores_items is None:
-            return self._test_together(is_clear)
+            return self._test_together(terms, is_clear, seems_a_sum)
         if self._ignores_items and not is_counted:
             return not is_clear
         if not is_clear:
             self._untested("it took this form in mid-run, when the ranks cannot test it together")
         return False
 
-    def _test_together(self, is_clear: bool) -> bool | None:
+    def _test_together(self, terms: Terms, is_clear: bool, seems_a_sum: bool) -> bool | None:
         """A forward pass may gather shards, or have a collective of its own, so all ranks test it or none does."""
         self._rounds += 1
         key = f"loss-weight/{self.session.run.info.id}/{self._rounds}"
         try:
-            if ranks.first_verdict(key, False if is_clear else None) is False:
+            if ranks.first_verdict(key, False if is_clear and not seems_a_sum else None) is False:
+                return False
+            if ranks.first_verdict(f"{key}/sum", self._is_a_sum(terms, seems_a_sum)):
                 return False
             return ranks.first_verdict(f"{key}/tested", self._test())
         except ranks.NoAnswerError:
@@ -173,10 +180,21 @@ class LossWeight(Part):
                 self._untested("another rank did not answer")
             return False
 
+    def _trials(self) -> Trials:
+        _, items, trace = self._probe
+        return Trials(self.trainer, self.session.buffers, items, self._window, trace.met_compiler)
+
+    def _is_a_sum(self, terms: Terms, seems_one: bool) -> bool:
+        """Over its rows, and so right as it is. The graph is believed unless a trial plainly says otherwise."""
+        inputs, items, _ = self._probe
+        reduction = self._trials().reduction(inputs)
+        if seems_one:
+            return reduction != "mean"
+        return reduction == "sum" and not (any(terms.counted(items)) or terms.is_divided_by(rows_of(inputs) or 1))
+
     def _test(self) -> bool | None:
         """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""
-        inputs, items, trace = self._probe
-        trials = Trials(self.trainer, self.session.buffers, items, self._window, trace.met_compiler)
+        inputs, trials = self._probe[0], self._trials()
         smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
         for batch in (inputs, smallest):
             try:
