@@ -107,6 +107,17 @@ def test_nonfinite_weights_never_displace_the_last_good_checkpoint(tmp_path):
     assert finding("nonfinite-weights")["step"] == 4
 
 
+def test_a_frozen_parameter_that_turns_nonfinite_spoils_a_checkpoint_too(tmp_path):
+    """As a codebook that follows its inputs by a moving average."""
+    model = Toy()
+    model.codebook = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    model.unset = torch.nn.Parameter(torch.full((2,), NAN), requires_grad=False)
+    poison = AfterStep(lambda step, _: step == 4 and model.codebook.data.fill_(NAN))
+    trained(model, rows(12), poison, out=tmp_path, save_steps=2, save_total_limit=1)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    assert finding("nonfinite-weights")["evidence"]["tensors"] == ["codebook"]
+
+
 def test_nonfinite_weights_are_never_the_best(tmp_path):
     model, scores = Toy(), iter([1, 2, 3])
     poison = AfterStep(lambda step, _: step == 4 and model.head.bias.data.fill_(NAN))

@@ -51,14 +51,19 @@ class WeightGuard(Part):
 
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
         model = self.trainer.model
-        trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+        saves_frozen = not hasattr(model, "peft_config")
+        weights = [
+            (name, weight)
+            for name, weight in model.named_parameters()
+            if weight.requires_grad or (saves_frozen and type(weight) is torch.nn.Parameter)  # not a quantized one
+        ]
         saved = [
             (f"{path}.{name}".lstrip("."), buffer)
             for path, module in model.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
-        named = [(name, own_part(tensor)) for name, tensor in (*trained, *saved) if not is_lazy(tensor)]
+        named = [(name, own_part(tensor)) for name, tensor in (*weights, *saved) if not is_lazy(tensor)]
         real = [(name, torch.view_as_real(t.resolve_conj()) if t.is_complex() else t) for name, t in named]
         return [(name, tensor) for name, tensor in real if _has_extremes(tensor)]
 
