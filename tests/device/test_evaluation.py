@@ -53,6 +53,30 @@ def test_an_evaluation_that_does_not_fit_gives_the_same_metrics(capacity, option
     assert finding("oom-recovered")["evidence"]["exact"] == (capacity == 75)
 
 
+@pytest.mark.parametrize("fits_at_last", [True, False])
+def test_preprocessing_that_runs_out_of_memory_gives_the_same_metrics(fits_at_last):
+    calls = []
+
+    def likeliest(logits, labels):
+        calls.append(logits.device.type)
+        if len(calls) == 2 or (len(calls) > 2 and not fits_at_last and not logits.is_cpu):
+            simdev.fail_allocation(1)
+        return logits.log_softmax(-1).argmax(-1)
+
+    right = evaluate(False, preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))
+    assert evaluate(True, preprocess_logits_for_metrics=likeliest) == right
+    assert ("cpu" not in calls, finding("oom-recovered")["evidence"]["exact"]) == (fits_at_last, fits_at_last)
+
+
+def test_exactness_keeps_preprocessing_on_the_device():
+    def too_large(logits, labels):
+        return logits.new_empty(1 << 32)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        evaluate({"exact": True}, preprocess_logits_for_metrics=too_large)
+    assert "exact=True forbids preprocessing" in finding("oom-fatal")["action"]
+
+
 def test_an_evaluation_in_parts_leaves_the_training_as_it_was():
     def options():
         plan = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 256}

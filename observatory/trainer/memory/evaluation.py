@@ -37,7 +37,7 @@ class EvaluationRecovery(MemoryPart):
         self._joins: dict[tuple[str, bool], Join] = {}  # by kind of batch, and whether like rows have shown it
         self._written = False
         self._piles: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._piles_on_host = False
+        self._piles_on_host = self._preprocessed_on_host = False
         self._rungs: list[Rung] = []
         if not self.settings.allows("replay"):
             self.obstacle = "the settings forbid a retry"
@@ -46,6 +46,8 @@ class EvaluationRecovery(MemoryPart):
         else:
             self.patches.wrap(self.trainer, "prediction_step", self._prediction_step, takes=2)
             self.patches.wrap(transformers.trainer, "EvalLoopContainer", self._new_pile)
+            if self.trainer.preprocess_logits_for_metrics is not None:
+                self.patches.hook(self.trainer, "preprocess_logits_for_metrics", self._preprocess)
 
     # The outputs that the loop keeps for compute_metrics.
 
@@ -72,6 +74,30 @@ class EvaluationRecovery(MemoryPart):
             self._report(failure)
         if self._piles_on_host and pile:
             pile.to_cpu_and_numpy()
+
+    def _preprocess(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Once more with what was reclaimed, and then on the host."""
+        failure = None
+        for is_retry in (False, True):
+            try:
+                result = call(*args, **kwargs)
+                break
+            except Exception as error:
+                if not is_oom(error):
+                    raise
+                failure = self.failure_of(error, "evaluate")
+                if is_retry and self.settings.exact:
+                    self.obstacle = "exact=True forbids preprocessing the logits on the host"
+                    raise
+            self._move_piles()
+            self.reclaim()
+        else:
+            args, kwargs = _moved((args, kwargs), "cpu")
+            result = _moved(call(*args, **kwargs), self.trainer.args.device)
+            self._preprocessed_on_host = True
+        if failure:
+            self._report(failure)
+        return result
 
     def _move_piles(self) -> None:
         self._piles_on_host = True
@@ -159,10 +185,10 @@ class EvaluationRecovery(MemoryPart):
 
     def _in_parts(self, batch: EvaluatedBatch, join: Join) -> Any:
         loss, *outputs = batch.in_parts(self._parts, join)
-        back = functools.partial(pytree.tree_map_only, torch.Tensor, lambda t: t.to(self.trainer.args.device))
+        device = self.trainer.args.device
         if self.trainer.args.world_size > 1 or self._wanted_on_device(outputs):
-            outputs = back(outputs)
-        return (back(loss), *outputs)
+            outputs = _moved(outputs, device)
+        return (_moved(loss, device), *outputs)
 
     def _wanted_on_device(self, outputs: Any) -> bool:
         """The user's own functions expect them there, so they go back where there is room."""
@@ -171,9 +197,11 @@ class EvaluationRecovery(MemoryPart):
         return 2 * sum(leaf.nbytes for leaf in pytree.tree_leaves(outputs) if torch.is_tensor(leaf)) < self.room()
 
     def _report(self, failure: Failure) -> None:
-        if not self.first_time(f"in {self._parts} parts, on {len(self._rungs)} rungs, {self._written}"):
+        if not self.first_time(repr((self._parts, len(self._rungs), self._written, self._preprocessed_on_host))):
             return
         action = "The outputs are kept on the host. The metrics are unaffected."
+        if self._preprocessed_on_host:
+            action = "The logits are preprocessed on the host. This is inexact only in that it may round otherwise."
         if self._parts > 1:
             action = (
                 f"Each batch is evaluated in {self._parts} parts, and the outputs are joined on the host. This is "
@@ -191,9 +219,13 @@ class EvaluationRecovery(MemoryPart):
             advice=self.advice_for(failure, self._parts),
             phase="evaluate",
             remedies=["reclaim", *(rung.switch for rung in self._rungs)] + ["split"] * (self._parts > 1),
-            exact=self._parts == 1 and not self._written,
+            exact=self._parts == 1 and not (self._written or self._preprocessed_on_host),
             requested_bytes=failure.requested,
         )
+
+
+def _moved(tensors: Any, device: torch.device | str) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tensors)
 
 
 def _kind_of(batch: EvaluatedBatch, args: Any, kwargs: Any) -> str:
