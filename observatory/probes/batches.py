@@ -31,11 +31,17 @@ def _has_rows(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
+def _counts_each_row(name: str, value: torch.Tensor) -> bool:
+    """Labels may be joined into one sequence, as for CTC, and then their lengths come beside them."""
+    return name.endswith(("_lengths", "_lens")) and not (name.startswith("cu_") or value.is_floating_point())
+
+
 def _holder_of_rows(batch: Mapping[Any, Any], main_input: str) -> Any:
     """The key of a tensor with a row for each sample, or None. A list, as of each picture's boxes, does not tell."""
     lengths = {key: value.size(0) for key, value in batch.items() if _has_rows(value)}
     texts = (key for key in lengths if str(key).endswith("input_ids"))
-    if named := next((key for key in (*_BY_ROW, main_input, *texts) if key in lengths), None):
+    counts = (key for key in lengths if _counts_each_row(str(key), batch[key]))
+    if named := next((key for key in ("input_ids", *counts, *_BY_ROW, main_input, *texts) if key in lengths), None):
         return named
     return next(iter(lengths)) if len(set(lengths.values())) == 1 else None
 

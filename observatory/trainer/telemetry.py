@@ -53,6 +53,8 @@ class Telemetry(Part):
         self._describe_inputs()
         self._meter.peak_seconds_per_token = self._probe("MFU", self._seconds_per_token)
         self._pauses_after_clipping = adapter.has_callback_before_update(self.trainer)
+        if self._pauses_after_clipping:
+            self.loop_patches.wrap(self.trainer.callback_handler, "on_pre_optimizer_step", self._keeping_the_norm)
         if self.trainer.is_deepspeed_enabled:  # whose update is a part of accelerate's backward()
             update = functools.partial(self._timeline.during, "optimizer")
             self.loop_patches.wrap(self.trainer.model_wrapped, "step", update)
@@ -144,6 +146,14 @@ class Telemetry(Part):
         if self._pauses_after_clipping or timeline.phase == "recovery" or not self.session.in_step:
             timeline.enter("other")
         return norm
+
+    def _keeping_the_norm(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """A callback may clip once more, and perhaps only a part."""
+        norm = self._meter.grad_norm
+        control = call(*args, **kwargs)
+        if norm is not None:
+            self._meter.grad_norm = norm
+        return control
 
     def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         timeline = self._timeline

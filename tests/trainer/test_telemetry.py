@@ -58,6 +58,16 @@ def test_each_step_has_the_numbers_that_trainer_logs():
     assert [(step["lr"], step["rows"], step["tok"]) for step in steps] == [(0.01, 4, 64)] * 2
 
 
+def test_a_callback_that_clips_a_part_leaves_the_gradient_norm_as_trainer_logs_it():
+    class ClipsTheHead(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **kwargs):
+            built.accelerator.clip_grad_norm_(model.head.parameters(), 0.01)
+
+    built = trainer(Toy(), rows(8), ClipsTheHead(), logging_steps=1)
+    built.train()
+    assert [step["norm"] for step in recorded("step")] == pytest.approx(logged(built, "grad_norm"))
+
+
 def test_the_gradient_norm_is_known_with_clipping_off():
     trained(Toy(), rows(2), max_grad_norm=0)
     model = Toy()
@@ -110,6 +120,9 @@ BOXES = [{"class_labels": ones(7), "boxes": ones(7, 4)}] * 4
         (lambda: {"task": torch.tensor(1), "views": [ones(4, 3)] * 2, "y": ones(4)}, 4),
         (lambda: {"input_ids": ones(30), "cu_seqlens": torch.tensor([0, 5, 10, 20, 30])}, 4),
         (lambda: {"input_ids": ones(2, 15), "cu_seq_lens_q": torch.tensor([0, 5, 15, 20, 30])}, 4),
+        (lambda: {"audio": ones(4, 80), "labels": ones(23), "label_lengths": ones(4)}, 4),
+        (lambda: {"audio": ones(80, 4), "audio_lens": ones(4), "labels": ones(23)}, 4),
+        (lambda: {"atoms": ones(50), "bond_lengths": torch.rand(90), "labels": ones(4)}, 4),
         (lambda: {"images": [ones(3, 8, 8)] * 4, "targets": BOXES}, None),
         (lambda: [{"image": ones(3, 8, 8)}] * 4, None),
         (lambda: {"input_ids": [ones(5), ones(6), ones(7), ones(8)]}, None),
