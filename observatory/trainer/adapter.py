@@ -16,7 +16,7 @@ from transformers import Trainer, TrainerCallback
 from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
 from observatory.core.frames import locals_of
-from observatory.core.patching import Call, Hook, Patches
+from observatory.core.patching import Call, Hook, Patches, temporarily
 from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
 from observatory.remedies.module_state import Bindings
@@ -188,7 +188,12 @@ def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool =
     bindings = Bindings(() if is_sharded(trainer) else trainer.model.modules())  # sharding keeps counters of its own
     states = (generators := OwnGenerators.of_model(trainer.model)).states()
     try:
-        with torch.no_grad(), compiler, trainer.compute_loss_context_manager():
+        with (
+            torch.no_grad(),
+            compiler,
+            trainer.compute_loss_context_manager(),
+            temporarily(trainer, log=lambda *args, **kwargs: None),
+        ):
             inputs = trainer._prepare_inputs(cloned(batch))
             loss: torch.Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items)
     finally:

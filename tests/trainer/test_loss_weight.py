@@ -194,7 +194,9 @@ SUMS = {
     "indexed": lambda errors, items: errors.sum(0)[0],
     "by a tensor": lambda errors, items: torch.tensor([0.3]).mul(errors.sum()).squeeze(),
     "averaged over features": lambda errors, items: errors.expand(-1, 5).sum(0).mean(),
-    "averaged over tasks": lambda errors, items: sum(errors.pow(task).sum() / 5 for task in (1, 0.5, 1, 0.5, 1)),
+    "averaged over tasks": lambda errors, items: torch.stack([errors.sum(), errors.sqrt().sum()]).mean(),
+    "a mean, times the rows": lambda errors, items: torch.nn.functional.l1_loss(errors, 0 * errors) * len(errors),
+    "beside a far larger penalty": lambda errors, items: errors.sum() + (1e4 + 0 * errors[0]).sum(),
     "of each row's mean": lambda errors, items: sum(torch.nn.functional.l1_loss(row, 0 * row) for row in errors),
     "a window's, by features": lambda errors, items: (errors.mean(0) / 3).sum(),
 }
@@ -221,7 +223,7 @@ MEANS = {
     "summed over features": lambda errors, items: errors.mean(0).sum(),
     "summed over tasks": lambda errors, items: torch.stack([errors.mean(), errors.sqrt().mean()]).sum(),
     "divided first": lambda errors, items: (errors / len(errors)).sum(),
-    "by weights that add up to 1": lambda errors, items: (errors * torch.ones_like(errors).softmax(0)).sum(),
+    "of halves": lambda errors, items: (0.5 * errors).sum(1).mean(),
 }
 
 
@@ -233,9 +235,28 @@ def test_a_mean_is_one_however_it_is_written(loss, batch):
     assert warnings() == ["gradient-inflated"]
 
 
-def test_a_sum_over_the_batch_size_is_a_mean_although_that_is_a_constant():
-    ours = in_stages(lambda errors, items: errors.sum() / 4, batch=4, accumulate=2)
-    assert distance(ours, in_stages(mean, batch=8, ours=False)) < 1e-6
+@pytest.mark.parametrize("count", [2, 4, 7])
+def test_a_sum_over_a_count_from_elsewhere_is_a_mean(count):
+    """Such as the collator's count of tokens, or the batch size of the arguments."""
+    ours = in_stages(lambda errors, items: errors.sum() / (3 * count), batch=4, accumulate=2)
+    assert distance(ours, in_stages(lambda errors, items: errors.sum() / (6 * count), batch=8, ours=False)) < 1e-6
+
+
+def test_a_plain_sum_gets_no_further_pass():
+    passes = []
+    in_stages(lambda errors, items: passes.append(None) or errors.sum(), accumulate=4)
+    assert len(passes) == 4
+
+
+def test_the_further_passes_log_nothing():
+    class LogsItsLoss(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            self.log({"part": (loss := model(**inputs)["loss"]).item()})
+            return loss
+
+    runs = (trained(TakesKeywords(), rows(8), accumulate=4, kind=LogsItsLoss, ours=ours) for ours in (False, True))
+    stock, ours = (logged(built, "part") for built in runs)
+    assert (ours, warnings()) == (stock, ["gradient-inflated"])
 
 
 @pytest.mark.parametrize("reduce", [torch.mean, torch.sum])

@@ -120,6 +120,38 @@ def test_the_ranks_tell_a_sum_from_a_mean_together(name, ranks_averaged):
     assert max(distance(got, whole) for got in on_ranks(alike_in_their_graphs, name)) < 1e-6
 
 
+def gathering(errors, items):
+    """It cannot take other rows than its batch's on rank 1, and finds that out before its collective."""
+    assert dist.get_rank() == 0 or len(errors) == 2
+    dist.all_reduce(errors.detach().sum())
+    return errors.mean()
+
+
+def with_a_loss_that_gathers():
+    return weights(in_stages(gathering, accumulate=2, average_tokens_across_devices=False, **DDP))
+
+
+def test_repeated_rows_begin_no_collective():
+    whole = in_stages(mean, batch=8, ours=False)
+    assert max(distance(got, whole) for got in on_ranks(with_a_loss_that_gathers)) < 1e-6
+
+
+def quick_but_blank(errors, items):
+    if not torch.is_grad_enabled():
+        errors = errors * dist.get_rank()
+        time.sleep(0.05 * dist.get_rank())
+    return errors.mean(0).sum()
+
+
+def with_rows_that_show_nothing_on_one_rank():
+    return weights(in_stages(quick_but_blank, accumulate=2, average_tokens_across_devices=False, **DDP))
+
+
+def test_a_rank_whose_rows_show_nothing_waits_for_one_whose_rows_do():
+    [got, _] = on_ranks(with_rows_that_show_nothing_on_one_rank)
+    assert distance(got, in_stages(mean, batch=8, ours=False)) < 1e-6
+
+
 class AsksTheOthers(TakesKeywords):
     """With a collective in its loss, as a contrastive one has. Rank 1's first loss is 0, which shows nothing."""
 

@@ -112,8 +112,10 @@ def test_a_frozen_parameter_that_turns_nonfinite_spoils_a_checkpoint_too(tmp_pat
     model = Toy()
     model.codebook = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
     model.unset = torch.nn.Parameter(torch.full((2,), NAN), requires_grad=False)
+    model.log_prior = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    unseen = AfterStep(lambda step, _: model.log_prior.data.fill_(float("-inf")))
     poison = AfterStep(lambda step, _: step == 4 and model.codebook.data.fill_(NAN))
-    trained(model, rows(12), poison, out=tmp_path, save_steps=2, save_total_limit=1)
+    trained(model, rows(12), unseen, poison, out=tmp_path, save_steps=2, save_total_limit=1)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     assert finding("nonfinite-weights")["evidence"]["tensors"] == ["codebook"]
 

@@ -92,15 +92,22 @@ class Terms:
             return all(_is_plain_sum(chain, rows, any_factor=True) for chain in rest)
         return bool(self._chains) and not rest
 
-    def has_open_sum(self, accumulation: int, rows: int, world: int) -> bool:
-        """One that may be over anything, such as the means of several tasks. That of a torch loss is over rows."""
-        sums = (chain for chain in self._chains if chain[-1].name().startswith(_SUMS))
-        return any(not _minds_window(chain, accumulation, rows, world) for chain in sums)
+    def may_sum_means(self, accumulation: int, rows: int, world: int) -> bool:
+        """Whether each sum is over what looks like means of the rows, such as those of several tasks."""
+        rest = [chain for chain in self._chains if not _minds_window(chain, accumulation, rows, world)]
+        ends = (chain[-1] for chain in rest)
+        return bool(rest) and all(
+            end.name().startswith(_SUMS) and _is_of_means(end, accumulation, rows) for end in ends
+        )
 
-    def is_divided_by(self, rows: int) -> bool:
-        """Whether a term is divided by a multiple of them. That makes a mean, even if it is a constant."""
-        divisors = (_divisor(node) / rows for chain in self._chains for node in chain if _divisor(node) > 1)
-        return any(math.isfinite(each) and _is_among(each, round(each)) for each in divisors)
+    def may_be_a_sum(self, rows: int, devices: int) -> bool:
+        """It is none if it is divided by a count, wherever that came from, or is just one of torch's means."""
+        scalings = [node for chain in self._chains for node in chain[:-1]]
+        if len(self) == 1 and self.is_surely_a_mean and all(_constant(n, "Mul") in (1, devices) for n in scalings):
+            return False
+        known = (node for node in scalings if node.name().startswith("Div") or _constant(node, "Mul") is not None)
+        is_quotient = any(chain[-1].name().startswith("Div") for chain in self._chains)
+        return not is_quotient and all(_is_coefficient(node, rows, any_factor=False) for node in known)
 
     def has_suspect(self, items: Any, accumulation: int, rows: int, world: int) -> bool:
         """Whether a term shows no sign of its window, and is a mean or stands beside a counted one."""
@@ -118,6 +125,22 @@ def _minds_window(chain: tuple[Any, ...], accumulation: int, rows: int, world: i
     return _reduction(chain[-1]) == _SUM and any(
         each != 1 and _is_among(each, update, update * world) for each in divisors
     )
+
+
+def _is_of_means(node: Any, accumulation: int, rows: int) -> bool:
+    """Of all that goes into this node."""
+    return all(_is_mean_of_rows(edge, accumulation, rows) for edge in _inputs(node) if edge)
+
+
+def _is_mean_of_rows(node: Any, accumulation: int, rows: int) -> bool:
+    name, divisor = node.name(), _divisor(node)
+    if _is_among(divisor, accumulation) or not math.isfinite(divisor):
+        return False
+    if (divisor > 1 or _constant(node, "Div")) and _is_among(divisor / rows, round(divisor / rows)):
+        return True
+    if name.startswith(("Stack", "Cat", "Neg", *_SCALES, *_KEEPS_SCALE)):
+        return _is_of_means(node, accumulation, rows)
+    return _reduction(node) == _MEAN and 0 in getattr(node, "_saved_dim", (0,))
 
 
 def _is_plain_sum(chain: tuple[Any, ...], rows: int, any_factor: bool = False) -> bool:
@@ -161,8 +184,8 @@ def _past(node: Any, *operations: str) -> Any:
 
 
 def _last_divisor(node: Any) -> float:
-    """It may come before the mean or the sum."""
-    return _divisor(_past(node, "Mean", *_SUMS, *_KEEPS_SCALE))
+    """It may come before the mean."""
+    return _divisor(_past(node, "Mean", *_KEEPS_SCALE))
 
 
 def _divisor(node: Any) -> float:

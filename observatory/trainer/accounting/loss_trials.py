@@ -1,7 +1,7 @@
 """Further forward passes, which leave no trace, and show how a loss depends on its window and on its rows."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -11,6 +11,7 @@ from observatory.probes.batches import rows_of
 from observatory.remedies import splitting
 from observatory.remedies.buffers import BufferBackup
 from observatory.remedies.random_state import capture_random
+from observatory.runtime import ranks
 from observatory.trainer import adapter
 
 _ROWS = 2  # BatchNorm takes no fewer
@@ -28,25 +29,22 @@ class Trials:
         first, second = (self._loss(batch, scale) for scale in (1, 2))
         return 2 * second / first - 1 if math.isfinite(first) and first else None
 
-    def reduction(self, batch: Any) -> Literal["sum", "mean"] | None:
-        """Repeating the rows multiplies a sum, and leaves a mean as it is. None if it does neither."""
-        args = self._trainer.args
-        if adapter.is_sharded(self._trainer) and args.per_device_train_batch_size < _ROWS * max(_REPEATS):
-            return None  # a rank that ran out of memory would leave the others waiting for its shards
-        rows = list(range(min(rows_of(batch) or 1, _ROWS)))
-        can_repeat = splitting.obstacle(batch, least_rows=1) is None
-        if not can_repeat and args.world_size == 1:  # else it must make as many passes as the other ranks
+    def grows_with_rows(self, batch: Any) -> bool | None:
+        """Repeating the rows multiplies a sum, and leaves a mean as it is. None if it does neither.
+
+        Other rows can fail on one rank only, so these passes may begin no collective.
+        """
+        if adapter.is_sharded(self._trainer) or splitting.obstacle(batch, least_rows=1):
             return None
+        rows = list(range(min(rows_of(batch) or 1, _ROWS)))
         try:
-            losses = [self._loss(splitting.taken(batch, rows * times) if can_repeat else batch) for times in _REPEATS]
+            losses, _ = ranks.alone(lambda: [self._loss(splitting.taken(batch, rows * times)) for times in _REPEATS])
         except Exception as error:
             reraise_if_signalled(error)
             return None
-        if not can_repeat:
-            return None
         if _are_alike([loss / times for loss, times in zip(losses, _REPEATS, strict=True)]):
-            return "sum"
-        return "mean" if _are_alike(losses) else None
+            return True
+        return False if _are_alike(losses) else None
 
     def _loss(self, batch: Any, scale: int = 1) -> float:
         """As if the window were `scale` times as long."""

@@ -126,9 +126,12 @@ class LossWeight(Part):
         return (1, excess) if fixes else None
 
     @property
+    def _devices(self) -> int:
+        return int(max(self.trainer.args.world_size, self.trainer.args.n_gpu))
+
+    @property
     def _excess(self) -> int:
-        devices: int = max(self.trainer.args.world_size, self.trainer.args.n_gpu)
-        return self._window * (devices if last_scaling(self._loss, "Mul") == devices else 1)
+        return self._window * (self._devices if last_scaling(self._loss, "Mul") == self._devices else 1)
 
     def _verdict(self, terms: Terms) -> bool | None:
         if (form := terms.form) in self._verdicts:
@@ -149,12 +152,12 @@ class LossWeight(Part):
         # The count may go into a loss that is then dropped, or that has a mean added to it.
         if is_counted or trace.is_used or self._ignores_items is False:
             is_clear = is_clear or not terms.has_suspect(items, *shape)
-        seems_a_sum = is_clear and not (declared or is_counted or trace.is_used) and terms.has_open_sum(*shape)
+        seems_a_sum = is_clear and not (declared or is_counted or trace.is_used) and terms.may_sum_means(*shape)
         if trainer.args.world_size == 1:
             if is_clear and not seems_a_sum:
                 return False
-            is_one_mean = len(terms) == 1 and terms.is_surely_a_mean
-            return (is_one_mean or not self._is_a_sum(terms, seems_a_sum)) and self._test()
+            grows = self._grows_with_rows(terms, seems_a_sum)
+            return not (seems_a_sum if grows is None else grows) and self._test()
         if self._ignores_items is None:
             return self._test_together(terms, is_clear, seems_a_sum)
         if self._ignores_items and not is_counted:
@@ -170,7 +173,8 @@ class LossWeight(Part):
         try:
             if ranks.first_verdict(key, False if is_clear and not seems_a_sum else None) is False:
                 return False
-            if ranks.first_verdict(f"{key}/sum", self._is_a_sum(terms, seems_a_sum)):
+            grows = ranks.first_verdict(f"{key}/grows", self._grows_with_rows(terms, seems_a_sum))
+            if ranks.first_verdict(f"{key}/sum", seems_a_sum if grows is None else grows):
                 return False
             return ranks.first_verdict(f"{key}/tested", self._test())
         except ranks.NoAnswerError:
@@ -184,13 +188,11 @@ class LossWeight(Part):
         _, items, trace = self._probe
         return Trials(self.trainer, self.session.buffers, items, self._window, trace.met_compiler)
 
-    def _is_a_sum(self, terms: Terms, seems_one: bool) -> bool:
-        """Over its rows, and so right as it is. The graph is believed unless a trial plainly says otherwise."""
-        inputs, items, _ = self._probe
-        reduction = self._trials().reduction(inputs)
-        if seems_one:
-            return reduction != "mean"
-        return reduction == "sum" and not (any(terms.counted(items)) or terms.is_divided_by(rows_of(inputs) or 1))
+    def _grows_with_rows(self, terms: Terms, seems_a_sum: bool) -> bool | None:
+        """A sum over its rows is right as it is. None leaves that question to the graph."""
+        inputs = self._probe[0]
+        is_open = seems_a_sum or terms.may_be_a_sum(rows_of(inputs) or 1, self._devices)
+        return self._trials().grows_with_rows(inputs) if is_open else None
 
     def _test(self) -> bool | None:
         """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""

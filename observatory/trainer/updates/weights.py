@@ -64,15 +64,15 @@ class WeightGuard(Part):
             if name not in module._non_persistent_buffers_set
         ]
         named = [(name, own_part(tensor)) for name, tensor in (*weights, *saved) if not is_lazy(tensor)]
-        real = [(name, torch.view_as_real(t.resolve_conj()) if t.is_complex() else t) for name, t in named]
-        return [(name, tensor) for name, tensor in real if _has_extremes(tensor)]
+        return [(name, tensor) for name, tensor in named if _has_extremes(tensor)]
 
     def _spoiled(self) -> list[str]:
         return [name for name, tensor in self._tensors() if self._is_spoiled(name, tensor)]
 
     def _is_spoiled(self, name: str, tensor: torch.Tensor) -> bool:
         (nan, infinite), (was_nan, was_infinite) = _extremes(tensor), self._at_start.get(name, (False, True))
-        return (nan and (tensor.requires_grad or not was_nan)) or (infinite and not was_infinite)
+        is_frozen = type(tensor) is torch.nn.Parameter and not tensor.requires_grad  # it may be the log of a count
+        return (nan and (tensor.requires_grad or not was_nan)) or (infinite and not (was_infinite or is_frozen))
 
     def _determine_best_metric(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         state = self.trainer.state
@@ -115,10 +115,13 @@ class WeightGuard(Part):
 
 def _has_extremes(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return is_dense and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
+    return (
+        is_dense and (tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1 and tensor.numel() > 0
+    )
 
 
 def _extremes(tensor: torch.Tensor) -> tuple[bool, bool]:
     """Whether it holds a NaN, and whether an infinity. Unlike isfinite(), this needs no tensor of the same size."""
-    ends = torch.stack(torch.aminmax(tensor.detach())).cpu()
+    real = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+    ends = torch.stack(torch.aminmax(real)).cpu()
     return bool(ends.isnan().any()), bool(ends.isinf().any())
