@@ -12,7 +12,7 @@ RELEASES := 4.48.3 4.51.3 4.56.1
 WITH_4.48.3 := 'tokenizers==0.21.*'
 WITH_4.51.3 := 'tokenizers==0.21.*'
 WITH_4.56.1 := 'tokenizers==0.22.*' diffusers==0.35.2
-DEVICE := $(addprefix tests/device/test_,$(addsuffix .py,evaluation measuring pressure recovery))
+DEVICE := $(addprefix tests/device/test_,$(addsuffix .py,evaluation measuring pressure recomputing recovery))
 TESTS_4.48.3 := tests/trainer $(DEVICE)
 TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
 TESTS_4.56.1 := tests/trainer --ignore=tests/trainer/test_exports.py tests/pipelines $(DEVICE) $(addprefix tests/device/test_,loading.py pipelines.py pipeline_habits.py streaming.py training_habits.py)

@@ -1,9 +1,10 @@
 """A copy of the buffers that a forward pass may change, such as BatchNorm's statistics."""
 
 import contextlib
+import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -140,14 +141,17 @@ class BufferBackup:
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """For an extra forward pass, which must leave no trace."""
-        copies = self._copy()
+        put_back = self.copy_of()
         try:
             yield
         finally:
-            _put_back(copies)
+            put_back()
 
-    def _copy(self) -> list[tuple[_Slot, torch.Tensor, torch.Tensor]]:
-        return [(slot, buffer, buffer.detach().clone()) for slot in self._tracked if _is_plain(buffer := _buffer(slot))]
+    def copy_of(self, modules: Container[nn.Module] | None = None) -> Callable[[], None]:
+        """Copies the buffers of these modules, or of all, and returns what puts them back."""
+        slots = (slot for slot in self._tracked if modules is None or slot[0] in modules)
+        copies = [(slot, buffer, buffer.detach().clone()) for slot in slots if _is_plain(buffer := _buffer(slot))]
+        return functools.partial(_put_back, copies)
 
     def _is_state(self, slot: _Slot) -> bool:
         """Others are constants, such as rotary frequencies."""

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -14,18 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from observatory.core.patching import Call, Patches
 from observatory.remedies.buffers import BufferBackup
+from observatory.remedies.first_pass import FirstPass
 from observatory.remedies.rung import Failure, Gauges, Rung
 
 _PLAIN = (torch.Tensor, int, float, bool, str, type(None), torch.dtype, torch.device)
 _IN_THE_CACHE = ("PREFIX_TUNING", "CARTRIDGE")  # peft's methods whose weights enter as keys and values
 _WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rounds otherwise in a few models."
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-)
 
 
 class Checkpointing(Rung):
@@ -38,6 +31,7 @@ class Checkpointing(Rung):
         self._engaged = False
         self.has_worked = False
         self._rebuilt: list[int] = []
+        self._first_passes: dict[object, FirstPass] = {}
 
     def obstacle(self, failure: Failure) -> str | None:
         if self._engaged or any(getattr(module, "gradient_checkpointing", False) for module in self._model.modules()):
@@ -62,6 +56,7 @@ class Checkpointing(Rung):
     def micro_batch(self) -> Iterator[None]:
         self._rebuilt = []
         with Patches() as patches:
+            patches.on_undo(self._first_passes.clear)  # they may hold an earlier graph, and so its first passes
             for module in self._flagged:
                 patches.set(module, "gradient_checkpointing", True)
                 patches.set(module, "_gradient_checkpointing_func", functools.partial(self._checkpoint, module))
@@ -86,27 +81,32 @@ class Checkpointing(Rung):
         return output
 
     def _checkpoint(self, block: nn.Module, function: Call, /, *args: Any, **kwargs: Any) -> Any:
-        contexts = contextlib.nullcontext(), self._again(block, _hooks_in(block))
+        layer, key = getattr(function, "__self__", None), object()  # an older transformers flags the whole stack
+        self._first_passes[key] = FirstPass(layer if isinstance(layer, nn.Module) else block, self._buffers)
+        contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._again, key))
         return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
     @contextlib.contextmanager
-    def _again(self, block: nn.Module, hooks: dict[nn.Module, dict[str, Any]]) -> Iterator[None]:
-        """`hooks` are those of the first pass, which may have been set for that pass alone."""
-        start, before = perf_counter(), self.gauges.used()
+    def _again(self, key: object) -> Iterator[None]:
+        start, before, first = perf_counter(), self.gauges.used(), self._first_passes.get(key)
         try:
-            with self._buffers.preserved(), Patches() as patches:  # or BatchNorm would count the batch twice
-                for module in hooks.keys() | _hooks_in(block).keys():
-                    for name in _HOOKS:
-                        patches.set(module, name, hooks[module][name] if module in hooks else OrderedDict())
+            with first.again() if first else self._buffers.preserved():
                 yield
         finally:
             self._rebuilt.append(max(self.gauges.used() - before, 0))
             self.seconds += perf_counter() - start
 
 
-def _hooks_in(block: nn.Module) -> dict[nn.Module, dict[str, Any]]:
-    hooked = (module for module in block.modules() if module._forward_hooks or module._forward_pre_hooks)
-    return {module: {name: vars(module)[name].copy() for name in _HOOKS} for module in hooked}
+class _Reusable(contextlib.ExitStack):
+    """torch enters it in each backward pass, of which there are several under `retain_graph`."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._context = context
+
+    def __enter__(self) -> "_Reusable":
+        self.enter_context(self._context())
+        return self
 
 
 def _knows_how(module: nn.Module) -> bool:

@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.checkpoint import CheckpointError
+
 from observatory.core.findings import Repeats
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
@@ -64,10 +66,10 @@ class Retries:
                 return result
 
     def misfit(self, error: Exception) -> Rung | None:
-        """Checkpointing a model that we do not know can trip over an operation in place."""
-        part = self._part
-        untried = (rung for rung in part.ladder.engaged if isinstance(rung, Checkpointing) and not rung.has_worked)
-        return next(untried, None) if isinstance(error, RuntimeError) and not is_oom(error) else None
+        """Checkpointing a model that we do not know can trip over an operation in place, or over another path."""
+        rung = next((rung for rung in self._part.ladder.engaged if isinstance(rung, Checkpointing)), None)
+        is_first = rung is not None and not rung.has_worked and isinstance(error, RuntimeError) and not is_oom(error)
+        return rung if is_first or isinstance(error, CheckpointError) else None
 
     def _prepare_retry(self, failure: Failure, tried: list[Rung | None], rewind: Callable[[], str | None]) -> bool:
         """Adds the next remedy to `tried`. None stands for reclaiming alone."""
