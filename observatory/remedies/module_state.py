@@ -1,38 +1,52 @@
 """What modules keep beside their weights and buffers, and a forward pass may change all the same."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import nn
+
+if TYPE_CHECKING:
+    from observatory.remedies.buffers import BufferBackup
 
 _NUMBERS = (int, float, bool)
 _PLAIN = frozenset((*_NUMBERS, type(None), tuple, torch.Tensor))
 
 
 class ModuleState:
-    """Their own numbers and the versions of their tensors, as they are now. It takes a walk over all modules."""
+    """Their own values and the versions of their tensors, as they are now. It takes a walk over all modules."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = [(path, module, _numbers(module), _versions(module)) for path, module in model.named_modules()]
+    def __init__(self, model: nn.Module, beside: Mapping[str, object]) -> None:
+        """Of what is kept `beside` the model, modules and tensors are watched too. Iterators show no state."""
+        roots = {"": model} | {name: value for name, value in beside.items() if isinstance(value, nn.Module)}
+        paths: dict[nn.Module, str] = {}
+        for prefix, root in roots.items():
+            paths |= {module: path for path, module in root.named_modules(prefix=prefix) if module not in paths}
+        self._modules = [(path, module, _values(module), _versions(module)) for module, path in paths.items()]
+        self._tensors = {name: (value, value._version) for name, value in beside.items() if _has_version(value)}
+        self.iterators = [name for name, value in beside.items() if isinstance(value, Iterator)]
 
-    def changed_numbers(self, rewound: list[nn.Module]) -> list[str]:
+    def changed_values(self, rewound: list[nn.Module]) -> list[str]:
+        """Plain attributes. Many are only kept for a log, or as a cache."""
         return [
             _full_name(path, name)
-            for path, module, numbers, _ in self._modules
+            for path, module, values, _ in self._modules
             if not any(module is each for each in rewound)
-            for name, value in _numbers(module).items()
-            if repr(value) != repr(numbers.get(name))  # NaN equals nothing
+            for name, value in _values(module).items()
+            if value != values.get(name)
         ]
 
-    def changed_tensors(self) -> dict[str, tuple[nn.Module, str]]:
-        """Frozen parameters and buffers, with their places. A write through `.data` leaves no trace."""
-        return {
-            _full_name(path, name): (module, name)
+    def changed_tensors(self, buffers: "BufferBackup", trained_too: bool = True) -> list[str]:
+        """Those that `buffers` does not put back. A write through `.data` leaves no trace."""
+        return [
+            _full_name(path, name)
             for path, module, _, versions in self._modules
             for name, version in _versions(module).items()
             if versions.get(name, version) != version
-        }
+            and not buffers.knows((module, name))
+            and (trained_too or not getattr(module, name).requires_grad)
+        ] + [name for name, (tensor, version) in self._tensors.items() if tensor._version != version]
 
 
 class Bindings:
@@ -53,20 +67,28 @@ def _plain(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if type(value) in _PLAIN and name != "training"}
 
 
-def _numbers(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if type(value) in _NUMBERS}
+def _values(module: nn.Module) -> dict[str, object]:
+    return {name: sign for name, value in vars(module).items() if (sign := _sign_of(value)) is not None}
+
+
+def _sign_of(value: Any) -> object:
+    """What changes when the value does."""
+    if type(value) in _NUMBERS:
+        return repr(value)  # NaN equals nothing
+    if type(value) in (list, deque):
+        return len(value)
+    return (id(value), value._version) if _has_version(value) else None
 
 
 def _versions(module: nn.Module) -> dict[str, tuple[int, int]]:
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):  # with max_norm it writes, but a second time to no effect
-        return {}
+    if getattr(module, "max_norm", None) and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return {}  # it writes, but a second time to no effect
     tensors = (*module._parameters.items(), *module._buffers.items())
-    plain = ((name, tensor) for name, tensor in tensors if type(tensor) in (torch.Tensor, nn.Parameter))
-    return {
-        name: (id(tensor), tensor._version)
-        for name, tensor in plain
-        if tensor is not None and not (tensor.requires_grad or tensor.is_inference())
-    }
+    return {name: (id(tensor), tensor._version) for name, tensor in tensors if _has_version(tensor)}
+
+
+def _has_version(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, nn.Parameter) and not value.is_inference()
 
 
 def _full_name(path: str, name: str) -> str:

@@ -1,12 +1,15 @@
 """What a subclass of Trainer keeps on itself as it runs a batch, such as trl's counters and metrics."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
-_CONTAINERS = frozenset((dict, defaultdict, list))
+from observatory.remedies.module_state import ModuleState
+
+_CONTAINERS = frozenset((dict, defaultdict, list, deque))
 _LONGEST = 4096  # a longer one is data, and too slow to copy for each batch
 _WIDEST = 128  # likewise for what a dict of more keys holds, such as the documents of each query
 _DEPTH = 3
+_WRAPPERS = ("model_wrapped", "deepspeed")
 
 
 class Attributes:
@@ -23,6 +26,9 @@ class Attributes:
         for container, saved in self._containers:
             if type(container) is list:
                 container[:] = saved
+            elif type(container) is deque:
+                container.clear()
+                container.extend(saved)
             else:
                 container.update(saved)
                 for key in container.keys() - saved.keys():
@@ -37,5 +43,11 @@ class Attributes:
         for value in holder.values():
             if type(value) in _CONTAINERS and len(value) <= _LONGEST:
                 self._containers.append((value, saved := value.copy()))
-                if depth > 1 and type(value) is not list and len(saved) <= _WIDEST:
+                if depth > 1 and isinstance(value, dict) and len(saved) <= _WIDEST:
                     self._copy_containers(saved, depth - 1)
+
+
+def state_of(trainer: Any) -> ModuleState:
+    """Of the model, and of what the Trainer holds beside it, such as a teacher. It cannot be put back."""
+    held = vars(trainer).copy().items()
+    return ModuleState(trainer.model, {f"Trainer.{name}": value for name, value in held if name not in _WRAPPERS})

@@ -14,7 +14,7 @@ from observatory.core.findings import CATALOG
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.signals import reraise_if_signalled
-from observatory.core.text import describe
+from observatory.core.text import describe, listed
 from observatory.probes.batches import rows_of, shallow_copy
 from observatory.probes.models import is_compiled
 from observatory.remedies import splitting
@@ -23,6 +23,7 @@ from observatory.trainer import adapter
 from observatory.trainer.accounting.loss_signs import Terms, last_scaling
 from observatory.trainer.accounting.loss_trials import Trials
 from observatory.trainer.accounting.traced_number import Trace
+from observatory.trainer.attributes import state_of
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
@@ -43,6 +44,7 @@ class LossWeight(Part):
         self._verdicts: dict[object, bool] = {}  # by form
         self._loss: Any = None
         self._probe: Any = None
+        self._stirred: list[str] = []  # what a pass changes, and a trial would not put back
         self._factor, self._rounds, self._blanks = 1.0, 0, 0
         self._around_loss = signatures.fitted(self.trainer, "compute_loss", self._compute_loss, takes=2)
         self._around_backward = signatures.fitted(self.trainer.accelerator, "backward", self._backward, takes=1)
@@ -87,8 +89,13 @@ class LossWeight(Part):
         compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
         if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
             kwargs["num_items_in_batch"] = trace.of(items)
+        before = self.session.guarded(self, state_of, self.trainer)
         with trace.lasting():
             self._loss = call(model, inputs, *args, **kwargs)
+        if before and not adapter.is_sharded(self.trainer):  # sharding swaps the weights in each pass
+            self._stirred = before.iterators + (
+                self.session.guarded(self, before.changed_tensors, self.session.buffers) or []
+            )
         return self._loss
 
     def _backward(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +159,12 @@ class LossWeight(Part):
         # The count may go into a loss that is then dropped, or that has a mean added to it.
         if is_counted or trace.is_used or self._ignores_items is False:
             is_clear = is_clear or not terms.has_suspect(items, *shape)
-        seems_a_sum = is_clear and not (declared or is_counted or trace.is_used) and terms.may_sum_means(*shape)
+        is_weighed = declared or is_counted or trace.is_used
+        # Only a run that is about to be corrected may be disturbed.
+        if self._stirred and not is_clear and (is_weighed or not self.settings.allows(_SWITCH)):
+            self._untested(f"a trial would change {listed(self._stirred)}")
+            is_clear = True
+        seems_a_sum = is_clear and not (is_weighed or self._stirred) and terms.may_sum_means(*shape)
         if trainer.args.world_size == 1:
             if is_clear and not seems_a_sum:
                 return False
@@ -232,7 +244,7 @@ class LossWeight(Part):
 
     def _untested(self, cause: str) -> None:
         if self.first_time("untested"):
-            message = f"The loss seems not to depend on num_items_in_batch, but {cause}."
+            message = f"The loss, or a term of it, seems not to depend on num_items_in_batch, but {cause}."
             self.say("correction-unavailable", message, "It is left as it is.", advice=self._advice)
 
     @property

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, temporarily
-from observatory.core.text import describe, size
+from observatory.core.text import describe, listed, size
 from observatory.probes.shards import own_part
 from observatory.remedies.optimizer_state import tensors_of
 from observatory.remedies.rung import Failure
@@ -20,6 +20,7 @@ from observatory.trainer import adapter
 from observatory.trainer.memory.evaluation import EvaluationRecovery
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, noted_failure
+from observatory.trainer.memory.window import Window
 
 _UNUSED_TAG = 0x0B5E
 
@@ -140,15 +141,22 @@ class FatalOom(MemoryPart):
                 if recovery.window.rewind():
                     return "No checkpoint was saved, since the weights may hold part of an update."
                 recovery.window.before_fetch.restore()
-                how = how if self.session.buffers.had_all() else "with a buffer as the failed step had left it"
-                if recovery.window.has_gradient_hooks:
-                    how = "with what gradient hooks had changed in the failed step"
+                how = self._how_whole(recovery.window, recovery.retries.left_changed)
             self.reclaim()
             with temporarily(trainer.args, save_total_limit=None, push_to_hub=False, save_only_model=False):
                 trainer._save_checkpoint(trainer.model_wrapped, self.session.loop and self.session.loop.trial)
         except Exception as error:
             return f"Saving a checkpoint failed too ({describe(error)})."
         return f"Step {step} was saved {how}: resume from {folder}."
+
+    def _how_whole(self, window: Window, left_changed: list[str]) -> str:
+        if window.has_gradient_hooks:
+            return "with what gradient hooks had changed in the failed step"
+        if left_changed or not self.session.buffers.had_all():
+            return f"with {listed(left_changed) or 'a buffer'} as the failed step had left it"
+        if adapter.has_callback_for(self.trainer, "on_step_begin"):
+            return "whole, unless a callback changes the model in on_step_begin, which had run for the next"
+        return "whole"
 
 
 def _release_other_ranks() -> None:

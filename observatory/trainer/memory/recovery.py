@@ -40,7 +40,7 @@ class OomRecovery(MemoryPart):
         self.window: Window | None = None
         self.streaming: StreamedWeights | None = None
         self.ladder = Ladder([])
-        self._retries, self._timeline = Retries(self), self.session.run.timeline
+        self.retries, self._timeline = Retries(self), self.session.run.timeline
         if not self.settings.allows("replay"):
             return
         trainer, wrap = self.trainer, self.patches.wrap
@@ -197,10 +197,10 @@ class OomRecovery(MemoryPart):
         try:
             return window.run_next(call, model, inputs, args, kwargs, self.ladder.engaged)
         except Exception as error:
-            if not (is_oom(error) or self._retries.misfit(error)):
+            if not (is_oom(error) or self.retries.misfit(error)):
                 raise
             raised = [error]
-        return self._retries.until_it_fits(raised, bookmark, self._replay, "forward", self._rewind_passes)
+        return self.retries.until_it_fits(raised, bookmark, self._replay, "forward", self._rewind_passes)
 
     def _rewind_passes(self, error: BaseException) -> str | None:
         assert self.window
@@ -224,7 +224,7 @@ class OomRecovery(MemoryPart):
                 raise
             raised = [error]
         again = functools.partial(self._clip_again, functools.partial(call, parameters, *args, **kwargs))
-        return self._retries.until_it_fits(raised, bookmark, again, "clipping", self._rewind_clipping)
+        return self.retries.until_it_fits(raised, bookmark, again, "clipping", self._rewind_clipping)
 
     def _rewind_clipping(self, error: BaseException) -> str | None:
         assert self.window
@@ -258,7 +258,7 @@ class OomRecovery(MemoryPart):
                 raise
             raised = [error]
         again = functools.partial(update.run, call, args, kwargs, True)
-        return self._retries.until_it_fits(raised, bookmark, again, "optimizer", update.obstacle)
+        return self.retries.until_it_fits(raised, bookmark, again, "optimizer", update.obstacle)
 
     def _load_optimizer(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         optimizer = adapter.torch_optimizer(self.trainer)

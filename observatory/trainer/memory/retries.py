@@ -17,6 +17,7 @@ from observatory.remedies.reclaim import Reclaimed
 from observatory.remedies.rung import UNAFFECTED, Failure, Rung
 from observatory.remedies.streamed_weights import STREAMED
 from observatory.trainer import adapter
+from observatory.trainer.attributes import state_of
 from observatory.trainer.memory.split import has_own_loss
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Retries:
         self._repeats = Repeats()
         self._freed = Reclaimed(0, 0, 0)
         self._last_failure_step: int | None = None
+        self.left_changed: list[str] = []  # by the last attempt that failed
 
     def until_it_fits(
         self, raised: list[Exception], bookmark: int, attempt: Call, phase: str, rewind: Callable[[Any], str | None]
@@ -42,17 +44,19 @@ class Retries:
         """
         part = self._part
         failures, tried = list[Failure](), list[Rung | None]()
+        before: ModuleState | None = None
         while True:
             try:
                 if raised:
                     raise raised.pop()
-                before = part.session.guarded(part, ModuleState, part.trainer.model)
+                before = part.session.guarded(part, state_of, part.trainer)
                 result = attempt()
             except Exception as error:
                 if not ((misfit := self.misfit(error)) or is_oom(error)):
                     raise
                 part.session.run.timeline.rebook(bookmark, "recovery")
                 failure = part.failure_of(error, _phase_of(error, phase), part.window.elements if part.window else 0)
+                self.left_changed = (before and part.session.guarded(part, self._written, before, failure)) or []
                 if misfit:
                     part.ladder.drop(misfit)
                     failure = failures[-1] if failures else failure
@@ -61,6 +65,7 @@ class Retries:
                 if not part.session.guarded(part, self._prepare_retry, failure, tried, lambda e=error: rewind(e)):
                     raise
             else:
+                self.left_changed = []
                 if failures:
                     part.session.guarded(part, self._report, failures, tried, before)
                 return result
@@ -99,7 +104,10 @@ class Retries:
         cause = self._part.window and self._part.window.why_inexact
         return f"exact=True forbids it, since {cause}" if cause and self._part.settings.exact else None
 
-    def _why_inexact(self, before: ModuleState) -> str | None:
+    def _written(self, before: ModuleState, failure: Failure) -> list[str]:
+        return before.changed_tensors(self._part.session.buffers, trained_too=failure.phase != "optimizer")
+
+    def _why_inexact(self, before: ModuleState, failure: Failure) -> str | None:
         """What the replay has changed, the attempt that failed may have changed too."""
         part = self._part
         if part.split in part.ladder.engaged:
@@ -109,9 +117,12 @@ class Retries:
             )
         if part.window and part.window.why_inexact:
             return part.window.why_inexact
-        if lost := [name for name, slot in before.changed_tensors().items() if not part.session.buffers.knows(slot)]:
+        if lost := self._written(before, failure):
             return f"the forward pass writes to {listed(lost)}, which a replay does not put back"
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None
+
+    def _moved_on(self, before: ModuleState) -> list[str]:
+        return sorted(before.changed_values(self._part.session.buffers.rewound)) + before.iterators
 
     def _report(self, failures: list[Failure], tried: list[Rung | None], before: ModuleState) -> None:
         part = self._part
@@ -121,13 +132,13 @@ class Retries:
         if not (self._repeats.speaks() or any(tried)):
             return
         means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
-        cause = self._why_inexact(before)
+        cause = self._why_inexact(before, first)
         caveats = " ".join(filter(None, (rung.caveat() for rung in rungs)))
         exact, effect = cause is None, f"This is inexact: {cause}." if cause else caveats or UNAFFECTED
         if exact and adapter.overrides(part.trainer, "training_step"):
             effect += " Whatever else this Trainer's training_step changes, such as an EMA, was changed again."
-        if exact and (numbers := before.changed_numbers(part.session.buffers.rewound)):
-            effect += f" That is, unless they depend on the model's {listed(numbers)}, which was not rewound."
+        if exact and first.phase != "optimizer" and (kept := self._moved_on(before)):
+            effect += f" That is, unless they depend on {listed(kept)}, which was not rewound."
         if part.streaming in tried:
             part.say("offload-fallback", part.what_happened(first), f"{STREAMED} {effect}", streamed=True, exact=exact)
         part.say(

@@ -72,7 +72,8 @@ class Window:
         self._generators = OwnGenerators.of_model(session.trainer.model) or None
         self._generator_states: dict[str, Any] = {}
         self._is_past_backward = False  # in a training_step that has not returned
-        if adapter.overrides(session.trainer, "training_step"):
+        self._sees_backward = not adapter.overrides(session.trainer, "training_step")  # until one has passed our hook
+        if not self._sees_backward:
             patches.wrap(session.trainer.accelerator, "backward", self._backward)
         self.before_fetch = capture_random(self._device)  # what a checkpoint of the step before would hold
         wrapper = ddp.find_wrapper(session.trainer.model_wrapped)
@@ -148,11 +149,13 @@ class Window:
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
         if self.has_gradient_hooks and not (in_forward and len(self._batches) == 1):
             self.why_inexact = "hooks run as the gradients arrive, and a weight that they update is updated twice"
+        trainer = self._session.trainer
+        if not self._sees_backward and any(weight.grad is not None for weight in trainer.model.parameters()):
+            self.why_inexact = "this training_step calls backward() itself, and may have changed the weights since"
         if event := self._edits.event:
             self.why_inexact = f"a callback changes the gradients in {event}, which a replay does not call"
         if self._generators:
             self._generators.restore(self._generator_states)
-        trainer = self._session.trainer
         trainer.model.zero_grad(set_to_none=True)
         for weight in adapter.optimized_parameters(trainer):
             weight.grad = None
@@ -221,6 +224,7 @@ class Window:
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """An adversarial step perturbs the weights between its two passes, through `.data`, which leaves no trace."""
+        self._sees_backward = True
         result = call(*args, **kwargs)
         self._is_past_backward = self.is_running
         return result

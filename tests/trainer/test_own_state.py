@@ -1,0 +1,153 @@
+"""A step that changes more than gradients is rewound, or said not to be, and gets no pass that it does not need."""
+
+import copy
+from collections import deque
+
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback
+
+from tests.support.toys import Stream, Toy, distance, finding, rows, trained, warnings
+from tests.trainer.test_loss_weight import InStages, counted
+from tests.trainer.test_own_steps import failing_in_call
+
+
+class Keeping(Trainer):
+    """`term(trainer, model, inputs)` is added to the loss, and comes first."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.bank, self.center = deque(maxlen=4), torch.zeros(1)
+        self.teacher = Toy().requires_grad_(False)
+
+    def compute_loss(self, model, inputs, num_items_in_batch=None):
+        term = self.term(model, inputs)
+        extra = {"num_items_in_batch": num_items_in_batch} if isinstance(model, InStages) else {}
+        return term + model(**inputs, **extra)["loss"]
+
+
+class WithABank(Keeping):
+    def term(self, model, inputs):
+        self.bank.append(inputs["x"].mean())
+        return (model.head.bias - sum(self.bank)).square().mean()
+
+
+class WithACenter(Keeping):
+    def term(self, model, inputs):
+        return (model.head.bias - self.center.lerp_(inputs["x"].mean(), 0.5)).square().mean()
+
+
+class WithATeacher(Keeping):
+    def term(self, model, inputs):
+        self.teacher.head.bias.lerp_(model.head.bias.detach() + 1, 0.5)
+        return (model.head.bias - self.teacher.head.bias).square().mean()
+
+
+class WithASecondLoader(Keeping):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.rehearsed = iter(range(100))
+
+    def term(self, model, inputs):
+        return (model.head.bias - next(self.rehearsed)).square().mean()
+
+
+class WithWeightNoise(Keeping):
+    def term(self, model, inputs):
+        with torch.no_grad():
+            model.hidden.bias.add_(0.1)
+        return 0
+
+
+def test_a_queue_of_the_trainers_is_rewound():
+    right = trained(Toy(), rows(8), kind=WithABank, ours=False)
+    assert distance(trained(Toy(failing_in_call(2)), rows(8), kind=WithABank), right) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "exact"),
+    [
+        (WithACenter, "Trainer.center", False),
+        (WithATeacher, "Trainer.teacher.head.bias", False),
+        (WithWeightNoise, "hidden.bias", False),
+        (WithASecondLoader, "Trainer.rehearsed", True),
+    ],
+)
+def test_what_a_replay_changes_again_is_named(kind, name, exact):
+    trained(Toy(failing_in_call(2)), rows(8), kind=kind)
+    assert (name in finding("oom-recovered")["action"], finding("oom-recovered")["evidence"]["exact"]) == (True, exact)
+
+
+def test_a_tensor_or_a_list_that_a_module_keeps_is_named():
+    class Centring(Toy):
+        def forward(self, x, labels=None):
+            self.center = 0.9 * getattr(self, "center", 0) + 0.1 * x.mean()
+            return super().forward(x - self.center, labels)
+
+    trained(Centring(failing_in_call(2)), rows(8))
+    assert "unless they depend on center, seen" in finding("oom-recovered")["action"]
+
+
+@pytest.mark.parametrize("kind", [WithABank, WithACenter, WithATeacher, WithASecondLoader])
+def test_a_loss_with_a_state_is_not_moved_on_by_a_trial(kind):
+    runs = (
+        trained(InStages(counted, counted), Stream(16), kind=kind, accumulate=4, max_steps=2, ours=o)
+        for o in (False, True)
+    )
+    assert distance(*runs) == 0
+    assert warnings() == ["gradient-inflated" if kind is WithABank else "correction-unavailable"]
+
+
+def test_a_mean_with_a_state_is_divided_but_not_tried_when_only_watched():
+    def run(ours):
+        return trained(InStages(lambda errors, _: errors.mean()), Stream(8), kind=WithATeacher, **options, ours=ours)
+
+    options = {"accumulate": 4, "max_steps": 1, "optim": "sgd"}
+    assert distance(run(False), run({"mode": "watch"})) == 0
+    run(True)
+    assert warnings() == ["gradient-inflated"]
+
+
+class Perturbing(Trainer):
+    """Its backward passes go past accelerate."""
+
+    def training_step(self, model, inputs, *args):
+        (loss := model(**inputs)["loss"]).backward()
+        kept = model.hidden.weight.data.clone()
+        model.hidden.weight.data.add_(model.hidden.weight.grad.sign())
+        model(**inputs)["loss"].backward()
+        model.hidden.weight.data.copy_(kept)
+        return loss.detach()
+
+
+@pytest.mark.parametrize(("failing", "exact"), [(1, True), (2, False), (3, True), (4, False)])
+def test_a_replay_after_a_backward_pass_that_we_did_not_see_is_inexact(failing, exact):
+    ours = trained(Toy(failing_in_call(failing)), rows(8), kind=Perturbing)
+    assert finding("oom-recovered")["evidence"]["exact"] == exact
+    assert (distance(ours, trained(Toy(), rows(8), kind=Perturbing, ours=False)) == 0) == exact
+
+
+def fatal_action(model, *callbacks, out):
+    model.spoil = lambda model, x, loss: torch.empty(1 << 60, dtype=torch.uint8) if len(model.seen) == 4 else loss
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        trained(model, rows(8), *callbacks, out=out)
+    return finding("oom-fatal")["action"]
+
+
+def test_a_last_checkpoint_is_not_called_whole_with_a_momentum_encoder_that_has_moved_on(tmp_path):
+    class Momentum(Toy):
+        def forward(self, x, labels=None):
+            self.keys.bias.lerp_(self.head.bias.detach() + 1, 0.1)
+            return super().forward(x, labels)
+
+    model = Momentum()
+    model.keys = copy.deepcopy(model.head).requires_grad_(False)
+    assert "saved with keys.bias as the failed step had left it" in fatal_action(model, out=tmp_path / "run")
+
+
+def test_a_last_checkpoint_says_that_the_next_step_had_begun_for_callbacks(tmp_path):
+    class Decays(TrainerCallback):
+        def on_step_begin(self, *args, model, **kwargs):
+            model.head.bias.data.mul_(0.9)
+
+    assert "on_step_begin" in fatal_action(Toy(), Decays(), out=tmp_path / "run")
