@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from observatory.core.patching import Call
-from observatory.remedies.weight_copies import FollowCasts
+from observatory.core.patching import Call, Patches, Shared
+from observatory.remedies.weight_copies import FollowCasts, Uploaded
 
 if TYPE_CHECKING:
     from observatory.remedies.streaming import Streamer
@@ -40,6 +40,20 @@ def stand_down(weights: Iterable[nn.Parameter]) -> None:
     for weight in weights:
         weight.__class__ = nn.Parameter
         del _owners[id(weight)]
+
+
+def _apply_to_copies(apply: Call, function: type, /, *args: Any, **kwargs: Any) -> Any:
+    """An autograd Function asks no `__torch_function__`, and its gradient for a host weight would be on the device."""
+    if function is not Uploaded and torch.is_grad_enabled():
+        args = tuple(_owners[id(x)].copy_of(x) if type(x) is _StandingIn and x.requires_grad else x for x in args)
+    return apply(function, *args, **kwargs)
+
+
+def _hook_functions(patches: Patches) -> None:
+    patches.wrap_class(torch.autograd.Function, "apply", _apply_to_copies)
+
+
+IN_FUNCTIONS = Shared(_hook_functions)
 
 
 class _StandingIn(nn.Parameter):

@@ -20,7 +20,7 @@ from observatory.core.patching import Call, Patches
 from observatory.probes.allocator import AllocatorProbe
 from observatory.remedies.host_weights import part_from_snapshots, put, put_buffers
 from observatory.remedies.inference_mode import outside_inference_mode
-from observatory.remedies.standing_in import stand_down, stand_in
+from observatory.remedies.standing_in import IN_FUNCTIONS, stand_down, stand_in
 from observatory.remedies.uploads import Uploads
 from observatory.remedies.weight_copies import LentCopies, SavedWeights, Uploaded
 
@@ -43,7 +43,7 @@ class Streamer:
         self._allocator = AllocatorProbe.of(self.device)
         self._wholes: list[weakref.ref[nn.Module]] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._patches = Patches()
+        self._patches, self._while_computing = Patches(), Patches()
         self._depth = self._calls = 0
         self._streamed: list[nn.Parameter] = []
         self.take_on(model)
@@ -137,6 +137,7 @@ class Streamer:
     def computing(self) -> Iterator[None]:
         if not self._depth:
             self._streamed = [weight for weight in self.weights if weight.is_cpu and type(weight) is nn.Parameter]
+            IN_FUNCTIONS.hold(self._while_computing)
             stand_in(self._streamed, self)
             self.uploads.begin_pass()
         self._depth += 1
@@ -149,6 +150,7 @@ class Streamer:
             self.write_back()
             if not self._depth:
                 stand_down(self._streamed)
+                self._while_computing.undo()
                 self._streamed = []
                 self.uploads.end_pass()
                 if self._rests:

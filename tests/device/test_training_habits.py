@@ -191,6 +191,34 @@ def test_a_streamed_weight_may_be_written_to_within_a_step(options):
     assert distance(*on_both(training(**options))) == 0
 
 
+class Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(context, hidden, weight):
+        context.save_for_backward(hidden, weight)
+        return hidden @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        hidden, weight = context.saved_tensors
+        return gradient @ weight, gradient.flatten(0, 1).T @ hidden.flatten(0, 1)
+
+
+def test_a_streamed_weight_may_go_into_an_autograd_function():
+    """As the head does in trl's chunked losses."""
+
+    class Chunked(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            hidden = model.model(inputs["input_ids"]).last_hidden_state
+            return Projection.apply(hidden, model.lm_head.weight).logsumexp(-1).mean()
+
+    apply = vars(torch.autograd.Function)["apply"]
+    assert distance(*on_both(training(kind=Chunked, accumulate=1))) == 0
+    assert (finding("offload-fallback")["evidence"]["streamed"], vars(torch.autograd.Function)["apply"]) == (
+        True,
+        apply,
+    )
+
+
 class OwnHead(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         logits = model.model(inputs["input_ids"]).last_hidden_state @ model.lm_head.weight.T
