@@ -1,10 +1,9 @@
 """A copy of the buffers that a forward pass may change, such as BatchNorm's statistics."""
 
 import contextlib
-import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -141,17 +140,14 @@ class BufferBackup:
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """For an extra forward pass, which must leave no trace."""
-        put_back = self.copy_of()
+        copies = Copies(self._tracked)
         try:
             yield
         finally:
-            put_back()
+            copies.put_back()
 
-    def copy_of(self, modules: Container[nn.Module] | None = None) -> Callable[[], None]:
-        """Copies the buffers of these modules, or of all, and returns what puts them back."""
-        slots = (slot for slot in self._tracked if modules is None or slot[0] in modules)
-        copies = [(slot, buffer, buffer.detach().clone()) for slot in slots if _is_plain(buffer := _buffer(slot))]
-        return functools.partial(_put_back, copies)
+    def copy_of(self, modules: Container[nn.Module]) -> "Copies":
+        return Copies([slot for slot in self._tracked if slot[0] in modules])
 
     def _is_state(self, slot: _Slot) -> bool:
         """Others are constants, such as rotary frequencies."""
@@ -160,6 +156,25 @@ class BufferBackup:
     def _has_changed(self, slot: _Slot) -> bool:
         (reference, version), buffer = self._watched[slot], _buffer(slot)
         return buffer is None or reference() is not buffer or buffer._version != version
+
+
+class Copies:
+    """Of some buffers, as they are now."""
+
+    def __init__(self, slots: list[_Slot]) -> None:
+        self._copies = [(slot, buffer, buffer.detach().clone()) for slot in slots if _is_plain(buffer := _buffer(slot))]
+        self._versions = {slot: buffer._version for slot, buffer, _ in self._copies}
+
+    def drop_unchanged(self, larger_than: int) -> None:
+        """Small ones are kept, since a write through `.data` leaves no trace."""
+        self._copies = [
+            (slot, buffer, copy)
+            for slot, buffer, copy in self._copies
+            if copy.nbytes <= larger_than or _buffer(slot) is not buffer or buffer._version != self._versions[slot]
+        ]
+
+    def put_back(self) -> None:
+        _put_back(self._copies)
 
 
 def _put_back(copies: list[tuple[_Slot, torch.Tensor, torch.Tensor]]) -> None:

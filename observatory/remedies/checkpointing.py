@@ -82,9 +82,11 @@ class Checkpointing(Rung):
 
     def _checkpoint(self, block: nn.Module, function: Call, /, *args: Any, **kwargs: Any) -> Any:
         layer, key = getattr(function, "__self__", None), object()  # an older transformers flags the whole stack
-        self._first_passes[key] = FirstPass(layer if isinstance(layer, nn.Module) else block, self._buffers)
+        first = self._first_passes[key] = FirstPass(layer if isinstance(layer, nn.Module) else block, self._buffers)
         contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._again, key))
-        return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+        output = checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+        first.end()
+        return output
 
     @contextlib.contextmanager
     def _again(self, key: object) -> Iterator[None]:
@@ -123,11 +125,19 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost lists of layers, outside what transformers checkpoints itself."""
     if getattr(module, "supports_gradient_checkpointing", False) and _flagged_modules(module):
         return
+    if isinstance(module, torch.jit.ScriptModule):
+        return
     children = list(module.children())
-    blocks = [child for child in children if child._modules and not isinstance(child, nn.ModuleList)]
+    blocks = [child for child in children if _is_a_block(child)]
     is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(blocks) > 1
     for child in children:
         if is_list and child in blocks and not _flagged_modules(child):
             yield child
         else:
             yield from _repeated_blocks(child)
+
+
+def _is_a_block(module: nn.Module) -> bool:
+    """TorchScript does not let through the exception with which torch ends a second pass."""
+    is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+    return bool(module._modules) and not (is_scripted or isinstance(module, nn.ModuleList))

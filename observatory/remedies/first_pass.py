@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from observatory.remedies.buffers import BufferBackup
@@ -13,28 +14,45 @@ from observatory.remedies.random_state import capture_random
 
 _CONTAINERS = frozenset((dict, OrderedDict, list, set, deque))
 _LONGEST = 4096  # a longer one is data
+_SMALL = 16 << 10  # bytes
 
 
 class FirstPass:
     """torch itself puts back only its own random state.
 
-    A module's attributes hold its switches, such as an active adapter, and in dicts its hooks and weights.
+    A module's attributes hold its switches, such as an active adapter, and in dicts its hooks and weights. Each
+    container is refilled in place, since modules and hooks may share it.
     """
 
     def __init__(self, block: nn.Module, buffers: BufferBackup) -> None:
-        self._attributes = {module: _copy(vars(module)) for module in block.modules()}
-        self._buffers, self._put_buffers_back = buffers, buffers.copy_of(self._attributes)
+        modules = set(block.modules())
+        self._attributes = _contents(map(vars, modules))
+        held = (value for _, attributes in self._attributes for value in attributes.values())
+        self._containers = _contents(each for each in held if type(each) in _CONTAINERS and len(each) <= _LONGEST)
+        self._buffers, self._copies = buffers, buffers.copy_of(modules)
         self._generators = OwnGenerators.of_model(block)
         self._random, self._states = capture_random(), self._generators.states()
+
+    def end(self) -> None:
+        """Lets go of what is large, and is a constant or the result of an earlier pass, such as an attention map."""
+        self._copies.drop_unchanged(larger_than=_SMALL)
+        for now, then in self._attributes:
+            for name, value in then.items():
+                if (
+                    type(value) is torch.Tensor
+                    and now.get(name) is not value
+                    and value.numel() * value.itemsize > _SMALL
+                ):
+                    then[name] = now.get(name)
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
         """What the second pass changes is undone, or BatchNorm would count the batch twice."""
+        then = self._attributes + self._containers
         with self._buffers.preserved(), contextlib.ExitStack() as undo:
-            for module, attributes in self._attributes.items():
-                undo.callback(_replace, module, vars(module).copy())
-                _replace(module, _copy(attributes))
-            self._put_buffers_back()
+            undo.callback(_refill, _contents(container for container, _ in then))
+            _refill(then)
+            self._copies.put_back()
             undo.callback(self._generators.restore, self._generators.states())
             self._generators.restore(self._states)
             now = capture_random()
@@ -44,15 +62,11 @@ class FirstPass:
             yield
 
 
-def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value.copy() if type(value) in _CONTAINERS and len(value) <= _LONGEST else value
-        for name, value in attributes.items()
-    }
+def _contents(containers: Iterable[Any]) -> list[tuple[Any, Any]]:
+    return [(container, container.copy()) for container in containers]
 
 
-def _replace(module: nn.Module, attributes: dict[str, Any]) -> None:
-    own = vars(module)
-    own.update(attributes)
-    for name in own.keys() - attributes.keys():
-        del own[name]
+def _refill(contents: list[tuple[Any, Any]]) -> None:
+    for container, held in contents:
+        container.clear()
+        (container.extend if isinstance(container, list | deque) else container.update)(held)

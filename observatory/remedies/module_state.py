@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from io import IOBase
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -25,7 +26,16 @@ class ModuleState:
             paths |= {module: path for path, module in root.named_modules(prefix=prefix) if module not in paths}
         self._modules = [(path, module, _values(module), _versions(module)) for module, path in paths.items()]
         self._tensors = {name: (value, value._version) for name, value in beside.items() if _has_version(value)}
-        self.iterators = [name for name, value in beside.items() if isinstance(value, Iterator)]
+        reads = (
+            name for name, value in beside.items() if isinstance(value, Iterator) and not isinstance(value, IOBase)
+        )
+        self._iterators = list(reads)
+
+    def moved_beside(self) -> list[str]:
+        """The tensors that have changed, and all iterators."""
+        return [
+            name for name, (tensor, version) in self._tensors.items() if tensor._version != version
+        ] + self._iterators
 
     def changed_values(self, rewound: list[nn.Module]) -> list[str]:
         """Plain attributes. Many are only kept for a log, or as a cache."""
@@ -46,7 +56,7 @@ class ModuleState:
             if versions.get(name, version) != version
             and not buffers.knows((module, name))
             and (trained_too or not getattr(module, name).requires_grad)
-        ] + [name for name, (tensor, version) in self._tensors.items() if tensor._version != version]
+        ]
 
 
 class Bindings:
@@ -68,7 +78,8 @@ def _plain(module: nn.Module) -> dict[str, Any]:
 
 
 def _values(module: nn.Module) -> dict[str, object]:
-    return {name: sign for name, value in vars(module).items() if (sign := _sign_of(value)) is not None}
+    signs = ((name, _sign_of(value)) for name, value in vars(module).items() if not name.endswith("_hooks"))
+    return {name: sign for name, sign in signs if sign is not None}
 
 
 def _sign_of(value: Any) -> object:
@@ -77,7 +88,8 @@ def _sign_of(value: Any) -> object:
         return repr(value)  # NaN equals nothing
     if type(value) in (list, deque):
         return len(value)
-    return (id(value), value._version) if _has_version(value) else None
+    is_state = _has_version(value) and not value.requires_grad  # else each pass makes it anew, as under weight_norm
+    return (id(value), value._version) if is_state else None
 
 
 def _versions(module: nn.Module) -> dict[str, tuple[int, int]]:

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 from transformers import Trainer, set_seed
 
+from observatory.remedies.buffers import BufferBackup
+from observatory.remedies.checkpointing import Checkpointing
+from observatory.remedies.rung import Gauges
 from tests.device.test_recovery import only, remedies
 from tests.support import simdev
 from tests.support.toys import distance, finding, trained, weights
@@ -58,7 +61,18 @@ def masked(block, x):
     return block.layers(x) * (torch.rand(x.shape, generator=block.generator) > 0.1).to(x.device)
 
 
+def sharing_a_dict():
+    def gated(block, x):
+        return block.layers(x) * block.shared.pop("gate")
+
+    block, shared = Block(gated), {}
+    block.shared = shared
+    block.layers[1].register_forward_hook(lambda module, inputs, output: shared.update(gate=output.sigmoid()))
+    return block
+
+
 BLOCKS = {
+    "a dict that a hook fills": sharing_a_dict,
     "spectral norm": lambda: plain(nn.utils.parametrizations.spectral_norm),
     "the older spectral norm": lambda: plain(nn.utils.spectral_norm),
     "Python's random": lambda: Block(lambda block, x: block.layers(x * random.uniform(0, 2))),
@@ -70,6 +84,34 @@ BLOCKS = {
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
 def test_a_block_with_a_state_is_computed_again_from_where_it_began(block):
     assert_the_same_on_a_smaller_device(block)
+
+
+def test_neither_an_earlier_result_nor_a_copy_of_a_constant_is_held_until_the_backward_pass():
+    def keeping_its_map(block, x):
+        block.map = x.detach().repeat(1, 1, 4)
+        return block.layers(x)
+
+    def block():
+        built = Block(keeping_its_map)
+        built.register_buffer("mask", torch.ones(8, 128, 4 * WIDTH))
+        return built
+
+    model, x = Residual(block).to("npu"), torch.randn(8, 128, WIDTH).to("npu")
+    rung = Checkpointing(Gauges(int, int), model, BufferBackup(model))
+    assert rung.obstacle(None) is None
+    model(x)
+    before = torch.accelerator.memory_allocated()
+    with rung.micro_batch():
+        loss = model(x)["loss"]
+        held = torch.accelerator.memory_allocated() - before
+        loss.backward()
+    assert held < 16 * x.nbytes  # the eight blocks' inputs are 8, their maps 32, and their masks 32
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_not_checkpointed():
+    model = Residual(lambda: nn.Sequential(torch.jit.script(plain())))
+    assert Checkpointing(None, model, None).obstacle(None) == "the model has no repeated blocks"
 
 
 def test_a_block_is_computed_again_with_the_switches_of_its_pass():

@@ -121,7 +121,7 @@ class Counting(Toy):
 
 def test_a_replay_names_a_counter_that_it_did_not_rewind():
     trained(Counting(spoil=failing_in_call(2)), rows(8))
-    assert "unless they depend on the model's passes" in finding("oom-recovered")["action"]
+    assert "unless they depend on passes" in finding("oom-recovered")["action"]
 
 
 def test_a_skip_leaves_the_counter_of_a_module_with_an_unsaved_buffer_alone():

@@ -1,13 +1,15 @@
 """A step that changes more than gradients is rewound, or said not to be, and gets no pass that it does not need."""
 
 import copy
+import io
 from collections import deque
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from transformers import Trainer, TrainerCallback
 
-from tests.support.toys import Stream, Toy, distance, finding, rows, trained, warnings
+from tests.support.toys import Stream, Toy, distance, finding, llama, rows, text, trained, trainer, warnings
 from tests.trainer.test_loss_weight import InStages, counted
 from tests.trainer.test_own_steps import failing_in_call
 
@@ -67,7 +69,7 @@ def test_a_queue_of_the_trainers_is_rewound():
 @pytest.mark.parametrize(
     ("kind", "name", "exact"),
     [
-        (WithACenter, "Trainer.center", False),
+        (WithACenter, "Trainer.center", True),
         (WithATeacher, "Trainer.teacher.head.bias", False),
         (WithWeightNoise, "hidden.bias", False),
         (WithASecondLoader, "Trainer.rehearsed", True),
@@ -106,6 +108,28 @@ def test_a_mean_with_a_state_is_divided_but_not_tried_when_only_watched():
     assert distance(run(False), run({"mode": "watch"})) == 0
     run(True)
     assert warnings() == ["gradient-inflated"]
+
+
+@pytest.mark.parametrize(("mode", "code"), [("fix", "gradient-inflated"), ("watch", "correction-unavailable")])
+def test_a_sum_of_means_with_a_state_is_not_passed_over(mode, code):
+    class Tallying(Keeping):
+        def compute_loss(self, model, inputs, **kwargs):
+            self.center += 1
+            return model(**inputs)["loss"]
+
+    model = InStages(lambda errors, _: errors.mean(0).sum())
+    trained(model, Stream(8), kind=Tallying, accumulate=4, max_steps=1, ours={"mode": mode})
+    assert warnings() == [code]
+
+
+def test_an_open_file_and_a_derived_weight_are_no_state():
+    model = llama(1, 16)
+    prune.l1_unstructured(model.lm_head, "weight", 0.5)
+    model.lm_head.register_forward_hook(failing_in_call(2))
+    built = trainer(model, text(8, 8))
+    built.log_file = io.StringIO()
+    built.train()
+    assert finding("oom-recovered")["action"].endswith("The weights are unaffected.")
 
 
 class Perturbing(Trainer):

@@ -93,9 +93,8 @@ class LossWeight(Part):
         with trace.lasting():
             self._loss = call(model, inputs, *args, **kwargs)
         if before and not adapter.is_sharded(self.trainer):  # sharding swaps the weights in each pass
-            self._stirred = before.iterators + (
-                self.session.guarded(self, before.changed_tensors, self.session.buffers) or []
-            )
+            written = self.session.guarded(self, before.changed_tensors, self.session.buffers)
+            self._stirred = before.moved_beside() + (written or [])
         return self._loss
 
     def _backward(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,11 +159,11 @@ class LossWeight(Part):
         if is_counted or trace.is_used or self._ignores_items is False:
             is_clear = is_clear or not terms.has_suspect(items, *shape)
         is_weighed = declared or is_counted or trace.is_used
+        seems_a_sum = is_clear and not is_weighed and terms.may_sum_means(*shape)
         # Only a run that is about to be corrected may be disturbed.
-        if self._stirred and not is_clear and (is_weighed or not self.settings.allows(_SWITCH)):
+        if self._stirred and (seems_a_sum or not is_clear) and (is_weighed or not self.settings.allows(_SWITCH)):
             self._untested(f"a trial would change {listed(self._stirred)}")
-            is_clear = True
-        seems_a_sum = is_clear and not (is_weighed or self._stirred) and terms.may_sum_means(*shape)
+            is_clear, seems_a_sum = True, False
         if trainer.args.world_size == 1:
             if is_clear and not seems_a_sum:
                 return False

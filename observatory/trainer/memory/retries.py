@@ -122,7 +122,7 @@ class Retries:
         return kernels.CHANGED if kernels.silent_refusals(part.session.run.allocator, [part.trainer.model]) else None
 
     def _moved_on(self, before: ModuleState) -> list[str]:
-        return sorted(before.changed_values(self._part.session.buffers.rewound)) + before.iterators
+        return sorted(before.changed_values(self._part.session.buffers.rewound)) + before.moved_beside()
 
     def _report(self, failures: list[Failure], tried: list[Rung | None], before: ModuleState) -> None:
         part = self._part
