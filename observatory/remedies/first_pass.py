@@ -1,6 +1,7 @@
 """A block as it was when its forward pass began, so that checkpointing computes the same function again."""
 
 import contextlib
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -67,6 +68,12 @@ def _contents(containers: Iterable[Any]) -> list[tuple[Any, Any]]:
 
 
 def _refill(contents: list[tuple[Any, Any]]) -> None:
+    """Most are as they were. Those are left alone, since another thread may be reading them."""
     for container, held in contents:
-        container.clear()
-        (container.extend if isinstance(container, list | deque) else container.update)(held)
+        if len(container) != len(held) or (held and not all(map(operator.is_, _items(container), _items(held)))):
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(held)
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)

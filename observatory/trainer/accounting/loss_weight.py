@@ -89,10 +89,11 @@ class LossWeight(Part):
         compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
         if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
             kwargs["num_items_in_batch"] = trace.of(items)
-        before = self.session.guarded(self, state_of, self.trainer)
+        # Sharding swaps the weights in each pass.
+        before = None if adapter.is_sharded(self.trainer) else self.session.guarded(self, state_of, self.trainer)
         with trace.lasting():
             self._loss = call(model, inputs, *args, **kwargs)
-        if before and not adapter.is_sharded(self.trainer):  # sharding swaps the weights in each pass
+        if before:
             written = self.session.guarded(self, before.changed_tensors, self.session.buffers)
             self._stirred = before.moved_beside() + (written or [])
         return self._loss
