@@ -105,7 +105,9 @@ class Retries:
         return f"exact=True forbids it, since {cause}" if cause and self._part.settings.exact else None
 
     def _written(self, before: ModuleState, failure: Failure) -> list[str]:
-        return before.changed_tensors(self._part.session.buffers, trained_too=failure.phase != "optimizer")
+        window = self._part.window
+        is_updated = failure.phase == "optimizer" or (window is not None and window.stepped_inside)
+        return before.changed_tensors(self._part.session.buffers, trained_too=not is_updated)
 
     def _why_inexact(self, before: ModuleState, failure: Failure) -> str | None:
         """What the replay has changed, the attempt that failed may have changed too."""

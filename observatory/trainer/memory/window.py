@@ -60,7 +60,7 @@ class Window:
     def __init__(self, session: "Session", patches: Patches) -> None:
         self._session = session
         self._batches: list[_MicroBatch] = []
-        self._stepped_inside = False
+        self.stepped_inside = False
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
         self._is_stock = adapter.steps_as_stock(session.trainer)
@@ -99,7 +99,7 @@ class Window:
 
     def begin(self) -> None:
         self._batches.clear()
-        self._stepped_inside = False
+        self.stepped_inside = False
         self.why_inexact = self._edits.event = None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
@@ -130,7 +130,7 @@ class Window:
 
     def note_optimizer_step(self) -> None:
         """A device's backward pass has a thread of its own. Any other thread is another Trainer's."""
-        self._stepped_inside |= self._session.is_on_this_thread() or torch._C._current_graph_task_id() != -1
+        self.stepped_inside |= self._session.is_on_this_thread() or torch._C._current_graph_task_id() != -1
 
     @property
     def has_gradient_hooks(self) -> bool:
@@ -139,7 +139,7 @@ class Window:
 
     def rewind(self, in_forward: bool = False) -> str | None:
         """Goes back to before the first micro-batch, or says why it cannot. A failed backward pass leaves gradients."""
-        if self._stepped_inside:
+        if self.stepped_inside:
             return "an optimizer has stepped inside training_step"
         if self._is_past_backward:
             return "this training_step had made a backward pass already, and may have changed the weights since"
