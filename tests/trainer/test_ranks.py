@@ -300,19 +300,45 @@ def late_oom(folder):
     built = trainer(model, text(32, 16), ddp_bucket_cap_mb=1e-6, ddp_find_unused_parameters=False, **DDP)
     with pytest.raises(RuntimeError) as raised:
         built.train()
-    # Rank 1 lives on, as it would in a notebook or behind a handler, until rank 0 has come out too.
-    (folder / f"out-{dist.get_rank()}").touch()
-    while not (folder / "out-0").exists():
-        time.sleep(0.05)
+    live_on_until_all_are_out(folder)
     return raised.type
 
 
-def test_a_later_oom_ends_all_ranks_and_names_the_one(tmp_path):
-    assert on_ranks(late_oom, tmp_path)[1] is torch.OutOfMemoryError
-    assert sorted((found["ranks"], found["evidence"]["rank"]) for found in findings("oom-fatal")) == [
-        ([0], 1),
-        ([1], 1),
-    ]
+def live_on_until_all_are_out(folder):
+    """As a rank would in a notebook or behind a handler. Were it to end, that alone would free the others."""
+    (folder / f"out-{dist.get_rank()}").touch()
+    while len(list(folder.glob("out-*"))) < dist.get_world_size():
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.newest_only)])
+def test_a_later_oom_ends_all_ranks_and_names_the_one(world, tmp_path):
+    assert on_ranks(late_oom, tmp_path, world=world)[1] is torch.OutOfMemoryError
+    named = sorted((found["ranks"], found["evidence"]["rank"]) for found in findings("oom-fatal"))
+    assert named == [([0, *range(2, world)], 1), ([1], 1)]
+
+
+def oom_with_a_transfer_under_way(folder):
+    total = torch.ones(1 << 20)
+
+    def transfer(module, args):
+        if dist.get_rank() == 1:
+            dist.all_reduce(total, async_op=True)
+            raise torch.OutOfMemoryError(OOM)
+        time.sleep(0.3)
+        dist.all_reduce(total)
+
+    built = trainer(Toy(), rows(32), **DDP)
+    built.model.register_forward_pre_hook(transfer)
+    with pytest.raises(RuntimeError):
+        built.train()
+    live_on_until_all_are_out(folder)
+    return total.min().item()
+
+
+def test_a_failing_rank_lets_its_transfers_end_before_it_frees_the_others(tmp_path):
+    """gloo may never wake a rank whose connection was cut in mid-transfer."""
+    assert on_ranks(oom_with_a_transfer_under_way, tmp_path) == [2, 2]
 
 
 def too_slow_on_one_rank(out):

@@ -1,13 +1,10 @@
 """When nothing helps: says what holds the memory, saves the last whole step, and does not leave other ranks waiting."""
 
-import contextlib
 from collections.abc import Iterable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, temporarily
@@ -16,13 +13,12 @@ from observatory.probes.shards import own_part
 from observatory.remedies.optimizer_state import tensors_of
 from observatory.remedies.rung import Failure
 from observatory.runtime import ranks
+from observatory.runtime.releasing import release_other_ranks
 from observatory.trainer import adapter
 from observatory.trainer.memory.evaluation import EvaluationRecovery
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, noted_failure
 from observatory.trainer.memory.window import Window
-
-_UNUSED_TAG = 0x0B5E
 
 
 class FatalOom(MemoryPart):
@@ -45,6 +41,7 @@ class FatalOom(MemoryPart):
         if not is_oom(error):
             noted_failure(error)
             if args.world_size > 1 and (rank := ranks.briefly(lambda: ranks.look_up(key))):
+                release_other_ranks()  # in a ring, most wait for a neighbour and not for the one that failed
                 message = f"Rank {rank} ran out of memory and could not recover."
                 self.say(
                     "oom-fatal",
@@ -58,7 +55,7 @@ class FatalOom(MemoryPart):
         noted_failure(error)
         if args.world_size > 1:
             ranks.briefly(lambda: ranks.agree(key, str(args.process_index)))
-            _release_other_ranks()
+            release_other_ranks()
         holders = self._holders(failure)
         held = ", ".join(f"{name.replace('_', ' ')} {size(amount)}" for name, amount in holders.items())
         evidence: dict[str, Any] = {f"{name}_bytes": amount for name, amount in holders.items()}
@@ -157,15 +154,3 @@ class FatalOom(MemoryPart):
         if adapter.has_callback_for(self.trainer, "on_step_begin"):
             return "whole, unless a callback changes the model in on_step_begin, which had run for the next"
         return "whole"
-
-
-def _release_other_ranks() -> None:
-    """They would wait in their collective until it times out, should this process live on."""
-    group: Any = dist.group.WORLD
-    if "gloo" in dist.get_backend():
-        # gloo cannot abort, but it closes all its connections when a receive times out.
-        with contextlib.suppress(RuntimeError):
-            peer = (dist.get_rank() + 1) % dist.get_world_size()
-            group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    with contextlib.suppress(RuntimeError):
-        group.abort()
