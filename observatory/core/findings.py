@@ -122,6 +122,12 @@ CATALOG: dict[str, Kind] = {
         "Batches of an evaluation had a NaN or infinite loss.",
         "Look for rows whose labels are all masked, and for bad inputs, in eval_dataset.",
     ),
+    "gradient-never-cleared": Kind(
+        "warning",
+        "A parameter is in the optimizer but not in the model, so Trainer never clears its gradient.",
+        "Make it an attribute of the model. Then it is also clipped, saved, and averaged over the ranks.",
+        True,
+    ),
     "parameters-without-gradient": Kind(
         "warning",
         "Trainable parameters got no gradient.",

@@ -21,6 +21,7 @@ SWITCHES = {
     "torn-checkpoints": "Passing over, or refusing, a checkpoint that is not whole.",
     "loss-weight": "Dividing a loss that Trainer left too large, or too small, for its window.",
     "skip-update": "Skipping an update with non-finite gradients, and stopping after `max_skips` of them.",
+    "stale-gradients": "Clearing the gradients of parameters that are in the optimizer but not in the model.",
     "nonfinite-checkpoints": "Setting aside a checkpoint with non-finite weights.",
     "reclaim": "Collecting garbage, clearing the allocator's cache and trimming the host heap.",
     "replay": "Retrying after an out-of-memory error. Without it no rung below is reached that way.",

@@ -29,6 +29,7 @@ from observatory.trainer.placement.streamed_steps import StreamedRanks, Streamed
 from observatory.trainer.updates.evaluation import EvaluationLosses
 from observatory.trainer.updates.gradients import GradientGuard
 from observatory.trainer.updates.parameters import ParameterWatch
+from observatory.trainer.updates.stale_gradients import StaleGradients
 from observatory.trainer.updates.weights import WeightGuard
 
 
@@ -83,7 +84,7 @@ class StepAccountingCallback(_Member):
 class UpdateGuardCallback(_Member):
     """Keeps non-finite gradients out of the weights, and names updates that are too large or never happen."""
 
-    observatory_parts = (GradientGuard, WeightGuard, ParameterWatch, EvaluationLosses, LossWeight)
+    observatory_parts = (GradientGuard, WeightGuard, ParameterWatch, StaleGradients, EvaluationLosses, LossWeight)
 
 
 class MemoryGuardCallback(_Member):
