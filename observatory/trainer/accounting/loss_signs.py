@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,14 @@ _JOINS = ("AddBackward", "SubBackward", "RsubBackward", "NegBackward", "WhereBac
 _SUMS = ("SumBackward", "NansumBackward")
 _SCALES = ("MulBackward", "DivBackward")
 _KEEPS_SCALE = ("ToCopy", "Clamp", "NanToNum", "Clone", "View", "Squeeze", "Unsqueeze")
+
+
+class Sizes(NamedTuple):
+    """The numbers that a loss may be divided by."""
+
+    accumulation: int
+    rows: int  # of a micro-batch
+    world: int
 
 
 def last_scaling(loss: Any, operation: str) -> float:
@@ -85,20 +93,17 @@ class Terms:
         """For each, whether it is divided by this count."""
         return [items is not None and _is_counted(chain, items) for chain in self._chains]
 
-    def add_up_over_window(self, accumulation: int, rows: int, world: int) -> bool:
+    def add_up_over_window(self, sizes: Sizes) -> bool:
         """Whether each is divided by the accumulation, or is a sum: plain, or divided by the rows of an update."""
-        rest = [chain for chain in self._chains if not _minds_window(chain, accumulation, rows, world)]
+        rest, rows = self._heedless(sizes), sizes.rows
         if any(_is_plain_sum(chain, rows) for chain in rest):  # beside one, no factor of another is a count
             return all(_is_plain_sum(chain, rows, any_factor=True) for chain in rest)
         return bool(self._chains) and not rest
 
-    def may_sum_means(self, accumulation: int, rows: int, world: int) -> bool:
+    def may_sum_means(self, sizes: Sizes) -> bool:
         """Whether each sum is over what looks like means of the rows, such as those of several tasks."""
-        rest = [chain for chain in self._chains if not _minds_window(chain, accumulation, rows, world)]
-        ends = (chain[-1] for chain in rest)
-        return bool(rest) and all(
-            end.name().startswith(_SUMS) and _is_of_means(end, accumulation, rows) for end in ends
-        )
+        ends = [chain[-1] for chain in self._heedless(sizes)]
+        return bool(ends) and all(end.name().startswith(_SUMS) and _is_of_means(end, sizes) for end in ends)
 
     def may_be_a_sum(self, rows: int, devices: int) -> bool:
         """It is none if it is divided by a count, wherever that came from, or is just one of torch's means."""
@@ -109,16 +114,20 @@ class Terms:
         is_quotient = any(chain[-1].name().startswith("Div") for chain in self._chains)
         return not is_quotient and all(_is_coefficient(node, rows, any_factor=False) for node in known)
 
-    def has_suspect(self, items: Any, accumulation: int, rows: int, world: int) -> bool:
+    def has_suspect(self, items: Any, sizes: Sizes) -> bool:
         """Whether a term shows no sign of its window, and is a mean or stands beside a counted one."""
         counted = self.counted(items)
         return any(
-            (any(counted) or _is_mean(chain)) and not (is_counted or _minds_window(chain, accumulation, rows, world))
+            (any(counted) or _is_mean(chain)) and not (is_counted or _minds_window(chain, sizes))
             for chain, is_counted in zip(self._chains, counted, strict=True)
         )
 
+    def _heedless(self, sizes: Sizes) -> list[tuple[Any, ...]]:
+        return [chain for chain in self._chains if not _minds_window(chain, sizes)]
 
-def _minds_window(chain: tuple[Any, ...], accumulation: int, rows: int, world: int) -> bool:
+
+def _minds_window(chain: tuple[Any, ...], sizes: Sizes) -> bool:
+    accumulation, rows, world = sizes
     if any(_is_among(_last_divisor(node), accumulation) for node in chain):
         return True
     divisors, update = itertools.accumulate(map(_divisor, chain[-2::-1]), operator.mul), rows * accumulation
@@ -127,19 +136,19 @@ def _minds_window(chain: tuple[Any, ...], accumulation: int, rows: int, world: i
     )
 
 
-def _is_of_means(node: Any, accumulation: int, rows: int) -> bool:
+def _is_of_means(node: Any, sizes: Sizes) -> bool:
     """Of all that goes into this node."""
-    return all(_is_mean_of_rows(edge, accumulation, rows) for edge in _inputs(node) if edge)
+    return all(_is_mean_of_rows(edge, sizes) for edge in _inputs(node) if edge)
 
 
-def _is_mean_of_rows(node: Any, accumulation: int, rows: int) -> bool:
-    name, divisor = node.name(), _divisor(node)
-    if _is_among(divisor, accumulation) or not math.isfinite(divisor):
+def _is_mean_of_rows(node: Any, sizes: Sizes) -> bool:
+    name, divisor, rows = node.name(), _divisor(node), sizes.rows
+    if _is_among(divisor, sizes.accumulation) or not math.isfinite(divisor):
         return False
     if (divisor > 1 or _constant(node, "Div")) and _is_among(divisor / rows, round(divisor / rows)):
         return True
     if name.startswith(("Stack", "Cat", "Neg", *_SCALES, *_KEEPS_SCALE)):
-        return _is_of_means(node, accumulation, rows)
+        return _is_of_means(node, sizes)
     return _reduction(node) == _MEAN and 0 in getattr(node, "_saved_dim", (0,))
 
 

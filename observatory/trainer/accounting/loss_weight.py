@@ -2,7 +2,6 @@
 
 Trainer divides a loss by the length of the window, or trusts the model to divide by `num_items_in_batch`. What it did
 is read from the autograd graph, and what the model does is seen by handing it a number that notices being used.
-Each form that the loss takes, as with several tasks or stages, gets a verdict of its own.
 """
 
 from typing import Any
@@ -11,28 +10,19 @@ import torch
 
 from observatory.core import signatures
 from observatory.core.findings import CATALOG
-from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
-from observatory.core.signals import reraise_if_signalled
-from observatory.core.text import describe, listed
-from observatory.probes.batches import rows_of, shallow_copy
+from observatory.probes.batches import shallow_copy
 from observatory.probes.models import is_compiled
-from observatory.remedies import splitting
-from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.accounting.loss_signs import Terms, last_scaling
-from observatory.trainer.accounting.loss_trials import Trials
+from observatory.trainer.accounting.loss_verdicts import Asked, Verdicts
 from observatory.trainer.accounting.traced_number import Trace
 from observatory.trainer.attributes import state_of
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
 _INFLATED = "gradient-inflated"
-_MOST_ROUNDS = 3
-_MOST_FORMS = 16
-_MOST_BLANKS = 32
-# Of a loss's value: what rounding can explain, and what changes a run.
-_NOISE, _SLIGHT = 2e-3, 0.05
+_SLIGHT = 0.05  # of a loss's value: less hardly changes a run
 
 
 class LossWeight(Part):
@@ -40,12 +30,10 @@ class LossWeight(Part):
     depth = 10
 
     def attach(self) -> None:
-        self._ignores_items: bool | None = None  # None until the first verdict, then whether any form does
-        self._verdicts: dict[object, bool] = {}  # by form
+        self._verdicts = Verdicts(self)
         self._loss: Any = None
-        self._probe: Any = None
-        self._stirred: list[str] = []  # what a pass changes, and a trial would not put back
-        self._factor, self._rounds, self._blanks = 1.0, 0, 0
+        self._asked: Asked | None = None
+        self._factor = 1.0
         self._around_loss = signatures.fitted(self.trainer, "compute_loss", self._compute_loss, takes=2)
         self._around_backward = signatures.fitted(self.trainer.accelerator, "backward", self._backward, takes=1)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
@@ -65,7 +53,7 @@ class LossWeight(Part):
             return call(*args, **kwargs)
         short = self._window < trainer.args.gradient_accumulation_steps
         spread = self._window > 1 or trainer.args.world_size > 1 or trainer.args.n_gpu > 1
-        if not (short or (spread and (self._ignores_items is not False or self.session.is_sampled))):
+        if not (short or (spread and (self._verdicts.any_is_a_mean is not False or self.session.is_sampled))):
             return call(*args, **kwargs)
         self._factor = 1.0
         with Patches(weakly=False) as patches:
@@ -74,15 +62,15 @@ class LossWeight(Part):
             try:
                 loss = call(*args, **kwargs)
             finally:
-                self._loss = self._probe = None
+                self._loss = self._asked = None
         return loss if self._factor == 1 else loss * self._factor
 
     def _compute_loss(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return call(model, inputs, *args, **kwargs)
         items, trace = kwargs.get("num_items_in_batch"), Trace()
-        self._probe = shallow_copy(inputs), items, trace
-        if self._ignores_items is not None:
+        self._asked = Asked(shallow_copy(inputs), items, trace)
+        if self._verdicts.any_is_a_mean is not None:
             self._loss = call(model, inputs, *args, **kwargs)
             return self._loss
         # What is compiled already would be compiled once more for another type, and nn.DataParallel strips the type.
@@ -95,7 +83,7 @@ class LossWeight(Part):
             self._loss = call(model, inputs, *args, **kwargs)
         if before:
             written = self.session.guarded(self, before.changed_tensors, self.session.buffers)
-            self._stirred = before.moved_beside() + (written or [])
+            self._verdicts.stirred = before.moved_beside() + (written or [])
         return self._loss
 
     def _backward(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +97,7 @@ class LossWeight(Part):
         accumulation = args.gradient_accumulation_steps
         averaged = args.n_gpu > 1 and given.grad_fn.name().startswith("Mean")
         if given is not self._loss and not averaged:  # Trainer, or a subclass, has scaled it
-            self._ignores_items = self._ignores_items or False
+            self._verdicts.any_is_a_mean = self._verdicts.any_is_a_mean or False
             if window == accumulation or last_scaling(given, "Div") != accumulation:
                 return None
             message = (
@@ -119,8 +107,9 @@ class LossWeight(Part):
             return (accumulation, window) if fixes else None
         if max(window, args.world_size, args.n_gpu) == 1:
             return None
+        assert self._asked
         terms = Terms(self._loss)
-        if not self._verdict(terms) or (excess := self._excess) == 1:
+        if not self._verdicts.is_plain_mean(terms, self._asked) or (excess := self._excess) == 1:
             return None
         message = (
             f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
@@ -133,116 +122,31 @@ class LossWeight(Part):
         return (1, excess) if fixes else None
 
     @property
-    def _devices(self) -> int:
+    def devices(self) -> int:
         return int(max(self.trainer.args.world_size, self.trainer.args.n_gpu))
 
     @property
     def _excess(self) -> int:
-        return self._window * (self._devices if last_scaling(self._loss, "Mul") == self._devices else 1)
+        return self._window * (self.devices if last_scaling(self._loss, "Mul") == self.devices else 1)
 
-    def _verdict(self, terms: Terms) -> bool | None:
-        if (form := terms.form) in self._verdicts:
-            return self._verdicts[form]
-        if len(self._verdicts) >= _MOST_FORMS or (verdict := self._is_plain_mean(terms)) is None:
-            return self._ignores_items
-        self._verdicts[form], self._ignores_items = verdict, self._ignores_items or verdict
-        return verdict
+    @property
+    def corrects(self) -> bool:
+        return self.settings.allows(_SWITCH)
 
-    def _is_plain_mean(self, terms: Terms) -> bool | None:
-        """Whether the loss takes no account of its window. None if this batch cannot tell: the next is asked."""
-        trainer, (inputs, items, trace) = self.trainer, self._probe
-        function, accumulation = trainer.compute_loss_func, trainer.args.gradient_accumulation_steps
-        declared = getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function))
-        shape = accumulation, rows_of(inputs) or 1, trainer.args.world_size
-        is_counted = any(terms.counted(items))
-        is_clear = bool(declared or (not is_counted and accumulation > 1 and terms.add_up_over_window(*shape)))
-        # The count may go into a loss that is then dropped, or that has a mean added to it.
-        if is_counted or trace.is_used or self._ignores_items is False:
-            is_clear = is_clear or not terms.has_suspect(items, *shape)
-        is_weighed = declared or is_counted or trace.is_used
-        seems_a_sum = is_clear and not is_weighed and terms.may_sum_means(*shape)
-        # Only a run that is about to be corrected may be disturbed.
-        if self._stirred and (seems_a_sum or not is_clear) and (is_weighed or not self.settings.allows(_SWITCH)):
-            self._untested(f"a trial would change {listed(self._stirred)}")
-            is_clear, seems_a_sum = True, False
-        if trainer.args.world_size == 1:
-            if is_clear and not seems_a_sum:
-                return False
-            grows = self._grows_with_rows(terms, seems_a_sum)
-            return not (seems_a_sum if grows is None else grows) and self._test()
-        if self._ignores_items is None:
-            return self._test_together(terms, is_clear, seems_a_sum)
-        if self._ignores_items and not is_counted:
-            return not is_clear
-        if not is_clear:
-            self._untested("it took this form in mid-run, when the ranks cannot test it together")
-        return False
-
-    def _test_together(self, terms: Terms, is_clear: bool, seems_a_sum: bool) -> bool | None:
-        """A forward pass may gather shards, or have a collective of its own, so all ranks test it or none does."""
-        self._rounds += 1
-        key = f"loss-weight/{self.session.run.info.id}/{self._rounds}"
-        try:
-            if ranks.first_verdict(key, False if is_clear and not seems_a_sum else None) is False:
-                return False
-            grows = ranks.first_verdict(f"{key}/grows", self._grows_with_rows(terms, seems_a_sum))
-            if ranks.first_verdict(f"{key}/sum", seems_a_sum if grows is None else grows):
-                return False
-            return ranks.first_verdict(f"{key}/tested", self._test())
-        except ranks.NoAnswerError:
-            if self._rounds < _MOST_ROUNDS:
-                return None
-            if not is_clear:
-                self._untested("another rank did not answer")
-            return False
-
-    def _trials(self) -> Trials:
-        _, items, trace = self._probe
-        return Trials(self.trainer, self.session.buffers, items, self._window, trace.met_compiler)
-
-    def _grows_with_rows(self, terms: Terms, seems_a_sum: bool) -> bool | None:
-        """A sum over its rows is right as it is. None leaves that question to the graph."""
-        inputs = self._probe[0]
-        is_open = seems_a_sum or terms.may_be_a_sum(rows_of(inputs) or 1, self._devices)
-        return self._trials().grows_with_rows(inputs) if is_open else None
-
-    def _test(self) -> bool | None:
-        """A tensor can be read without its knowing, so the suspicion is tested with two more forward passes."""
-        inputs, trials = self._probe[0], self._trials()
-        smallest = inputs if splitting.obstacle(inputs) else splitting.rows(inputs, 0, 2)
-        for batch in (inputs, smallest):
-            try:
-                return self._read(trials.fixed_share(batch))
-            except Exception as error:
-                reraise_if_signalled(error)
-                if not is_oom(error):  # as where compute_loss takes a gradient
-                    self._untested(f"a trial without gradients failed: {describe(error)}")
-                    return False
-        self._untested("there was no memory to make sure")
-        return None
-
-    def _read(self, share: float | None) -> bool | None:
-        if share is None:
-            self._blanks += 1
-            if self._blanks == _MOST_BLANKS:
-                self._untested(f"it was 0 or not finite in {_MOST_BLANKS} batches, which shows nothing")
-            return None
-        if abs(share - 1) <= _NOISE:
-            return True
-        if abs(share) > _NOISE and self._excess > 1 and len(Terms(self._loss)) > 1 and self.first_time("in part"):
+    def say_inflated_in_part(self, share: float) -> None:
+        if (excess := self._excess) > 1 and self.first_time("in part"):
             self.say(
                 _INFLATED,
                 f"A term that makes {abs(share):.1%} of the loss does not depend on num_items_in_batch, while the rest "
-                f"is weighed by its window. Unless it is a sum over rows, it counts {self._excess} times too much.",
+                f"is weighed by its window. Unless it is a sum over rows, it counts {excess} times too much.",
                 "It is left as it is.",
                 severity="info" if abs(share) < _SLIGHT else None,
-                advice=f"Divide the coefficient of that term by {self._excess}.",
-                factor=self._excess,
+                advice=f"Divide the coefficient of that term by {excess}.",
+                factor=excess,
                 share=share,
             )
-        return False
 
-    def _untested(self, cause: str) -> None:
+    def say_untested(self, cause: str) -> None:
         if self.first_time("untested"):
             message = f"The loss, or a term of it, seems not to depend on num_items_in_batch, but {cause}."
             self.say("correction-unavailable", message, "It is left as it is.", advice=self._advice)
@@ -254,7 +158,7 @@ class LossWeight(Part):
         return "In compute_loss_func, sum the loss and divide it by num_items_in_batch."
 
     def _name(self, code: str, message: str, action: str, **evidence: Any) -> bool:
-        fixes = self.settings.allows(_SWITCH)
+        fixes = self.corrects
         if self.first_time(code):
             advice = self._advice if code == _INFLATED else None
             self.say(code, message, action if fixes else self.settings.why_not(_SWITCH), advice=advice, **evidence)
