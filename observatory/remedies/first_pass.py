@@ -1,35 +1,30 @@
 """A block as it was when its forward pass began, so that checkpointing computes the same function again."""
 
 import contextlib
-import operator
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from observatory.remedies.buffers import BufferBackup
+from observatory.remedies.containers import contents_of, refill, small_containers
 from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.random_state import capture_random
 
-_CONTAINERS = frozenset((dict, OrderedDict, list, set, deque))
-_LONGEST = 4096  # a longer one is data
 _SMALL = 16 << 10  # bytes
 
 
 class FirstPass:
     """torch itself puts back only its own random state.
 
-    A module's attributes hold its switches, such as an active adapter, and in dicts its hooks and weights. Each
-    container is refilled in place, since modules and hooks may share it.
+    A module's attributes hold its switches, such as an active adapter, and in dicts its hooks and weights.
     """
 
     def __init__(self, block: nn.Module, buffers: BufferBackup) -> None:
         modules = set(block.modules())
-        self._attributes = _contents(map(vars, modules))
+        self._attributes = contents_of(map(vars, modules))
         held = (value for _, attributes in self._attributes for value in attributes.values())
-        self._containers = _contents(each for each in held if type(each) in _CONTAINERS and len(each) <= _LONGEST)
+        self._containers = contents_of(small_containers(held))
         self._buffers, self._copies = buffers, buffers.copy_of(modules)
         self._generators = OwnGenerators.of_model(block)
         self._random, self._states = capture_random(), self._generators.states()
@@ -51,8 +46,8 @@ class FirstPass:
         """What the second pass changes is undone, or BatchNorm would count the batch twice."""
         then = self._attributes + self._containers
         with self._buffers.preserved(), contextlib.ExitStack() as undo:
-            undo.callback(_refill, _contents(container for container, _ in then))
-            _refill(then)
+            undo.callback(refill, contents_of(container for container, _ in then))
+            refill(then)
             self._copies.put_back()
             undo.callback(self._generators.restore, self._generators.states())
             self._generators.restore(self._states)
@@ -61,19 +56,3 @@ class FirstPass:
                 undo.callback(now.restore)
                 self._random.restore()
             yield
-
-
-def _contents(containers: Iterable[Any]) -> list[tuple[Any, Any]]:
-    return [(container, container.copy()) for container in containers]
-
-
-def _refill(contents: list[tuple[Any, Any]]) -> None:
-    """Most are as they were. Those are left alone, since another thread may be reading them."""
-    for container, held in contents:
-        if len(container) != len(held) or (held and not all(map(operator.is_, _items(container), _items(held)))):
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(held)
-
-
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)

@@ -1,13 +1,11 @@
 """What a subclass of Trainer keeps on itself as it runs a batch, such as trl's counters and metrics."""
 
-from collections import defaultdict, deque
 from typing import Any
 
+from observatory.remedies.containers import Contents, contents_of, refill, small_containers
 from observatory.remedies.module_state import ModuleState
 
-_CONTAINERS = frozenset((dict, defaultdict, list, deque))
-_LONGEST = 4096  # a longer one is data, and too slow to copy for each batch
-_WIDEST = 128  # likewise for what a dict of more keys holds, such as the documents of each query
+_WIDEST = 128  # what a dict of more keys holds is data, such as the documents of each query
 _DEPTH = 3
 _WRAPPERS = ("model_wrapped", "deepspeed")
 
@@ -16,23 +14,14 @@ class Attributes:
     """A copy of them as they are now, which can be put back in place."""
 
     def __init__(self, trainer: Any) -> None:
-        self._objects = [(own, own.copy()) for own in (vars(trainer), vars(trainer.state))]
-        self._containers: list[tuple[Any, Any]] = []
+        self._objects = contents_of((vars(trainer), vars(trainer.state)))
+        self._containers: Contents = []
         self._copy_containers(self._objects[0][1], _DEPTH)
 
     def restore(self) -> None:
         for own, saved in self._objects:
             own.update(saved)
-        for container, saved in self._containers:
-            if type(container) is list:
-                container[:] = saved
-            elif type(container) is deque:
-                container.clear()
-                container.extend(saved)
-            else:
-                container.update(saved)
-                for key in container.keys() - saved.keys():
-                    del container[key]
+        refill(self._containers)
 
     def forget_containers(self) -> None:
         """They may hold tensors."""
@@ -40,11 +29,10 @@ class Attributes:
 
     def _copy_containers(self, holder: dict[Any, Any], depth: int) -> None:
         """`holder` is a copy, since another thread may be writing to the original."""
-        for value in holder.values():
-            if type(value) in _CONTAINERS and len(value) <= _LONGEST:
-                self._containers.append((value, saved := value.copy()))
-                if depth > 1 and isinstance(value, dict) and len(saved) <= _WIDEST:
-                    self._copy_containers(saved, depth - 1)
+        self._containers += (contents := contents_of(small_containers(holder.values())))
+        for _, saved in contents:
+            if depth > 1 and isinstance(saved, dict) and len(saved) <= _WIDEST:
+                self._copy_containers(saved, depth - 1)
 
 
 def state_of(trainer: Any) -> ModuleState:

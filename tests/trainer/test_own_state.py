@@ -61,9 +61,21 @@ class WithWeightNoise(Keeping):
         return 0
 
 
-def test_a_queue_of_the_trainers_is_rewound():
-    right = trained(Toy(), rows(8), kind=WithABank, ours=False)
-    assert distance(trained(Toy(failing_in_call(2)), rows(8), kind=WithABank), right) == 0
+class WithANoveltyBonus(Keeping):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.met = set()
+
+    def term(self, model, inputs):
+        novel = set(inputs["x"].flatten().tolist()) - self.met
+        self.met |= novel
+        return (model.head.bias - len(novel)).square().mean()
+
+
+@pytest.mark.parametrize("kind", [WithABank, WithANoveltyBonus])
+def test_a_queue_or_a_set_of_the_trainers_is_rewound(kind):
+    right = trained(Toy(), rows(8), kind=kind, ours=False)
+    assert distance(trained(Toy(failing_in_call(2)), rows(8), kind=kind), right) == 0
 
 
 @pytest.mark.parametrize(
