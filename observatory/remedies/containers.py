@@ -22,19 +22,25 @@ def contents_of(containers: Iterable[Any]) -> Contents:
 def refill(contents: Contents) -> None:
     """Another thread may be using one, so those that are as they were are left alone, and a dict keeps its keys."""
     for container, held in contents:
-        if _is_alike(container, held):
-            continue
-        if isinstance(container, list):
-            container[:] = held
-            continue
-        if isinstance(container, dict):
-            container.update(held)
-            for key in container.keys() - held.keys():
-                container.pop(key, None)
-            if all(map(operator.is_, list(container), held)):  # hooks run in their order
-                continue
-        container.clear()
-        (container.extend if isinstance(container, deque) else container.update)(held)
+        if isinstance(container, set):  # with the least change, since its order depends on its past
+            for member in container ^ held:
+                (container.add if member in held else container.discard)(member)
+        elif not _is_alike(container, held):
+            _put_in_order(container, held)
+
+
+def _put_in_order(container: Any, held: Any) -> None:
+    if isinstance(container, list):
+        container[:] = held
+        return
+    if isinstance(container, dict):
+        container.update(held)
+        for key in container.keys() - held.keys():
+            container.pop(key, None)
+        if all(map(operator.is_, list(container), held)):  # hooks run in their order
+            return
+    container.clear()
+    (container.extend if isinstance(container, deque) else container.update)(held)
 
 
 def _is_alike(container: Any, held: Any) -> bool:

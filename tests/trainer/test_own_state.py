@@ -72,7 +72,18 @@ class WithANoveltyBonus(Keeping):
         return (model.head.bias - len(novel)).square().mean()
 
 
-@pytest.mark.parametrize("kind", [WithABank, WithANoveltyBonus])
+class WithAPool(Keeping):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.pool = set(range(100))
+        for number in set(range(100)) - {7, 8}:  # its table stays large, so a copy has another order
+            self.pool.remove(number)
+
+    def term(self, model, inputs):
+        return (model.head.bias - next(iter(self.pool))).square().mean()
+
+
+@pytest.mark.parametrize("kind", [WithABank, WithANoveltyBonus, WithAPool])
 def test_a_queue_or_a_set_of_the_trainers_is_rewound(kind):
     right = trained(Toy(), rows(8), kind=kind, ours=False)
     assert distance(trained(Toy(failing_in_call(2)), rows(8), kind=kind), right) == 0

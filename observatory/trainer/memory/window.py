@@ -10,7 +10,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from observatory.core.patching import Call, Patches
 from observatory.probes.batches import elements_of, shallow_copy, tensors_in
-from observatory.probes.models import parameters_behind
 from observatory.remedies import ddp
 from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.random_state import RandomState, capture_random
@@ -73,7 +72,6 @@ class Window:
         self._generators = OwnGenerators.of_model(session.trainer.model) or None
         self._generator_states: dict[str, Any] = {}
         self._is_past_backward = False  # in a training_step that has not returned
-        self._repeats_backward = False  # from a rewind until the replay's first backward pass
         self._sees_backward = not adapter.overrides(session.trainer, "training_step")  # until one has passed our hook
         if not self._sees_backward:
             patches.wrap(session.trainer.accelerator, "backward", self._backward)
@@ -101,7 +99,7 @@ class Window:
 
     def begin(self) -> None:
         self._batches.clear()
-        self.stepped_inside = self._repeats_backward = False
+        self.stepped_inside = False
         self.why_inexact = self._edits.event = None
         self.before_fetch = capture_random(self._device)
         if self._buffers.has_any:
@@ -149,8 +147,7 @@ class Window:
             return obstacle
         if any(versions_of(batch.inputs) != batch.versions for batch in self._batches):
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
-        self._repeats_backward = not (in_forward and len(self._batches) == 1)
-        if self._repeats_backward and self.has_gradient_hooks:
+        if self.has_gradient_hooks and not (in_forward and len(self._batches) == 1):
             self.why_inexact = "hooks run as the gradients arrive, and a weight that they update is updated twice"
         trainer = self._session.trainer
         if not self._sees_backward and any(weight.grad is not None for weight in trainer.model.parameters()):
@@ -204,9 +201,6 @@ class Window:
                             stack.enter_context(self._redo.unsynced())
                     for rung in rungs:
                         stack.enter_context(rung.micro_batch())
-                    if self._repeats_backward:
-                        accelerator = self._session.trainer.accelerator
-                        stack.enter_context(Patches()).wrap(accelerator, "backward", self._backward_again, takes=1)
                     if split and len(parts) > 1:
                         self._weigh(stack.enter_context(Patches()), split, weight, len(parts))
                     given = original if original is not None and inputs is batch.inputs else shallow_copy(inputs)
@@ -234,15 +228,6 @@ class Window:
         result = call(*args, **kwargs)
         self._is_past_backward = self.is_running
         return result
-
-    def _backward_again(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        """The rewind has cleared the gradients that it knows of. What another had before the window is not known."""
-        if self._repeats_backward:
-            self._repeats_backward = False
-            outside = set(parameters_behind(loss)) - set(self._session.trainer.model.parameters())
-            if any(weight.grad is not None and weight.grad.any() for weight in outside):
-                self.why_inexact = "a parameter outside the model and its optimizer gets a part of its gradient twice"
-        return call(loss, *args, **kwargs)
 
     def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """A replay begins after this event, in which a callback may have set a buffer or a seed."""
