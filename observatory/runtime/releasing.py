@@ -47,6 +47,8 @@ def _let_collectives_end() -> None:
 
 def _collectives_under_way() -> int:
     """By torch's flight recorder. With that turned off, there seem to be none."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
-    entries = json.loads(dump()).get("entries", []) if dump else []
+    try:
+        entries = json.loads(vars(torch._C._distributed_c10d)["_dump_fr_trace_json"]())["entries"]
+    except (KeyError, RuntimeError, ValueError):
+        return 0
     return sum(entry.get("retired") is False for entry in entries)
