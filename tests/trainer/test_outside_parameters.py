@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from tests.support.toys import Toy, distance, finding, findings, rows, trained, trainer, warnings, weights
 from tests.trainer.test_own_steps import NAN, failing_in_call
@@ -10,9 +10,9 @@ from tests.trainer.test_own_steps import NAN, failing_in_call
 CODE = "gradient-never-cleared"
 
 
-def with_a_learned_scale(*callbacks, inside=False, spoil=None, in_calls=None, **options):
+def with_a_learned_scale(*callbacks, inside=False, spoil=None, in_calls=None, frozen=False, trainings=1, **options):
     """The Trainer's optimizer holds the scale, which the loss uses in all calls or in these."""
-    scale, calls = torch.nn.Parameter(torch.tensor(0.5)), []
+    scale, calls = torch.nn.Parameter(torch.tensor(0.5), not frozen), []
 
     def scaled(model, x, loss):
         calls.append(1)
@@ -23,8 +23,15 @@ def with_a_learned_scale(*callbacks, inside=False, spoil=None, in_calls=None, **
     optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.01)
     if inside:
         model.scale = scale
-    plan = {"init": {"optimizers": (optimizer, None)}, "max_grad_norm": 0.0} | options
-    return weights(trained(model, rows(24), *callbacks, **plan)) | {"scale": scale.detach()}
+    plan = {"init": {"optimizers": (optimizer, None)}, "max_grad_norm": 0.0, "lr_scheduler_type": "constant"} | options
+    built = trainer(model, rows(24), *callbacks, **plan)
+    for _ in range(trainings):
+        built.train()
+    return weights(built) | {"scale": scale.detach()}
+
+
+def at(event, act):
+    return type("Acting", (TrainerCallback,), {event: lambda *_, optimizer, **__: (act(optimizer), None)[1]})()
 
 
 def nan_in_the_first_call():
@@ -75,37 +82,121 @@ def begin_with_a_penalty(optimizer):
 @pytest.mark.parametrize("event", ["on_step_end", "on_step_begin"])
 @pytest.mark.parametrize("clear", [lambda optimizer: optimizer.zero_grad(), clear_through_data])
 def test_a_script_that_clears_it_is_left_alone(event, clear):
-    callback = type("Clearing", (TrainerCallback,), {event: lambda *_, optimizer, **__: clear(optimizer)})
-    stock = with_a_learned_scale(callback(), ours=False)
-    assert (distance(with_a_learned_scale(callback()), stock), warnings()) == (0, [])
+    stock = with_a_learned_scale(at(event, clear), ours=False)
+    assert (distance(with_a_learned_scale(at(event, clear)), stock), warnings()) == (0, [])
 
 
-def test_a_gradient_that_a_callback_begins_the_step_with_is_kept():
-    class Penalty(TrainerCallback):
-        def on_step_begin(self, *args, optimizer, **kwargs):
-            begin_with_a_penalty(optimizer)
-
-    stock = with_a_learned_scale(Penalty(), ours=False)
-    assert (distance(with_a_learned_scale(Penalty()), stock), warnings()) == (0, [])
+def seed_through_data(optimizer):
+    if (scale := optimizer.param_groups[0]["params"][-1]).grad is not None:
+        scale.grad.data.copy_(0.1 * scale.data)
 
 
-def with_centers(failing, **options):
-    """They have an optimizer of their own."""
-    centers = torch.nn.Parameter(torch.ones(1))
-    optimizer, fail = torch.optim.SGD([centers], lr=0.1), failing_in_call(failing)
-
-    class Stepping(TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            optimizer.step()
-            optimizer.zero_grad(set_to_none=False)
-
-    model = Toy(lambda model, x, loss: fail(model, x, loss + (model.hidden.bias - centers).square().mean()))
-    built = trainer(model, rows(16), Stepping(), accumulate=2, **options)
-    built.train()
-    return built
+@pytest.mark.parametrize("seed", [begin_with_a_penalty, seed_through_data])
+def test_a_gradient_that_a_callback_begins_the_step_with_is_kept(seed):
+    callback = at("on_step_begin", seed)
+    stock = with_a_learned_scale(callback, ours=False)
+    assert (distance(with_a_learned_scale(callback), stock), warnings()) == (0, [])
 
 
-@pytest.mark.parametrize(("failing", "exact"), [(3, True), (4, False)])
-def test_a_replay_that_gives_such_a_parameter_a_gradient_twice_is_called_inexact(failing, exact):
-    right = with_centers(None, ours=False)
-    assert (distance(with_centers(failing), right) == 0, finding("oom-recovered")["evidence"]["exact"]) == (exact,) * 2
+def copy_in(scale):
+    scale.grad = torch.zeros(()) if scale.grad is None else scale.grad
+    [gradient] = torch.autograd.grad(scale.square(), scale)
+    scale.grad.copy_(gradient)
+
+
+def assign(scale):
+    [scale.grad] = torch.autograd.grad(scale.square(), scale)
+
+
+@pytest.mark.parametrize(("overwrite", "in_calls"), [(copy_in, ()), (assign, ()), (assign, None)])
+def test_a_script_that_overwrites_the_gradient_is_left_alone(overwrite, in_calls):
+    callback = at("on_pre_optimizer_step", lambda optimizer: overwrite(optimizer.param_groups[0]["params"][-1]))
+    stock = with_a_learned_scale(callback, ours=False, in_calls=in_calls)
+    assert (distance(with_a_learned_scale(callback, in_calls=in_calls), stock), warnings()) == (0, [])
+
+
+class Unfreezing(TrainerCallback):
+    def on_step_end(self, args, state, control, optimizer, **kwargs):
+        optimizer.param_groups[0]["params"][-1].requires_grad_(state.global_step >= 3)
+
+
+class Joining(TrainerCallback):
+    def on_init_end(self, *args, optimizer, **kwargs):
+        self.scale = optimizer.param_groups[0]["params"].pop()
+
+    def on_train_begin(self, *args, optimizer, **kwargs):
+        optimizer.param_groups[0]["params"].append(self.scale)
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "options"), [([Unfreezing()], {"frozen": True}), ([Joining()], {}), ([], {"trainings": 2})]
+)
+def test_it_is_cleared_for_a_late_parameter_and_for_the_next_training(callbacks, options):
+    right = with_a_learned_scale(*callbacks, inside=True, ours=False, **options)
+    assert distance(with_a_learned_scale(*callbacks, ours=False, **options), right) > 1e-3
+    assert distance(with_a_learned_scale(*callbacks, **options), right) == 0
+
+
+def test_it_is_cleared_after_the_loss_has_moved_its_parameter():
+    def run(**options):
+        held = []
+        holding = at("on_train_begin", lambda optimizer: held.append(optimizer.param_groups[0]["params"][-1]))
+
+        def move(model, x, loss):
+            held[0].data = held[0].data.double()  # as Module.to() does
+            return loss * held[0]
+
+        return with_a_learned_scale(holding, spoil=move, in_calls=(), **options)
+
+    assert distance(run(), run(inside=True, ours=False)) == 0
+
+
+def with_centers(*failing, used_from=0, kind=torch.nn.Parameter, **options):
+    """They have an optimizer of their own. A window has three batches."""
+    centers, calls = kind(torch.ones(1)).requires_grad_(), []
+    optimizer = torch.optim.SGD([centers], lr=0.1)
+
+    def with_a_center_loss(model, x, loss):
+        calls.append(1)
+        if len(calls) in failing:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return loss + (model.hidden.bias - centers).square().mean() if x[0, 0] % 6 >= 2 * used_from else loss
+
+    stepping = at("on_step_end", lambda _: (optimizer.step(), optimizer.zero_grad(set_to_none=False)))
+    return trained(Toy(with_a_center_loss), rows(24), stepping, accumulate=3, kind=InOrder, **options)
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *dataset):
+        return range(len(self.train_dataset))
+
+
+@pytest.mark.parametrize(
+    ("failing", "options", "exact"),
+    [
+        (4, {}, True),
+        (5, {}, False),
+        (5, {"used_from": 1}, True),
+        (6, {"used_from": 1}, False),
+        (5, {"kind": torch.Tensor}, False),
+    ],
+)
+def test_a_replay_that_gives_such_a_parameter_a_gradient_twice_is_called_inexact(failing, options, exact):
+    right, replayed = with_centers(ours=False, **options), with_centers(failing, **options)
+    assert (distance(replayed, right) == 0, finding("oom-recovered")["evidence"]["exact"]) == (exact, exact)
+
+
+def test_that_does_not_end_an_exact_run_since_nothing_may_update_it():
+    """As with a teacher that is not under no_grad()."""
+    teacher, calls = torch.nn.Linear(1, 1), []
+
+    def distil(model, x, loss):
+        calls.append(1)
+        if len(calls) in (2, 4):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return loss + (model.head.bias - teacher(x / 100)).square().mean()
+
+    model = Toy(distil)
+    model.dropout = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2)))
+    assert trained(model, rows(8), accumulate=2, ours={"exact": True}).state.global_step == 2
+    assert finding("oom-recovered")["evidence"]["remedies"] == ["checkpointing"]

@@ -203,10 +203,12 @@ def failing(model, module, when, calls):
     return model
 
 
-def with_and_without_oom(unused, when, calls):
+def with_and_without_oom(unused, when, calls, accumulate=2):
+    plan = {"accumulate": accumulate, "ddp_find_unused_parameters": unused} | DDP
+
     def run(calls):
         model = failing(llama(dropout=0.1), "model.layers.0.mlp", when, calls)
-        return weights(trained(model, text(32, 16), accumulate=2, ddp_find_unused_parameters=unused, **DDP))
+        return weights(trained(model, text(32, 16), **plan))
 
     return distance(run(()), run(calls))
 
@@ -226,6 +228,11 @@ def with_and_without_oom(unused, when, calls):
 def test_one_ranks_oom_before_the_all_reduce_is_recovered(unused, when, calls):
     assert on_ranks(with_and_without_oom, unused, when, calls) == [0, 0]
     assert (finding("oom-recovered")["ranks"], report()["status"]) == ([1], "finished")
+
+
+def test_the_replay_of_several_earlier_batches_is_exact():
+    assert on_ranks(with_and_without_oom, False, "backward", (6,), 3) == [0, 0]
+    assert finding("oom-recovered")["evidence"]["exact"]
 
 
 def batch_norm_with_and_without_oom():

@@ -1,5 +1,6 @@
 """Tries a failed piece of a step again, each time with a further remedy, and says what it took."""
 
+import contextlib
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from observatory.remedies.rung import UNAFFECTED, Failure, Rung
 from observatory.remedies.streamed_weights import STREAMED
 from observatory.trainer import adapter
 from observatory.trainer.attributes import state_of
+from observatory.trainer.memory.outside_gradients import OutsideGradients
 from observatory.trainer.memory.split import has_own_loss
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 # An error this soon after the last shows that reclaiming alone does not last.
 _RECURRENCE = 10
+_DOUBLED = "a parameter outside the model and its optimizer got a part of its gradient twice"
 
 
 class Retries:
@@ -45,12 +48,14 @@ class Retries:
         part = self._part
         failures, tried = list[Failure](), list[Rung | None]()
         before: ModuleState | None = None
+        outside = OutsideGradients(part.trainer)
         while True:
             try:
                 if raised:
                     raise raised.pop()
                 before = part.session.guarded(part, state_of, part.trainer)
-                result = attempt()
+                with outside.watching() if self._repeats_backward(failures) else contextlib.nullcontext():
+                    result = attempt()
             except Exception as error:
                 if not ((misfit := self.misfit(error)) or is_oom(error)):
                     raise
@@ -67,8 +72,12 @@ class Retries:
             else:
                 self.left_changed = []
                 if failures:
-                    part.session.guarded(part, self._report, failures, tried, before)
+                    part.session.guarded(part, self._report, failures, tried, before, outside.any_was_left)
                 return result
+
+    def _repeats_backward(self, failures: list[Failure]) -> bool:
+        window = self._part.window
+        return window is not None and (window.has_earlier_batches or any(f.phase != "forward" for f in failures))
 
     def misfit(self, error: Exception) -> Rung | None:
         """Checkpointing a model that we do not know can trip over an operation in place, or over another path."""
@@ -126,7 +135,7 @@ class Retries:
     def _moved_on(self, before: ModuleState) -> list[str]:
         return sorted(before.changed_values(self._part.session.buffers.rewound)) + before.moved_beside()
 
-    def _report(self, failures: list[Failure], tried: list[Rung | None], before: ModuleState) -> None:
+    def _report(self, failures: list[Failure], tried: list[Rung | None], before: ModuleState, doubled: bool) -> None:
         part = self._part
         assert part.window
         # After the cache was cleared, an error tells real use from fragmentation better than the first one did.
@@ -134,7 +143,7 @@ class Retries:
         if not (self._repeats.speaks() or any(tried)):
             return
         means = " and ".join(rung.describe() for rung in rungs) or "the memory that was reclaimed"
-        cause = self._why_inexact(before, first)
+        cause = self._why_inexact(before, first) or (_DOUBLED if doubled else None)
         caveats = " ".join(filter(None, (rung.caveat() for rung in rungs)))
         exact, effect = cause is None, f"This is inexact: {cause}." if cause else caveats or UNAFFECTED
         if exact and adapter.overrides(part.trainer, "training_step"):

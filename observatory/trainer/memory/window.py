@@ -90,6 +90,10 @@ class Window:
         return self._redo is not None
 
     @property
+    def has_earlier_batches(self) -> bool:
+        return len(self._batches) > 1
+
+    @property
     def elements(self) -> int:
         return max((elements_of(batch.inputs) for batch in self._batches), default=0)
 

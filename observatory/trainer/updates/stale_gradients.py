@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from observatory.core.patching import Call
 from observatory.core.text import counted
@@ -14,47 +15,89 @@ from observatory.trainer.part import Part
 _SWITCH = "stale-gradients"
 
 
+class _Leftover:
+    """A gradient as an update has left it. Its norm shows a write through `.data`."""
+
+    def __init__(self, gradient: torch.Tensor) -> None:
+        self._gradient, self._version, self._norm = weakref.ref(gradient), gradient._version, _norm_of(gradient)
+
+    def is_still(self, gradient: torch.Tensor | None) -> bool:
+        if gradient is None or gradient is not self._gradient() or gradient._version != self._version:
+            return False
+        return bool(self._norm) and torch.allclose(_norm_of(gradient), self._norm, atol=0, equal_nan=True)
+
+
 class StaleGradients(Part):
     """A script may clear them itself, at any time. So one is stale only if it is still there when it is next used."""
 
     title = "Clearing gradients outside the model"
     depth = 44
-    only_when_sampled = ("step_end",)
-
-    def begin(self) -> None:
-        self._fed: set[torch.Tensor] = set()  # by autograd, unlike the master copies that some optimizers keep
-        self._left: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the last update
+    only_when_sampled = ("boundary", "step_end")
 
     def hook_optimizer(self) -> None:
-        trainer = self.trainer
-        if adapter.step_owner(trainer) or adapter.is_sharded(trainer):
-            return
-        others = set(adapter.optimized_parameters(trainer)) - set(trainer.model.parameters())
-        if not (outside := [weight for weight in others if weight.requires_grad]):
-            return
-        for weight in outside:
-            self.optimizer_patches.on_undo(weight.register_hook(functools.partial(self._arriving, weight)).remove)
-        self.optimizer_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
-        self.session.tell_at_every_step(self, "step_end")
+        self._optimizer, self._count = adapter.torch_optimizer(self.trainer), 0
+        self._outside: set[torch.Tensor] = set()
+        self._nodes: dict[torch.Tensor, Any] = {}  # that accumulate. One that nobody holds is dropped with its hooks.
+        self._accumulated: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}  # unlike those that a script assigns
+        self._left: dict[torch.Tensor, _Leftover] = {}
+        self._met_any = False
+        if adapter.step_owner(self.trainer) or adapter.is_sharded(self.trainer):
+            self.session.stop_telling(self, "boundary", "step_end")
+
+    def boundary(self) -> None:
+        if (
+            count := sum(len(group["params"]) for group in getattr(self._optimizer, "param_groups", ()))
+        ) != self._count:
+            optimized: set[torch.Tensor] = set(adapter.optimized_parameters(self.trainer))
+            self._count, self._outside = count, optimized - set(self.trainer.model.parameters())
+            if self._outside:
+                self.session.tell_at_every_step(self, "boundary")
+                self.session.tell_at_every_step(self, "step_end")
+        for weight in self._outside:
+            if weight.requires_grad and weight not in self._nodes:
+                self._watch(weight)
+
+    def before_backward(self) -> None:
+        """A parameter that the loss has moved to its device has a new node."""
+        for weight in self._outside:
+            if weight.requires_grad and get_gradient_edge(weight).node is not self._nodes.get(weight):
+                self._watch(weight)
+
+    def _watch(self, weight: torch.Tensor) -> None:
+        patches = self.optimizer_patches
+        if not self._nodes:
+            patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
+        node = self._nodes[weight] = get_gradient_edge(weight).node
+        patches.on_undo(node.register_prehook(functools.partial(self._before_accumulating, weight)).remove)
+        patches.on_undo(node.register_hook(functools.partial(self._after_accumulating, weight)).remove)
 
     def step_end(self) -> None:
-        gradients = ((weight, weight.grad) for weight in self._fed)
-        self._left = {weight: (weakref.ref(left), left._version) for weight, left in gradients if left is not None}
+        own = ((weight, gradient()) for weight, gradient in self._accumulated.items())
+        self._left = {weight: _Leftover(left) for weight, left in own if left is not None and left is weight.grad}
 
-    def _arriving(self, weight: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._fed.add(weight)
+    def finish(self) -> None:
+        if self._met_any:  # or the next train() would begin with them
+            self._clear_unused()
+
+    def _before_accumulating(self, weight: torch.Tensor, *gradients: object) -> None:
         self.session.guarded(self, self._clear_if_stale, weight)
 
+    def _after_accumulating(self, weight: torch.Tensor, *gradients: object) -> None:
+        if weight.grad is not None:
+            self._accumulated[weight] = weakref.ref(weight.grad)
+
     def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        for unused in list(self._left):
-            self.session.guarded(self, self._clear_if_stale, unused)
+        self.session.guarded(self, self._clear_unused)
         return call(*args, **kwargs)
 
+    def _clear_unused(self) -> None:
+        for weight in list(self._left):
+            self._clear_if_stale(weight)
+
     def _clear_if_stale(self, weight: torch.Tensor) -> None:
-        if (left := self._left.pop(weight, None)) is None or (gradient := weight.grad) is None:
+        if (left := self._left.pop(weight, None)) is None or not left.is_still(weight.grad):
             return
-        if gradient is not left[0]() or gradient._version != left[1] or not gradient.any():
-            return
+        self._met_any = True
         if clears := self.settings.allows(_SWITCH):
             weight.grad = None
         if self.first_time("stale"):
@@ -65,3 +108,8 @@ class StaleGradients(Part):
                 "Such gradients are cleared with each step." if clears else self.settings.why_not(_SWITCH),
                 shape=list(weight.shape),
             )
+
+
+def _norm_of(gradient: torch.Tensor) -> torch.Tensor:
+    norm: torch.Tensor = torch.linalg.vector_norm((gradient._values() if gradient.is_sparse else gradient).detach(), 1)
+    return norm
