@@ -52,6 +52,12 @@ def test_it_is_cleared_in_steps_that_do_not_use_the_parameter():
     assert distance(with_a_learned_scale(in_calls=(1, 4)), right) == 0
 
 
+def test_it_is_cleared_although_a_callback_scales_it_in_a_step_that_does_not_use_it():
+    clipping = at("on_pre_optimizer_step", lambda it: torch.nn.utils.clip_grad_norm_(it.param_groups[0]["params"], 0.1))
+    right = with_a_learned_scale(clipping, inside=True, ours=False, in_calls=(1, 2, 5))
+    assert distance(with_a_learned_scale(clipping, in_calls=(1, 2, 5)), right) == 0
+
+
 def test_the_nan_of_a_skipped_update_does_not_stay_in_it():
     right = with_a_learned_scale(inside=True, spoil=nan_in_the_first_call())
     assert distance(with_a_learned_scale(spoil=nan_in_the_first_call()), right) == 0

@@ -40,11 +40,12 @@ class StaleGradients(Part):
         self._nodes: dict[torch.Tensor, Any] = {}  # that accumulate. One that nobody holds is dropped with its hooks.
         self._accumulated: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}  # unlike those that a script assigns
         self._left: dict[torch.Tensor, _Leftover] = {}
-        self._met_any = False
+        self._known_stale: set[torch.Tensor] = set()
         if adapter.step_owner(self.trainer) or adapter.is_sharded(self.trainer):
             self.session.stop_telling(self, "boundary", "step_end")
 
     def boundary(self) -> None:
+        self._clear_known()
         if (
             count := sum(len(group["params"]) for group in getattr(self._optimizer, "param_groups", ()))
         ) != self._count:
@@ -76,8 +77,7 @@ class StaleGradients(Part):
         self._left = {weight: _Leftover(left) for weight, left in own if left is not None and left is weight.grad}
 
     def finish(self) -> None:
-        if self._met_any:  # or the next train() would begin with them
-            self._clear_unused()
+        self._clear_known()  # or the next train() would begin with them
 
     def _before_accumulating(self, weight: torch.Tensor, *gradients: object) -> None:
         self.session.guarded(self, self._clear_if_stale, weight)
@@ -90,6 +90,10 @@ class StaleGradients(Part):
         self.session.guarded(self, self._clear_unused)
         return call(*args, **kwargs)
 
+    def _clear_known(self) -> None:
+        for weight in self._known_stale:
+            self._clear_if_stale(weight)
+
     def _clear_unused(self) -> None:
         for weight in list(self._left):
             self._clear_if_stale(weight)
@@ -97,7 +101,7 @@ class StaleGradients(Part):
     def _clear_if_stale(self, weight: torch.Tensor) -> None:
         if (left := self._left.pop(weight, None)) is None or not left.is_still(weight.grad):
             return
-        self._met_any = True
+        self._known_stale.add(weight)
         if clears := self.settings.allows(_SWITCH):
             weight.grad = None
         if self.first_time("stale"):
