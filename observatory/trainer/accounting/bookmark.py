@@ -18,6 +18,7 @@ from observatory.remedies.random_state import RandomState
 from observatory.trainer.accounting import checkpoint_files
 
 FORMAT = 1
+_STEM = "observatory_state"
 _OPTIONAL = ("ahead_generators", "sampler_state", "data_generators")
 
 
@@ -73,21 +74,34 @@ def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float |
 def read(checkpoint: Path, rank: int, world_size: int, state: Any) -> Bookmark | None:
     """None if there is no file of ours, or if a run without us has since written over the checkpoint."""
     resized = checkpoint_files.saved_world_size(checkpoint) not in (world_size, None)
+    own, own_epoch = (None, None) if resized else _load(_file(checkpoint, rank), state.global_step)
+    if own and own_epoch == state.epoch:
+        return own
+    # The lowest rank on this disk wrote Trainer's state. One with a shorter shard of a stream is in a later epoch.
+    lowest = min(_files_in(checkpoint), key=lambda file: (len(file.name), file.name), default=None)
+    first, first_epoch = _load(lowest, state.global_step) if lowest else (None, None)
+    if first is None or first_epoch != state.epoch:
+        return None
+    stream_state = first.stream_state if resized else None
+    return own or replace(
+        first, ahead_random=None, stream_state=stream_state, ahead_generators=None, data_generators=None
+    )
+
+
+def _load(file: Path, step: int) -> tuple[Bookmark | None, float | None]:
+    """With the epoch that its rank had logged."""
     try:
-        file = _file(checkpoint, 0 if resized else rank)
         content = json.loads(file.read_bytes())
         newer = content["format"] > FORMAT
         bookmark = None if newer else _parsed(content)
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return None, None
     if bookmark is None:
         raise CheckpointError(
             f"{file} has format {content['format']}, and this release reads up to {FORMAT}. Upgrade "
             "trainer-observatory, or move the file away to resume by Trainer's own files alone."
         )
-    if (bookmark.progress.step, content.get("logged_epoch")) != (state.global_step, state.epoch):
-        return None
-    return replace(bookmark, ahead_random=None, ahead_generators=None, data_generators=None) if resized else bookmark
+    return bookmark if bookmark.progress.step == step else None, content.get("logged_epoch")
 
 
 def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Bookmark | None:
@@ -117,7 +131,11 @@ def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Book
 
 
 def _file(checkpoint: Path, rank: int) -> Path:
-    return checkpoint / ("observatory_state.json" if rank == 0 else f"observatory_state_{rank}.json")
+    return checkpoint / (f"{_STEM}.json" if rank == 0 else f"{_STEM}_{rank}.json")
+
+
+def _files_in(checkpoint: Path) -> list[Path]:
+    return [*checkpoint.glob(f"{_STEM}.json"), *checkpoint.glob(f"{_STEM}_[0-9]*.json")]
 
 
 def _parsed(content: dict[str, Any]) -> Bookmark:

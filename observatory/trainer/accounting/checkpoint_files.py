@@ -68,11 +68,12 @@ def _missing_optimizer_files(names: list[str]) -> list[str]:
 
 
 def saved_arguments(checkpoint: Path) -> dict[str, Any]:
-    """The plain values of the TrainingArguments that wrote a checkpoint. Empty if it does not tell."""
+    """The plain values, and the world size, of the TrainingArguments that wrote it. Empty if it does not tell."""
     try:
         with zipfile.ZipFile(checkpoint / "training_args.bin") as archive:
             data = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
         saved = _InertUnpickler(io.BytesIO(data)).load().saved
+        saved["world_size"] = getattr(saved.get("distributed_state"), "saved", {}).get("num_processes")
         return {name: value for name, value in saved.items() if isinstance(value, int | float | str)}
     except Exception as error:
         reraise_if_signalled(error)
@@ -80,8 +81,19 @@ def saved_arguments(checkpoint: Path) -> dict[str, Any]:
 
 
 def saved_world_size(checkpoint: Path) -> int | None:
-    """Each rank saves its own random state."""
+    """Each rank saves its own random state, but one may have died, or have a disk of its own."""
+    if world := saved_arguments(checkpoint).get("world_size"):
+        return int(world)
     return 1 if (checkpoint / "rng_state.pth").exists() else len(list(checkpoint.glob("rng_state_*.pth"))) or None
+
+
+def ranks_without_random_state(checkpoint: Path, rank: int, world: int) -> list[int]:
+    """Among those whose files this rank should see."""
+    if world == 1 or saved_world_size(checkpoint) != world:
+        return []
+    names = {path.name for path in checkpoint.iterdir()}
+    in_sight = [rank] if saved_arguments(checkpoint).get("save_on_each_node") else range(world)
+    return [each for each in in_sight if f"rng_state_{each}.pth" not in names]
 
 
 def _has_shards(names: list[str], kind: str) -> bool:

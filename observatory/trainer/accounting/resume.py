@@ -1,5 +1,6 @@
 """Resumes a run at the row, the step and the random state at which its checkpoint stopped."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from observatory.accounting.ledger import Position
 from observatory.core import signatures
 from observatory.core.patching import Call, Patches
 from observatory.remedies.random_state import capture_random
+from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
 from observatory.trainer.accounting.bookmark import EpochBegin
@@ -36,7 +38,7 @@ class ExactResume(Part):
 
     def attach(self) -> None:
         self._resumption: Resumption | None = None
-        self._steering = False
+        self._steering, self._loops = False, 0
         self._rest: Iterator[Any] | None = None
         self._pass_is_new = self._has_begun_a_pass = self._is_loaded = self.has_stopped_early = False
         for name in _RELIED_ON:  # a loop that has been steered cannot be steered back
@@ -78,6 +80,8 @@ class ExactResume(Part):
         result = call(*args, **kwargs)
         if loop := adapter.loop_of(self.trainer):
             self.session.guarded(self, self._work_out, loop)
+            if loop.resume_from_checkpoint and self._any_rank_is_lost():
+                self._resumption = None
             if self._resumption and not self._obstacle():
                 self._steer(loop, self._resumption)
         return result
@@ -87,6 +91,14 @@ class ExactResume(Part):
         total = steps.right_total(loop) if steps else loop.max_steps
         folder = Path(str(loop.resume_from_checkpoint))
         self._resumption = work_out(self.trainer, folder, Loader(loader), self.session.ledger_for(loader), total)
+
+    def _any_rank_is_lost(self) -> bool:
+        """If only some were steered, the ranks could differ in their steps, and wait for each other for good."""
+        self._loops += 1
+        with contextlib.suppress(ranks.NoAnswerError, RuntimeError):
+            key = f"resume/{self.session.run.info.id}/{self._loops}"
+            return bool(ranks.first_verdict(key, None if self._resumption else True))
+        return False
 
     def _steer(self, loop: adapter.Loop, resumption: Resumption) -> None:
         """The loop takes its pass and its place from the step. Its passes must also suffice for the steps left."""
@@ -107,10 +119,11 @@ class ExactResume(Part):
         if loop is None or not loop.resume_from_checkpoint:
             return
         if resumption is None:
+            where = ", on one rank or more" * (self.trainer.args.world_size > 1)
             self.say(
                 "correction-unavailable",
                 f"The place at which {Path(loop.resume_from_checkpoint).name} resumes cannot be checked: its files do "
-                "not fit this dataset, or the data loader is of a kind that we do not know.",
+                f"not fit this dataset, or the data loader is of a kind that we do not know{where}.",
                 "It is left as Trainer has it.",
                 advice="Resume with the dataset that the checkpoint was trained on.",
             )

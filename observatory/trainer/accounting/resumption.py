@@ -8,10 +8,16 @@ from typing import Any
 from observatory.accounting.ledger import Ledger, Position
 from observatory.accounting.plan import Shape, ceil_div
 from observatory.accounting.resume import Continuation, at_same_share, continue_from, step_fits_position
+from observatory.core.text import listed
 from observatory.trainer import adapter
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark
-from observatory.trainer.accounting.checkpoint_files import STATE, has_optimizer_files, saved_arguments
+from observatory.trainer.accounting.checkpoint_files import (
+    STATE,
+    has_optimizer_files,
+    ranks_without_random_state,
+    saved_arguments,
+)
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
 
@@ -64,7 +70,8 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         doubts.append("a pass has other rows in this shape, so it goes on at the same share, and some may repeat")
         progress = moved
     elif rows and (resized or progress.position.rows) and not can_skip_rows(loader, shape):
-        doubts.append("this loader's order depends on the batch size, so rows of this pass may repeat or be missed")
+        cause = "the batch size" if shape.world == progress.shape.world else "the number of ranks"
+        doubts.append(f"this loader's order depends on {cause}, so rows of this pass may repeat or be missed")
         progress = replace(
             progress,
             position=Position(progress.position.epoch, rows // shape.rows_per_batch),
@@ -74,7 +81,8 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     elif rows and not saved.pass_start and not loader.order_is_seeded:
         doubts.append("the checkpoint does not tell the order of this pass, so its rows may repeat or be missed")
     if rows and saved.data not in (data := loader.describe_data(), None):
-        doubts.append(f"the data was {saved.data:.200} and is now {data:.200}, so rows may repeat or be missed")
+        if not doubts or shape.world == saved.progress.shape.world:  # a rank's share of the shards changes with it
+            doubts.append(f"the data was {saved.data:.200} and is now {data:.200}, so rows may repeat or be missed")
         saved = replace(saved, stream_state=None)
     elif rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
         doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
@@ -89,6 +97,8 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     has_optimizer = adapter.overrides(trainer, "_load_optimizer_and_scheduler") or has_optimizer_files(folder)
     if not has_optimizer:
         doubts.append("the checkpoint has no optimizer or scheduler, as with save_only_model, so they are built anew")
+    elif lacking := ranks_without_random_state(folder, args.process_index, args.world_size):
+        doubts.append(f"the checkpoint has no random state of rank {listed(list(map(str, lacking)))}")
     doubts += _unsaved_state(args, plan.position)
     if args.ignore_data_skip:
         passes = ledger.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(ledger.promised))

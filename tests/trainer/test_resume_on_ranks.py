@@ -1,0 +1,115 @@
+"""The ranks of a resume go on together, although their data and their files may differ."""
+
+import shutil
+
+import datasets
+import pytest
+import torch.distributed as dist
+from transformers import Trainer
+
+from tests.support.processes import DDP, on_ranks
+from tests.support.toys import Stream, Toy, distance, finding, findings, rows, stop_at, times_seen, trained, warnings
+
+EACH_READS = {"accelerator_config": {"dispatch_batches": False}} | DDP
+
+
+def in_shards(count, shards):
+    table = {"x": [[float(i)] for i in range(count)], "labels": [[float(i % 3)] for i in range(count)]}
+    return datasets.Dataset.from_dict(table).to_iterable_dataset(num_shards=shards).with_format("torch")
+
+
+def resume_uneven_shards(out):
+    whole = trained(Toy(), in_shards(24, 3), out=out, save_steps=1, max_steps=7, **EACH_READS)
+    dist.barrier()
+    plan = {"max_steps": 7} | EACH_READS
+    resumed = [trained(Toy(), in_shards(24, 3), resume=out / f"checkpoint-{step}", **plan) for step in (3, 5, 7)]
+    return [(run.state.global_step, distance(run, whole)) for run in resumed]
+
+
+@pytest.mark.newest_only
+def test_ranks_that_are_in_different_passes_of_a_stream_resume_exactly(tmp_path):
+    assert on_ranks(resume_uneven_shards, tmp_path) == [[(7, 0)] * 3] * 2
+
+
+def first_part(out, data, ours=True, **options):
+    return trained(Toy(dropout=0.3), data(), stop_at(3), out=out, ours=ours, max_steps=6, **DDP, **options).model.seen
+
+
+def second_part(checkpoint, data, **options):
+    return trained(Toy(dropout=0.3), data(), resume=checkpoint, max_steps=6, **DDP, **options).model.seen
+
+
+def a_stream():
+    return Stream(24)
+
+
+def a_table():
+    return rows(24)
+
+
+def on_nodes_with_their_own_disks(out, ours):
+    options = {"save_on_each_node": True, "max_steps": 6, "ours": ours} | DDP
+    whole = trained(Toy(dropout=0.3), a_stream(), out=out / "shared", save_steps=3, **options)
+    dist.barrier()
+    others = ("rng_state_1.pth", "observatory_state_1.json"), ("rng_state_0.pth", "observatory_state.json")
+    own = out / f"node-{dist.get_rank()}"
+    shutil.copytree(out / "shared/checkpoint-3", own, ignore=shutil.ignore_patterns(*others[dist.get_rank()]))
+    return distance(trained(Toy(dropout=0.3), a_stream(), resume=own, **options | {"ours": True}), whole)
+
+
+@pytest.mark.parametrize("written_by_us", [True, False])
+def test_nodes_that_see_only_their_own_files_resume_exactly(tmp_path, written_by_us):
+    assert on_ranks(on_nodes_with_their_own_disks, tmp_path, written_by_us) == [0, 0]
+    assert finding("resumed")["ranks"] == [0, 1]
+
+
+@pytest.mark.parametrize(("data", "written_by_us"), [(a_stream, False), (a_stream, True), (a_table, True)])
+def test_the_files_that_a_killed_rank_did_not_save_are_named_and_no_row_is_lost(tmp_path, data, written_by_us):
+    before = on_ranks(first_part, tmp_path, data, written_by_us)
+    for file in (tmp_path / "checkpoint-3").glob("*_state_1.*"):
+        file.unlink()
+    assert times_seen(*before, *on_ranks(second_part, tmp_path / "checkpoint-3", data)) == {1: 24}
+    assert "no random state of rank 1" in finding("resume-misplaced")["action"]
+
+
+def with_a_loader_of_its_own_on_one_rank(out):
+    class Unknown(Trainer):
+        def get_train_dataloader(self):
+            loader = super().get_train_dataloader()
+            if dist.get_rank() == 1:
+                loader.base_dataloader.__class__ = type("Own", (type(loader.base_dataloader),), {})
+            return loader
+
+    plan = {"resume": out / "checkpoint-3", "kind": Unknown, "max_steps": 6, "batch": 1} | DDP
+    return distance(trained(Toy(), a_table(), ours=False, **plan), trained(Toy(), a_table(), **plan))
+
+
+@pytest.mark.newest_only  # a stock 4.x cannot resume on CPU ranks
+def test_a_resume_that_one_rank_cannot_correct_is_left_to_trainer_on_all(tmp_path):
+    on_ranks(first_part, tmp_path, a_table)
+    assert on_ranks(with_a_loader_of_its_own_on_one_rank, tmp_path) == [0, 0]
+    assert sorted(rank for found in findings("correction-unavailable") for rank in found["ranks"]) == [0, 1]
+
+
+def in_four_shards():
+    return in_shards(48, 4)
+
+
+def first_part_in_shards(out):
+    return first_part(out, in_four_shards, accelerator_config={"dispatch_batches": False})
+
+
+@pytest.mark.newest_only
+def test_a_sharded_stream_on_other_ranks_is_not_taken_for_other_data(tmp_path):
+    on_ranks(first_part_in_shards, tmp_path)
+    on_ranks(second_part_in_shards, tmp_path / "checkpoint-3", world=4)
+    action = finding("resume-misplaced")["action"]
+    assert ("the number of ranks" in action, "the data was" in action, warnings()) == (
+        True,
+        False,
+        ["resume-misplaced"],
+    )
+
+
+def second_part_in_shards(checkpoint):
+    return second_part(checkpoint, in_four_shards, accelerator_config={"dispatch_batches": False})
