@@ -44,6 +44,20 @@ def first_verdict(key: str, own: bool | None) -> bool | None:
     return {"True": True, "False": False}.get(verdict)
 
 
+def least(key: str, own: int) -> int:
+    """Of all ranks' numbers, or of those that have come in time."""
+    if (store := _store()) is None:
+        return own
+    name, lowest = f"observatory/{key}", agree(key, str(own))
+    while own < int(lowest):
+        lowest = store.compare_set(name, lowest, str(own)).decode()
+    if store.add(f"{name}/counted", 1) == dist.get_world_size():
+        store.set(f"{name}/all", "1")
+    with contextlib.suppress(RuntimeError):
+        store.wait([f"{name}/all"], _VERDICT_WAIT)
+    return int(store.get(name))
+
+
 def look_up(key: str) -> str | None:
     store = _store()
     if store is None or not store.check([f"observatory/{key}"]):

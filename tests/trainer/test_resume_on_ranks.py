@@ -7,6 +7,7 @@ import pytest
 import torch.distributed as dist
 from transformers import Trainer
 
+from observatory import CheckpointError
 from tests.support.processes import DDP, on_ranks
 from tests.support.toys import Stream, Toy, distance, finding, findings, rows, stop_at, times_seen, trained, warnings
 
@@ -61,6 +62,31 @@ def on_nodes_with_their_own_disks(out, ours):
 def test_nodes_that_see_only_their_own_files_resume_exactly(tmp_path, written_by_us):
     assert on_ranks(on_nodes_with_their_own_disks, tmp_path, written_by_us) == [0, 0]
     assert finding("resumed")["ranks"] == [0, 1]
+
+
+def after_one_node_lost(out, lost):
+    plan = {"save_on_each_node": True, "max_steps": 6} | DDP
+    whole = trained(Toy(dropout=0.3), a_table(), out=out / "shared", save_steps=2, **plan)
+    dist.barrier()
+    own = shutil.copytree(out / "shared", out / f"node-{dist.get_rank()}")
+    for path in own.glob(lost) if dist.get_rank() == 1 else ():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    try:
+        resumed = trained(Toy(dropout=0.3), a_table(), out=own, resume=True, **plan)
+    except CheckpointError as error:
+        return str(error)
+    return len(resumed.model.seen), distance(resumed, whole)
+
+
+@pytest.mark.parametrize("lost", ["checkpoint-6", "checkpoint-6/optimizer.pt"])
+def test_all_nodes_resume_from_the_newest_checkpoint_that_each_has_whole(tmp_path, lost):
+    assert on_ranks(after_one_node_lost, tmp_path, lost) == [(4, 0)] * 2
+    assert "Resumed from checkpoint-4" in finding("checkpoint-incomplete")["action"]
+
+
+def test_no_node_begins_if_one_has_no_whole_checkpoint(tmp_path):
+    first, second = on_ranks(after_one_node_lost, tmp_path, "*/optimizer.pt")
+    assert ("another rank" in first, "optimizer.pt is missing" in second) == (True, True)
 
 
 @pytest.mark.parametrize(("data", "written_by_us"), [(a_stream, False), (a_stream, True), (a_table, True)])

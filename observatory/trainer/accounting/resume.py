@@ -80,7 +80,7 @@ class ExactResume(Part):
         result = call(*args, **kwargs)
         if loop := adapter.loop_of(self.trainer):
             self.session.guarded(self, self._work_out, loop)
-            if loop.resume_from_checkpoint and self._any_rank_is_lost():
+            if self.trainer.args.world_size > 1 and self._any_rank_is_lost():
                 self._resumption = None
             if self._resumption and not self._obstacle():
                 self._steer(loop, self._resumption)

@@ -8,6 +8,7 @@ from typing import Any
 from observatory.core.errors import CheckpointError
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import listed
+from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.accounting.checkpoint_files import checkpoints_in, faults_of, step_of
 from observatory.trainer.part import Part
@@ -41,12 +42,11 @@ class TornCheckpoints(Part):
             )
 
     def _newest_whole(self) -> Any:
-        torn, whole = {}, None
-        for path in checkpoints_in(Path(self.trainer.args.output_dir)):
-            if not (faults := self._faults(path)):
-                whole = path
-                break
-            torn[path] = faults
+        torn, whole = self._look_back()
+        if self.trainer.args.world_size > 1:  # each node may have a disk of its own
+            own = step_of(whole) if whole else -1
+            if (step := ranks.least(f"checkpoint/{self.session.run.info.id}", own)) != own:
+                torn, whole = self._look_back(only_step=step)
         fixes = self.settings.allows(_SWITCH)
         action = f"Resumed from {whole.name} instead. Nothing was deleted." if whole else "No whole checkpoint is left."
         for path, faults in torn.items():
@@ -59,6 +59,16 @@ class TornCheckpoints(Part):
         self._torn_step = max(map(step_of, torn))
         self.patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint)
         return str(whole)
+
+    def _look_back(self, only_step: int | None = None) -> tuple[dict[Path, list[str]], Path | None]:
+        """Those that cannot be used, with their faults, and the first that can."""
+        torn: dict[Path, list[str]] = {}
+        for path in checkpoints_in(Path(self.trainer.args.output_dir)):
+            elsewhere = [] if only_step in (None, step_of(path)) else ["another rank has no whole copy of it"]
+            if not (faults := self._faults(path) or elsewhere):
+                return torn, path
+            torn[path] = faults
+        return torn, None
 
     def _save_checkpoint(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.trainer.state.global_step >= self._torn_step:
