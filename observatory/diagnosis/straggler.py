@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from observatory.core.findings import Finding, finding
-from observatory.core.text import duration
+from observatory.core.text import duration, listed
 from observatory.diagnosis.notable import LEAST_PER_STEP, LEAST_SECONDS, LEAST_STEPS
 from observatory.diagnosis.totals import RankTotals
 
@@ -31,13 +31,16 @@ def find_straggler(ranks: Sequence[RankTotals]) -> Finding | None:
         return None
     amount, index, phase = max(suspects)
     number = ranks[index].info.rank
+    slow = [ranks[each].info.rank for _, each, its_phase in suspects if its_phase == phase]
+    others = listed([str(each) for each in slow if each != number], most=8)
     return finding(
         "straggler",
         None,
-        f"Rank {number} takes {duration(amount)} more than the others in the phase {phase}, of a step of "
-        f"{duration(step)}. They wait for it.",
+        f"Rank {number} takes {duration(amount)} more than the median rank in the phase {phase}, of a step of "
+        f"{duration(step)}. The others wait for it." + f" Also slow there: rank {others}." * bool(others),
         "Nothing was changed.",
         rank=number,
+        slow_ranks=slow[:100],
         phase=phase,
         seconds_per_step=amount,
         seconds_lost=amount * steps,

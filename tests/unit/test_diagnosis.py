@@ -73,3 +73,15 @@ def test_one_slow_checkpoint_is_no_bottleneck(saves, is_named):
     for step, seconds in enumerate(saves, 1):
         totals.add(Interval("save", step, totals.wall, seconds={"save": seconds}))
     assert [found.code for found in diagnose([totals])] == ["slow-checkpointing"] * is_named
+
+
+def test_all_the_ranks_of_a_slow_node_are_named():
+    ranks = [RankTotals(RunInfo("id", "name", "train", 0.0, rank, rank % 2, 6)) for rank in range(6)]
+    for totals, data in zip(ranks, (0.0, 0.0, 0.5, 0.6, 0.0, 0.0), strict=True):
+        for step in range(1, 41):
+            interval = Interval("step", step, float(step), {"data": data, "backward": 1 - data})
+            interval.waited = {"backward": 0.6 - data}
+            totals.add(interval)
+    [found] = [found for found in diagnose(ranks) if found.code == "straggler"]
+    assert (found.evidence["rank"], found.evidence["slow_ranks"]) == (3, [2, 3])
+    assert "Also slow there: rank 2." in found.message
