@@ -157,6 +157,29 @@ def test_it_is_cleared_after_the_loss_has_moved_its_parameter():
     assert distance(run(), run(inside=True, ours=False)) == 0
 
 
+def with_a_head(head, term, *callbacks, **options):
+    model = Toy(lambda model, x, loss: loss + term(head, x))
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.01)
+    trained(model, rows(24), *callbacks, init={"optimizers": (optimizer, None)}, max_grad_norm=0.0, **options)
+    return weights(head)
+
+
+@pytest.mark.parametrize(
+    ("build", "term"),
+    [
+        (lambda: torch.nn.LazyLinear(1), lambda head, x: head(x / 100).square().mean()),
+        (
+            lambda: torch.nn.ParameterList([torch.ones(()) for _ in range(3)]),
+            lambda head, x: (torch.stack(list(head)).square() * torch.arange(3)).sum(),
+        ),
+    ],
+    ids=["lazy", "gradients that share their memory"],
+)
+def test_it_is_cleared_for_other_kinds_of_parameter(build, term):
+    right = with_a_head(build(), term, at("on_step_end", lambda optimizer: optimizer.zero_grad()), ours=False)
+    assert (distance(with_a_head(build(), term), right), warnings()) == (0, [CODE])
+
+
 def with_centers(*failing, used_from=0, kind=torch.nn.Parameter, **options):
     """They have an optimizer of their own. A window has three batches."""
     centers, calls = kind(torch.ones(1)).requires_grad_(), []

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # An error this soon after the last shows that reclaiming alone does not last.
 _RECURRENCE = 10
-_DOUBLED = "a parameter outside the model and its optimizer got a part of its gradient twice"
+_DOUBLED = "a parameter outside the model got a part of its gradient twice, which counts if anything updates it"
 
 
 class Retries:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.parameter import is_lazy
 
 from observatory.core.patching import Call
 from observatory.core.text import counted
@@ -21,8 +22,13 @@ class _Leftover:
     def __init__(self, gradient: torch.Tensor) -> None:
         self._gradient, self._version, self._norm = weakref.ref(gradient), gradient._version, _norm_of(gradient)
 
+    @property
+    def was_written_to(self) -> bool:
+        """Or another was, with which it shares its memory."""
+        return (gradient := self._gradient()) is not None and gradient._version != self._version
+
     def is_still(self, gradient: torch.Tensor | None) -> bool:
-        if gradient is None or gradient is not self._gradient() or gradient._version != self._version:
+        if gradient is None or gradient is not self._gradient():
             return False
         return bool(self._norm) and torch.allclose(_norm_of(gradient), self._norm, atol=0, equal_nan=True)
 
@@ -55,13 +61,13 @@ class StaleGradients(Part):
                 self.session.tell_at_every_step(self, "boundary")
                 self.session.tell_at_every_step(self, "step_end")
         for weight in self._outside:
-            if weight.requires_grad and weight not in self._nodes:
+            if weight not in self._nodes and _takes_gradients(weight):
                 self._watch(weight)
 
     def before_backward(self) -> None:
         """A parameter that the loss has moved to its device has a new node."""
         for weight in self._outside:
-            if weight.requires_grad and get_gradient_edge(weight).node is not self._nodes.get(weight):
+            if _takes_gradients(weight) and get_gradient_edge(weight).node is not self._nodes.get(weight):
                 self._watch(weight)
 
     def _watch(self, weight: torch.Tensor) -> None:
@@ -95,8 +101,9 @@ class StaleGradients(Part):
             self._clear_if_stale(weight)
 
     def _clear_unused(self) -> None:
-        for weight in list(self._left):
-            self._clear_if_stale(weight)
+        for weight, left in list(self._left.items()):
+            if not left.was_written_to:  # a script may give it the same gradient in each step
+                self._clear_if_stale(weight)
 
     def _clear_if_stale(self, weight: torch.Tensor) -> None:
         if (left := self._left.pop(weight, None)) is None or not left.is_still(weight.grad):
@@ -112,6 +119,10 @@ class StaleGradients(Part):
                 "Such gradients are cleared with each step." if clears else self.settings.why_not(_SWITCH),
                 shape=list(weight.shape),
             )
+
+
+def _takes_gradients(weight: torch.Tensor) -> bool:
+    return weight.requires_grad and not is_lazy(weight)
 
 
 def _norm_of(gradient: torch.Tensor) -> torch.Tensor:
