@@ -52,7 +52,7 @@ def open_run(
     run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(started))}-{kind}-{secrets.token_hex(3)}"
     if seat.world_size > 1 and kind != "load":  # ranks need not load equally often
         _calls[kind] += 1
-        run_id = ranks.agree(f"run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{kind}/{_calls[kind]}", run_id)
+        run_id = ranks.agree(f"run/{ranks.attempt()}/{kind}/{_calls[kind]}", run_id)
     libraries = (sys.modules.get(name) for name in ("torch", "transformers", "accelerate", "diffusers"))
     versions = {"observatory": VERSION} | {
         m.__name__: str(m.__version__) for m in libraries if m and hasattr(m, "__version__")

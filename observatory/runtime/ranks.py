@@ -1,6 +1,7 @@
 """What ranks tell each other. It goes through torch.distributed's key-value store, so it adds no collective."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -45,7 +46,7 @@ def first_verdict(key: str, own: bool | None) -> bool | None:
 
 
 def least(key: str, own: int) -> int:
-    """Of all ranks' numbers, or of those that have come in time."""
+    """Of all ranks' numbers."""
     if (store := _store()) is None:
         return own
     name, lowest = f"observatory/{key}", agree(key, str(own))
@@ -53,9 +54,27 @@ def least(key: str, own: int) -> int:
         lowest = store.compare_set(name, lowest, str(own)).decode()
     if store.add(f"{name}/counted", 1) == dist.get_world_size():
         store.set(f"{name}/all", "1")
-    with contextlib.suppress(RuntimeError):
+    try:
         store.wait([f"{name}/all"], _VERDICT_WAIT)
+    except RuntimeError:
+        raise NoAnswerError(key) from None
     return int(store.get(name))
+
+
+@functools.cache
+def attempt() -> str:
+    """The same on all ranks, and new after a restart.
+
+    torchrun's store outlives its workers, and each node counts only the restarts that it has caused. So a process that
+    finds its own rank in the latest attempt begins the next.
+    """
+    if (store := _store()) is None:
+        return "1"
+    key = f"attempt/{dist.get_world_size()}"
+    number = agree(key, "1")
+    while store.add(f"observatory/{key}/{number}/{dist.get_rank()}", 1) > 1:
+        number = store.compare_set(f"observatory/{key}", number, str(int(number) + 1)).decode()
+    return f"{key}/{number}"
 
 
 def look_up(key: str) -> str | None:

@@ -1,6 +1,8 @@
 """The ranks of a resume go on together, although their data and their files may differ."""
 
+import os
 import shutil
+from datetime import timedelta
 
 import datasets
 import pytest
@@ -8,8 +10,21 @@ import torch.distributed as dist
 from transformers import Trainer
 
 from observatory import CheckpointError
+from observatory.runtime import ranks
 from tests.support.processes import DDP, on_ranks
-from tests.support.toys import Stream, Toy, distance, finding, findings, rows, stop_at, times_seen, trained, warnings
+from tests.support.toys import (
+    Stream,
+    Toy,
+    distance,
+    finding,
+    findings,
+    report,
+    rows,
+    stop_at,
+    times_seen,
+    trained,
+    warnings,
+)
 
 EACH_READS = {"accelerator_config": {"dispatch_batches": False}} | DDP
 
@@ -48,8 +63,8 @@ def a_table():
     return rows(24)
 
 
-def on_nodes_with_their_own_disks(out, ours):
-    options = {"save_on_each_node": True, "max_steps": 6, "ours": ours} | DDP
+def on_nodes_with_their_own_disks(out, ours, each_saves):
+    options = {"save_on_each_node": each_saves, "max_steps": 6, "ours": ours} | DDP
     whole = trained(Toy(dropout=0.3), a_stream(), out=out / "shared", save_steps=3, **options)
     dist.barrier()
     others = ("rng_state_1.pth", "observatory_state_1.json"), ("rng_state_0.pth", "observatory_state.json")
@@ -58,9 +73,9 @@ def on_nodes_with_their_own_disks(out, ours):
     return distance(trained(Toy(dropout=0.3), a_stream(), resume=own, **options | {"ours": True}), whole)
 
 
-@pytest.mark.parametrize("written_by_us", [True, False])
-def test_nodes_that_see_only_their_own_files_resume_exactly(tmp_path, written_by_us):
-    assert on_ranks(on_nodes_with_their_own_disks, tmp_path, written_by_us) == [0, 0]
+@pytest.mark.parametrize(("written_by_us", "each_saves"), [(True, True), (False, True), (True, False)])
+def test_nodes_that_see_only_their_own_files_resume_exactly(tmp_path, written_by_us, each_saves):
+    assert on_ranks(on_nodes_with_their_own_disks, tmp_path, written_by_us, each_saves) == [0, 0]
     assert finding("resumed")["ranks"] == [0, 1]
 
 
@@ -69,7 +84,7 @@ def after_one_node_lost(out, lost):
     whole = trained(Toy(dropout=0.3), a_table(), out=out / "shared", save_steps=2, **plan)
     dist.barrier()
     own = shutil.copytree(out / "shared", out / f"node-{dist.get_rank()}")
-    for path in own.glob(lost) if dist.get_rank() == 1 else ():
+    for path in own.glob(lost[dist.get_rank()]):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     try:
         resumed = trained(Toy(dropout=0.3), a_table(), out=own, resume=True, **plan)
@@ -78,14 +93,21 @@ def after_one_node_lost(out, lost):
     return len(resumed.model.seen), distance(resumed, whole)
 
 
-@pytest.mark.parametrize("lost", ["checkpoint-6", "checkpoint-6/optimizer.pt"])
-def test_all_nodes_resume_from_the_newest_checkpoint_that_each_has_whole(tmp_path, lost):
-    assert on_ranks(after_one_node_lost, tmp_path, lost) == [(4, 0)] * 2
-    assert "Resumed from checkpoint-4" in finding("checkpoint-incomplete")["action"]
+@pytest.mark.parametrize(
+    ("lost", "step"),
+    [
+        (("none", "checkpoint-6"), 4),
+        (("none", "checkpoint-6/optimizer.pt"), 4),
+        (("*-4/optimizer.pt", "checkpoint-6"), 2),
+    ],
+)
+def test_all_nodes_resume_from_the_newest_checkpoint_that_each_has_whole(tmp_path, lost, step):
+    assert on_ranks(after_one_node_lost, tmp_path, lost) == [(2 * (6 - step), 0)] * 2
+    assert f"Resumed from checkpoint-{step}" in finding("checkpoint-incomplete")["action"]
 
 
 def test_no_node_begins_if_one_has_no_whole_checkpoint(tmp_path):
-    first, second = on_ranks(after_one_node_lost, tmp_path, "*/optimizer.pt")
+    first, second = on_ranks(after_one_node_lost, tmp_path, ("none", "*/optimizer.pt"))
     assert ("another rank" in first, "optimizer.pt is missing" in second) == (True, True)
 
 
@@ -139,3 +161,31 @@ def test_a_sharded_stream_on_other_ranks_is_not_taken_for_other_data(tmp_path):
 
 def second_part_in_shards(checkpoint):
     return second_part(checkpoint, in_four_shards, accelerator_config={"dispatch_batches": False})
+
+
+def an_attempt(out, restarts, stop):
+    """torchrun's store outlives its workers, and each node counts only the restarts that it has caused."""
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts[dist.get_rank()])
+    lasting = dist.FileStore(str(out / "store"), 1000)
+    dist.distributed_c10d._world.pg_map[dist.group.WORLD] = dist.get_backend(), lasting
+    ranks._VERDICT_WAIT = timedelta(seconds=10)
+    return len(trained(Toy(), a_table(), stop_at(stop), out=out, resume=stop > 2, max_steps=6, **DDP).model.seen)
+
+
+@pytest.mark.parametrize("restarts", [(0, 1), (0, 0)])
+def test_what_the_ranks_agreed_before_a_restart_does_not_count_after_it(tmp_path, restarts):
+    attempts = [on_ranks(an_attempt, tmp_path, *each) for each in (((0, 0), 2), ((0, 0), 4), (restarts, 6))]
+    assert (attempts, report()["ranks"], warnings()) == ([[4, 4]] * 3, [0, 1], [])
+
+
+def with_the_callback_on_one_rank(out):
+    ranks._VERDICT_WAIT = timedelta(seconds=0.2)
+    plan = {"out": out, "resume": True, "max_steps": 6, "ours": dist.get_rank() == 0} | DDP
+    return len(trained(Toy(), a_table(), **plan).model.seen)
+
+
+@pytest.mark.newest_only
+def test_a_rank_that_has_waited_in_vain_says_so(tmp_path):
+    on_ranks(first_part, tmp_path, a_table)
+    assert on_ranks(with_the_callback_on_one_rank, tmp_path) == [6, 6]
+    assert "on every rank" in finding("correction-unavailable")["advice"]

@@ -87,13 +87,9 @@ def saved_world_size(checkpoint: Path) -> int | None:
     return 1 if (checkpoint / "rng_state.pth").exists() else len(list(checkpoint.glob("rng_state_*.pth"))) or None
 
 
-def ranks_without_random_state(checkpoint: Path, rank: int, world: int) -> list[int]:
-    """Among those whose files this rank should see."""
-    if world == 1 or saved_world_size(checkpoint) != world:
-        return []
-    names = {path.name for path in checkpoint.iterdir()}
-    in_sight = [rank] if saved_arguments(checkpoint).get("save_on_each_node") else range(world)
-    return [each for each in in_sight if f"rng_state_{each}.pth" not in names]
+def lacks_random_state(checkpoint: Path, rank: int, world: int) -> bool:
+    """Of one of several ranks. Another's may rightly lie on another disk."""
+    return world > 1 and saved_world_size(checkpoint) == world and not (checkpoint / f"rng_state_{rank}.pth").exists()
 
 
 def _has_shards(names: list[str], kind: str) -> bool:

@@ -1,6 +1,5 @@
 """Resumes a run at the row, the step and the random state at which its checkpoint stopped."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
 from observatory.trainer.accounting.bookmark import EpochBegin
 from observatory.trainer.accounting.bookmarking import Bookmarking
+from observatory.trainer.accounting.checkpoint_files import lacks_random_state
 from observatory.trainer.accounting.fast_forward import FastForward
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.resumption import Resumption, work_out
@@ -27,6 +27,7 @@ from observatory.trainer.part import Part
 _SWITCH = "resume"
 _RELIED_ON = ("_train_batch_size", "_evaluate", "_determine_best_metric")
 _TURN_OFF = 'Resume again with disable="resume".'
+_ON_EVERY_RANK = "Add the callback on every rank."
 _SAME_SHAPE = "The batch arguments and the world size are the checkpoint's, and need no change."
 
 
@@ -80,8 +81,8 @@ class ExactResume(Part):
         result = call(*args, **kwargs)
         if loop := adapter.loop_of(self.trainer):
             self.session.guarded(self, self._work_out, loop)
-            if self.trainer.args.world_size > 1 and self._any_rank_is_lost():
-                self._resumption = None
+            if self.trainer.args.world_size > 1:
+                self.session.run.probe("Comparing a resume among the ranks", self._compare_with_ranks, loop)
             if self._resumption and not self._obstacle():
                 self._steer(loop, self._resumption)
         return result
@@ -89,16 +90,26 @@ class ExactResume(Part):
     def _work_out(self, loop: adapter.Loop) -> None:
         steps, loader = self.session.part(StepAccounting), loop.train_dataloader
         total = steps.right_total(loop) if steps else loop.max_steps
-        folder = Path(str(loop.resume_from_checkpoint))
-        self._resumption = work_out(self.trainer, folder, Loader(loader), self.session.ledger_for(loader), total)
+        ledger = self.session.ledger_for(loader)
+        self._resumption = work_out(self.trainer, _folder_of(loop), Loader(loader), ledger, total)
 
-    def _any_rank_is_lost(self) -> bool:
+    def _compare_with_ranks(self, loop: adapter.Loop) -> None:
         """If only some were steered, the ranks could differ in their steps, and wait for each other for good."""
+        rank, world, resumption = self.trainer.args.process_index, self.trainer.args.world_size, self._resumption
+        lacks = resumption and resumption.has_optimizer and lacks_random_state(_folder_of(loop), rank, world)
         self._loops += 1
-        with contextlib.suppress(ranks.NoAnswerError, RuntimeError):
-            key = f"resume/{self.session.run.info.id}/{self._loops}"
-            return bool(ranks.first_verdict(key, None if self._resumption else True))
-        return False
+        try:
+            # -1 for a rank that cannot tell its place, else the lowest that lacks its random state.
+            own = -1 if resumption is None else rank if lacks else world
+            worst = ranks.least(f"resume/{self.session.run.info.id}/{self._loops}", own)
+        except ranks.NoAnswerError:
+            message = "Another rank did not say within a minute where it resumes."
+            self.say("correction-unavailable", message, "This rank goes by its own files.", advice=_ON_EVERY_RANK)
+            return
+        if worst < 0:
+            self._resumption = None
+        elif resumption and worst < world:
+            resumption.doubts.append(f"the checkpoint has no random state of rank {worst}")
 
     def _steer(self, loop: adapter.Loop, resumption: Resumption) -> None:
         """The loop takes its pass and its place from the step. Its passes must also suffice for the steps left."""
@@ -301,6 +312,10 @@ class ExactResume(Part):
         loader = self.trainer.callback_handler.train_dataloader
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(self.session.ledger.position.epoch)
+
+
+def _folder_of(loop: adapter.Loop) -> Path:
+    return Path(str(loop.resume_from_checkpoint))
 
 
 def _is_not_about_an_empty_pass(record: logging.LogRecord) -> bool:

@@ -8,16 +8,10 @@ from typing import Any
 from observatory.accounting.ledger import Ledger, Position
 from observatory.accounting.plan import Shape, ceil_div
 from observatory.accounting.resume import Continuation, at_same_share, continue_from, step_fits_position
-from observatory.core.text import listed
 from observatory.trainer import adapter
 from observatory.trainer.accounting import bookmark
 from observatory.trainer.accounting.bookmark import Bookmark
-from observatory.trainer.accounting.checkpoint_files import (
-    STATE,
-    has_optimizer_files,
-    ranks_without_random_state,
-    saved_arguments,
-)
+from observatory.trainer.accounting.checkpoint_files import STATE, has_optimizer_files, saved_arguments
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
 
@@ -97,8 +91,6 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     has_optimizer = adapter.overrides(trainer, "_load_optimizer_and_scheduler") or has_optimizer_files(folder)
     if not has_optimizer:
         doubts.append("the checkpoint has no optimizer or scheduler, as with save_only_model, so they are built anew")
-    elif lacking := ranks_without_random_state(folder, args.process_index, args.world_size):
-        doubts.append(f"the checkpoint has no random state of rank {listed(list(map(str, lacking)))}")
     doubts += _unsaved_state(args, plan.position)
     if args.ignore_data_skip:
         passes = ledger.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(ledger.promised))

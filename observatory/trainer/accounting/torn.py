@@ -1,6 +1,8 @@
 """Keeps a run from resuming at a checkpoint that is not whole. It deletes nothing."""
 
+import contextlib
 import functools
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from observatory.trainer.accounting.checkpoint_files import checkpoints_in, faul
 from observatory.trainer.part import Part
 
 _SWITCH = "torn-checkpoints"
+_Search = tuple[dict[Path, list[str]], Path | None]  # those passed over, with their faults, and the first that serves
 
 
 class TornCheckpoints(Part):
@@ -43,10 +46,9 @@ class TornCheckpoints(Part):
 
     def _newest_whole(self) -> Any:
         torn, whole = self._look_back()
-        if self.trainer.args.world_size > 1:  # each node may have a disk of its own
-            own = step_of(whole) if whole else -1
-            if (step := ranks.least(f"checkpoint/{self.session.run.info.id}", own)) != own:
-                torn, whole = self._look_back(only_step=step)
+        if self.trainer.args.world_size > 1:
+            with contextlib.suppress(ranks.NoAnswerError):  # the resume names that
+                torn, whole = self._look_back_together(torn, whole)
         fixes = self.settings.allows(_SWITCH)
         action = f"Resumed from {whole.name} instead. Nothing was deleted." if whole else "No whole checkpoint is left."
         for path, faults in torn.items():
@@ -60,15 +62,25 @@ class TornCheckpoints(Part):
         self.patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint)
         return str(whole)
 
-    def _look_back(self, only_step: int | None = None) -> tuple[dict[Path, list[str]], Path | None]:
-        """Those that cannot be used, with their faults, and the first that can."""
+    def _look_back(self, from_step: float = math.inf) -> _Search:
         torn: dict[Path, list[str]] = {}
         for path in checkpoints_in(Path(self.trainer.args.output_dir)):
-            elsewhere = [] if only_step in (None, step_of(path)) else ["another rank has no whole copy of it"]
+            elsewhere = ["another rank has no whole copy of it"] if step_of(path) > from_step else []
             if not (faults := self._faults(path) or elsewhere):
                 return torn, path
             torn[path] = faults
         return torn, None
+
+    def _look_back_together(self, torn: dict[Path, list[str]], whole: Path | None) -> _Search:
+        """Each node may have a disk of its own. They go back until none has to go further."""
+        bound = None
+        while True:
+            own = step_of(whole) if whole else -1
+            before, bound = bound, ranks.least(f"checkpoint/{self.session.run.info.id}/{bound}", own)
+            if bound == before:
+                return torn, whole
+            if own > bound:
+                torn, whole = self._look_back(bound)
 
     def _save_checkpoint(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.trainer.state.global_step >= self._torn_step:
