@@ -52,9 +52,8 @@ class StaleGradients(Part):
 
     def boundary(self) -> None:
         self._clear_known()
-        if (
-            count := sum(len(group["params"]) for group in getattr(self._optimizer, "param_groups", ()))
-        ) != self._count:
+        count = sum(len(group["params"]) for group in getattr(self._optimizer, "param_groups", ()))
+        if count != self._count:
             optimized: set[torch.Tensor] = set(adapter.optimized_parameters(self.trainer))
             self._count, self._outside = count, optimized - set(self.trainer.model.parameters())
             if self._outside:
