@@ -26,10 +26,9 @@ class ModuleState:
             paths |= {module: path for path, module in root.named_modules(prefix=prefix) if module not in paths}
         self._modules = [(path, module, _values(module), _versions(module)) for module, path in paths.items()]
         self._tensors = {name: (value, value._version) for name, value in beside.items() if _has_version(value)}
-        reads = (
+        self._iterators = [
             name for name, value in beside.items() if isinstance(value, Iterator) and not isinstance(value, IOBase)
-        )
-        self._iterators = list(reads)
+        ]
 
     def moved_beside(self) -> list[str]:
         """The tensors that have changed, and all iterators."""

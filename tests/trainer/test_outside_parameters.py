@@ -182,13 +182,11 @@ def test_it_is_cleared_for_other_kinds_of_parameter(build, term):
 
 def with_centers(*failing, used_from=0, kind=torch.nn.Parameter, **options):
     """They have an optimizer of their own. A window has three batches."""
-    centers, calls = kind(torch.ones(1)).requires_grad_(), []
+    centers, fail = kind(torch.ones(1)).requires_grad_(), failing_in_call(*failing)
     optimizer = torch.optim.SGD([centers], lr=0.1)
 
     def with_a_center_loss(model, x, loss):
-        calls.append(1)
-        if len(calls) in failing:
-            torch.empty(1 << 60, dtype=torch.uint8)
+        loss = fail(model, x, loss)
         return loss + (model.hidden.bias - centers).square().mean() if x[0, 0] % 6 >= 2 * used_from else loss
 
     stepping = at("on_step_end", lambda _: (optimizer.step(), optimizer.zero_grad(set_to_none=False)))
@@ -217,13 +215,10 @@ def test_a_replay_that_gives_such_a_parameter_a_gradient_twice_is_called_inexact
 
 def test_that_does_not_end_an_exact_run_since_nothing_may_update_it():
     """As with a teacher that is not under no_grad()."""
-    teacher, calls = torch.nn.Linear(1, 1), []
+    teacher, fail = torch.nn.Linear(1, 1), failing_in_call(2, 4)
 
     def distil(model, x, loss):
-        calls.append(1)
-        if len(calls) in (2, 4):
-            torch.empty(1 << 60, dtype=torch.uint8)
-        return loss + (model.head.bias - teacher(x / 100)).square().mean()
+        return fail(model, x, loss) + (model.head.bias - teacher(x / 100)).square().mean()
 
     model = Toy(distil)
     model.dropout = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2)))

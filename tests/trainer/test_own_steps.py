@@ -17,12 +17,12 @@ from tests.support.toys import MIB, AfterStep, Toy, distance, finding, llama, ro
 NAN = float("nan")
 
 
-def failing_in_call(nth):
+def failing_in_call(*numbers):
     calls = []
 
     def spoil(model, x, loss):
         calls.append(1)
-        return torch.empty(1 << 60, dtype=torch.uint8) if len(calls) == nth else loss
+        return torch.empty(1 << 60, dtype=torch.uint8) if len(calls) in numbers else loss
 
     return spoil
 

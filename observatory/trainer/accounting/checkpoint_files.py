@@ -89,7 +89,7 @@ def saved_world_size(checkpoint: Path) -> int | None:
 
 def lacks_random_state(checkpoint: Path, rank: int, world: int) -> bool:
     """Of one of several ranks. Another's may rightly lie on another disk."""
-    return world > 1 and saved_world_size(checkpoint) == world and not (checkpoint / f"rng_state_{rank}.pth").exists()
+    return not (checkpoint / f"rng_state_{rank}.pth").exists() and saved_world_size(checkpoint) == world
 
 
 def _has_shards(names: list[str], kind: str) -> bool:

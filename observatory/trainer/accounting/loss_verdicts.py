@@ -60,7 +60,7 @@ class Verdicts:
         """None if this batch cannot tell: the next is asked."""
         part, is_counted = self._part, any(terms.counted(asked.items))
         uses_count = is_counted or asked.trace.is_used
-        looks = self._looks(terms, asked, is_counted)
+        looks = self._looks(terms, asked, is_counted, uses_count)
         # Only a run that is about to be corrected may be disturbed.
         if self.stirred and looks is not _Looks.WEIGHED and (uses_count or not part.corrects):
             part.say_untested(f"a trial would change {listed(self.stirred)}")
@@ -75,13 +75,12 @@ class Verdicts:
             part.say_untested("it took this form in mid-run, when the ranks cannot test it together")
         return False
 
-    def _looks(self, terms: Terms, asked: Asked, is_counted: bool) -> _Looks:
+    def _looks(self, terms: Terms, asked: Asked, is_counted: bool, uses_count: bool) -> _Looks:
         trainer = self._part.trainer
         function, args = trainer.compute_loss_func, trainer.args
         if getattr(trainer, "loss_is_scaled_for_ga", None) or (function is not None and not callable(function)):
             return _Looks.WEIGHED
         sizes = Sizes(args.gradient_accumulation_steps, rows_of(asked.inputs) or 1, args.world_size)
-        uses_count = is_counted or asked.trace.is_used
         adds_up = not is_counted and sizes.accumulation > 1 and terms.add_up_over_window(sizes)
         # The count may go into a loss that is then dropped, or that has a mean added to it.
         is_trusted = uses_count or self.any_is_a_mean is False
