@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 from observatory.core.events import Event, RunInfo
 from observatory.core.metrics import BUCKETS, CATALOG, COMMON_LABELS, Metric, Point
 from observatory.sinks.base import OnFailure, Sender
-from observatory.sinks.scrape_limits import limit_connections
+from observatory.sinks.scrape_limits import limit_connections, sleep_between_scrapes
 
 _SEND_EVERY = 5.0
 _STALE_AFTER = 3600.0
@@ -108,6 +108,7 @@ def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:
             series = _Series()
             server, _ = client.start_http_server(port, host, series.registry)
             limit_connections(server)
+            sleep_between_scrapes(server)
             _endpoints[host, port] = server, series
     return PrometheusSink(info, _endpoints[host, port][1])
 

@@ -1,6 +1,7 @@
-"""Keeps scrapers from using up the threads and file descriptors of a training process."""
+"""Keeps the endpoint from using up the threads, the file descriptors and the time of a training process."""
 
 import contextlib
+import multiprocessing.connection
 import socket
 import threading
 from typing import Any
@@ -23,3 +24,8 @@ def limit_connections(server: Any) -> None:
 
     server.finish_request = finish_request
     server.verify_request = lambda connection, address: free.acquire(blocking=False)
+
+
+def sleep_between_scrapes(server: Any) -> None:
+    """Or it would take the GIL twice a second, to look for a shutdown that nobody asks for."""
+    server.service_actions = lambda: multiprocessing.connection.wait([server.socket])
