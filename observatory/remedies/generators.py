@@ -45,6 +45,13 @@ def _torch_offset() -> int | None:
     return offset if len(seen) == 6 else None
 
 
+def numpy_choice_views() -> list[Any]:
+    """Where NumPy notes which bit generator is the global one, if that is found."""
+    holder = id(np.random.rand.__self__) + object.__basicsize__  # type: ignore[attr-defined]
+    views = _views(holder)
+    return views if id(bit_generator()) in views[0].cast("P") else []
+
+
 class Remembered:
     def __init__(self, export: Callable[[], Any], views: list[Any], has_spare: Callable[[Any], object]) -> None:
         """While Python or NumPy hold a spare normal draw, the bytes do not tell all."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from observatory.remedies.generators import bit_generator, host_generators
+from observatory.remedies.generators import bit_generator, host_generators, numpy_choice_views
 
 
 class RandomState(NamedTuple):
@@ -52,18 +52,23 @@ class _Memory:
 
     def forget(self) -> None:
         self._numpy, self._generators = bit_generator(), host_generators()
-        self._views = [view for generator in self._generators for view in generator.views]
+        self._choice = numpy_choice_views()
+        self._views = self._choice + [view for generator in self._generators for view in generator.views]
         self._seen: bytes | None = None
 
     def capture(self, device: torch.device | None = None) -> RandomState:
-        if bit_generator() is not self._numpy:
-            self.forget()
-        if (now := b"".join(self._views)) != self._seen:
-            self._state = RandomState(*[generator.state() for generator in self._generators])
-            self._seen = now if all(generator.seen for generator in self._generators) else None
+        if b"".join(self._views) != self._seen:
+            self._export()
         if device is None or device.type in ("cpu", "meta", "xla"):
             return self._state
         return RandomState(*self._state[:3], (device, torch.get_device_module(device).get_rng_state(device)))
+
+    def _export(self) -> None:
+        if bit_generator() is not self._numpy:
+            self.forget()
+        now = b"".join(self._views)
+        self._state = RandomState(*[generator.state() for generator in self._generators])
+        self._seen = now if self._choice and all(generator.seen for generator in self._generators) else None
 
 
 _memory = _Memory()

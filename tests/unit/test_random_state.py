@@ -32,3 +32,13 @@ def test_a_capture_is_never_stale(actions):
             earlier = capture_random()
             real = RandomState(random.getstate(), np.random.get_state(), torch.get_rng_state())
             assert earlier.to_json() == real.to_json()
+
+
+def test_another_bit_generator_is_noticed_at_once():
+    np.random.seed(0)
+    before, _ = np.random.get_bit_generator(), capture_random()
+    try:
+        np.random.set_bit_generator(np.random.MT19937(1))
+        assert (capture_random().numpy[1] == np.random.get_state()[1]).all()
+    finally:
+        np.random.set_bit_generator(before)
