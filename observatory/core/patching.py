@@ -163,6 +163,12 @@ class Patches:
 
         self._undo.append(restore)
 
+    def lend(self, borrower: object, **values: object) -> None:
+        """Sets attributes of an object of our own, which are None before and after."""
+        for name, value in values.items():
+            setattr(borrower, name, value)
+            self._undo.append(functools.partial(setattr, borrower, name, None))
+
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 

@@ -12,6 +12,7 @@ from observatory.probes.scalars import Scalars
 
 _BY_ROW = ("input_ids", "labels", "attention_mask")
 _MOST_LOSSES = 32
+_length_of = vars(torch._C.TensorBase)["__len__"]  # in half the time of `shape[0]`
 
 
 def rows_of(batch: object) -> int | None:
@@ -69,20 +70,22 @@ class BatchCounter:
         self._texts: list[tuple[str, str]] = []
 
     def count(self, batch: Any, into: Scalars) -> None:
-        if not isinstance(batch, (dict, Mapping)):
+        if type(batch) is not dict and not isinstance(batch, Mapping):
             into.add("samples", _samples_of(batch, self._main_input))
             return
-        if (keys := list(batch)) != self._keys:
+        if (keys := [*batch]) != self._keys:
             self._learn(batch, keys)
-        first = None if self._by_row is None else batch[self._by_row]
-        shape = first.shape if type(first) is torch.Tensor and not first.is_nested else None
-        rows = shape[0] if shape else _samples_of(batch, self._main_input)
+        try:
+            rows = None if self._by_row is None else _length_of(batch[self._by_row])
+        except (TypeError, RuntimeError):  # it is no tensor this time, or a nested one
+            rows = None
+        rows = rows or _samples_of(batch, self._main_input)
         filler = None
         if self._may_be_packed:
             filler = packing.filler_of(batch, self._filler_id)
             into.add("samples", packing.samples_of(batch, rows, filler))
-        else:
-            into.add("samples", rows)
+        elif rows is not None:
+            into.numbers += "samples", rows
         if self._texts:
             self._count_tokens(batch, into, filler)
 

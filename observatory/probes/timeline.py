@@ -17,11 +17,11 @@ from observatory.core.events import WAITING_PHASES, GcPause, GcTotal, Interval, 
 from observatory.probes.collector import Cycle, GcProbe
 from observatory.probes.streams import has_events, recorded_event
 from observatory.probes.traffic import Tally
-from observatory.probes.work import Work
+from observatory.probes.work import Done, Work
 
 T = TypeVar("T")
 _WAIT = "wait"
-_new = tuple.__new__  # a named tuple's own constructor is slow
+StepLap = tuple["Timeline", Done, list[Any], list[Cycle] | None, list[Traffic] | None]
 
 
 class Timeline:
@@ -78,14 +78,17 @@ class Timeline:
 
     def cut(self, work: Work) -> "Pending":
         """Ends an interval now, and begins the next."""
+        return Pending(*self.lap(work))
+
+    def lap(self, work: T) -> tuple["Timeline", T, list[Any], list[Cycle] | None, list[Traffic] | None]:
+        """As `cut`, but it leaves the making of objects to the background thread."""
         cycles = self.gc.take() if self.gc.cycles else None
         traffic = self.tally.take() if self.tally.sums else None
-        marks, self.progressed = self.marks, perf_counter()
-        self.marks = [self.phase, self.progressed, self._event() if self.device else None]
+        marks = self.marks
+        self.progressed = now = perf_counter()
+        self.marks = [self.phase, now, self._event() if self.device else None]
         marks += self.marks
-        if self.failed_in and work.kind == "step":
-            self.failed_in = None
-        return _new(Pending, (self, work, marks, cycles, traffic))
+        return self, work, marks, cycles, traffic
 
     def close(self) -> None:
         self.gc.close()
@@ -111,6 +114,10 @@ class Pending(NamedTuple):
     marks: list[Any]
     cycles: list[Cycle] | None
     traffic: list[Traffic] | None
+
+    @classmethod
+    def of_step(cls, lap: StepLap) -> "Pending":
+        return cls(lap[0], Work.of_step(lap[1]), *lap[2:])
 
     def ready(self) -> bool:
         return self.marks[-1] is None or self._arrived() is not False

@@ -12,6 +12,7 @@ W = TypeVar("W", bound="Work")
 VALUE = "value:"  # before the name of a further loss. Several of one name are averaged.
 _METRIC = "metric:"
 _COUNTS = ("samples", "tokens")
+Done = tuple[list[Any], int, float | None, DeviceMemory | None, float | None]  # the attributes of a step's Work
 
 
 class Work(Scalars):
@@ -21,6 +22,13 @@ class Work(Scalars):
     epochs: float | None = None
     memory: DeviceMemory | None = None
     peak_seconds_per_token: float | None = None  # how long a token would take at the device's peak
+
+    @classmethod
+    def of_step(cls, done: Done) -> "Work":
+        work = cls(None)
+        work.kind = "step"
+        work.numbers, work.step, work.epochs, work.memory, work.peak_seconds_per_token = done
+        return work
 
     def named(self: W, kind: str, step: int, memory: DeviceMemory | None = None) -> W:
         self.kind, self.step, self.memory = kind, step, memory

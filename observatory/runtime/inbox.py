@@ -12,6 +12,7 @@ from observatory.core.frames import origin
 from observatory.core.oom import is_oom
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
+from observatory.probes.timeline import StepLap
 
 T = TypeVar("T")
 logger = logging.getLogger("observatory")
@@ -29,7 +30,7 @@ class Unresolved(Protocol):
 
 class Inbox:
     def __init__(self) -> None:
-        self.queue: deque[Unresolved | Event] = deque()
+        self.queue: deque[Unresolved | StepLap | Event] = deque()
         self.findings: deque[Finding] = deque()  # never dropped
         self.adopted: deque[Event] = deque()
         self.dropped = 0
@@ -37,7 +38,7 @@ class Inbox:
         self._complained: dict[str, Finding] = {}
         self._off: set[str] = set()
 
-    def put(self, item: Unresolved | Event) -> None:
+    def put(self, item: Unresolved | StepLap | Event) -> None:
         if len(self.queue) < QUEUE_LENGTH:
             self.queue.append(item)
         else:
@@ -52,10 +53,15 @@ class Inbox:
         except ObservatoryError:
             raise
         except Exception as error:
-            reraise_if_signalled(error)
-            if not is_oom(error):
-                self.turn_off(name, error)
+            self.probe_failed(name, error)
             return None
+
+    def probe_failed(self, name: str, error: Exception) -> bool:
+        """Returns whether it is off now."""
+        reraise_if_signalled(error)
+        if not is_oom(error):
+            self.turn_off(name, error)
+        return name in self._off
 
     def turn_off(self, name: str, error: Exception) -> None:
         self._off.add(name)

@@ -18,7 +18,7 @@ from observatory.diagnosis.nonfinite import NonFiniteLosses
 from observatory.diagnosis.totals import RankTotals
 from observatory.probes import nvml, streams
 from observatory.probes.host import HostProbe
-from observatory.probes.timeline import Timeline
+from observatory.probes.timeline import Pending, Timeline
 from observatory.report.terminal import render_finding
 from observatory.runtime.delivery import EXPORT_WAIT, Delivery
 from observatory.runtime.inbox import Inbox
@@ -27,6 +27,7 @@ from observatory.runtime.watchdog import Watchdog
 logger = logging.getLogger("observatory")
 
 TICK = 0.4  # twice this must stay within the second in which the record is on disk
+_SETTLED_AFTER = 3.0  # seconds. Then it wakes half as often, since each time the training thread loses its caches.
 _DEVICE_WAIT = 0.5
 _FLUSH_WAIT = 1.0
 _DIAGNOSE_EVERY = 60.0
@@ -63,7 +64,7 @@ class Worker:
         self._private_then = 0
         self._diagnosed: set[str] = set()
         self._diagnosis_due = _DIAGNOSE_EVERY
-        self._wake, self._tick_seconds = threading.Event(), TICK
+        self._wake, self._is_nudged = threading.Event(), False
         self._flushes: list[threading.Event] = []
         self.thread = threading.Thread(target=self._work, name="observatory", daemon=True)
         self.thread.start()
@@ -75,7 +76,7 @@ class Worker:
 
     def nudge(self) -> None:
         """Now is a good time to take the GIL. A caller who knows such times is given the chance to name the next."""
-        self._tick_seconds = 2 * TICK
+        self._is_nudged = True
         self._wake.set()
 
     def finish(self, end: RunEnd) -> None:
@@ -96,7 +97,7 @@ class Worker:
             for done in flushes:
                 done.set()
             if self._inbox.end is None and not self._flushes:
-                self._wake.wait(self._tick_seconds)
+                self._wake.wait(2 * TICK if self._is_nudged or self._now() > _SETTLED_AFTER else TICK)
         self._finish(self._inbox.end)
 
     def _tick(self, thorough: bool) -> None:
@@ -146,6 +147,8 @@ class Worker:
         events: list[Event] = []
         for _ in range(len(queue)):
             item: Any = queue[0]
+            if type(item) is tuple:
+                item = Pending.of_step(item)
             unresolved = hasattr(item, "resolve")
             if unresolved and wait_for_device and not item.ready():
                 break

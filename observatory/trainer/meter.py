@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from observatory.core.events import DeviceMemory
-from observatory.probes.work import LongWork, Work
+from observatory.probes.work import Done, LongWork, Work
 from observatory.runtime.run import Run
 
 _BRIEF = 100e-6  # seconds. Events cost too much to time the loop's own few lines between two phases.
@@ -27,7 +27,8 @@ class Meter:
         self.aside_seconds = self.aside_gc_seconds = 0.0  # of all that have ended
         self._aside_began = (0.0, 0.0)
         self._last_done = global_step
-        self._is_updated = self._after_step = self._is_left_open = False
+        self._done: Done | None = None  # from a step's update until it is closed
+        self._after_step = self._is_left_open = False
         run.last_interval, run.step = self.close, lambda: self.step or None
 
     def begin_at(self, global_step: int) -> None:
@@ -36,7 +37,7 @@ class Meter:
         self._timeline.enter("other")  # auto_find_batch_size comes here from the phase that failed
 
     def open_step(self) -> None:
-        if self._is_updated:
+        if self._done:
             self.close_step()
         elif self._is_left_open:
             self.end_open_interval()
@@ -46,24 +47,23 @@ class Meter:
         self.step = self._last_done + 1
 
     def updated(self, step: int, epochs: float | None, reads_memory: bool) -> None:
-        if self._is_updated:
+        if self._done:
             self.close_step()
-        work = self.work
-        work.memory = self.memory = self._run.read_memory() if reads_memory else None
-        work.kind, work.epochs = "step", epochs
-        work.peak_seconds_per_token = self.peak_seconds_per_token
-        work.step = self.step = self._last_done = step
-        if type(self.grad_norm) is float:
-            work.numbers += "grad_norm", self.grad_norm
+        self.memory = self._run.read_memory() if reads_memory else None
+        self.step = self._last_done = step
+        if type(norm := self.grad_norm) is float:
+            self.work.numbers += "grad_norm", norm
         else:
-            work.add("grad_norm", self.grad_norm)
-        self.grad_norm, self._is_updated = None, True
+            self.work.add("grad_norm", norm)
+        self.grad_norm = None
+        self._done = self.work.numbers, step, epochs, self.memory, self.peak_seconds_per_token
 
     def close_step(self) -> bool:
-        if not self._is_updated:
+        if not self._done:
             return False
-        self._emit(self._timeline.cut(self.work))
-        self.work, self._is_updated = Work(self._timeline.device), False
+        self._emit(self._timeline.lap(self._done))
+        self._done = self._timeline.failed_in = None
+        self.work.numbers = []
         return True
 
     @contextlib.contextmanager

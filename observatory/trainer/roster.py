@@ -18,6 +18,7 @@ class Roster:
         self._eager: set[tuple[type[Part], str]] = set()
         # Bound methods by event, for steps that are not sampled and for all else.
         self._listeners: tuple[dict[str, list[Any]], ...] = ({}, {})
+        self.hears_routine_steps = True  # whether any part does
 
     def tell(self, event: str, is_sampled: bool = True, *args: object) -> None:
         if (listeners := self._listeners[is_sampled].get(event)) is None:
@@ -28,8 +29,7 @@ class Roster:
             except ObservatoryError:
                 raise
             except Exception as error:
-                reraise_if_signalled(error)
-                self._turn_off(listener.__self__, error)
+                self.blame(listener.__self__, error)
 
     def guarded(self, part: Part, work: Call, *args: object) -> Any:
         """A part's own fault turns that part off. Only the errors we raise on purpose reach the user."""
@@ -38,24 +38,24 @@ class Roster:
         except ObservatoryError:
             raise
         except Exception as error:
-            reraise_if_signalled(error)
-            self._turn_off(part, error)
+            self.blame(part, error)
             return None
 
     def stop_telling(self, part: Part, *events: str) -> None:
         """For a part that has nothing more to do at these, until the loop begins again."""
         self._deaf.update((part, event) for event in events)
-        self._listeners = ({}, {})
+        self._relist()
 
     def tell_at_every_step(self, part: Part, event: str) -> None:
         """For a part that has heard it only in sampled steps so far."""
         self._eager.add((type(part), event))
-        self._listeners = ({}, {})
+        self._relist()
 
     def begin_again(self) -> None:
         for part in reversed(self.parts.values()):
             part.leave_loop()
-        self._deaf, self._listeners = set(), ({}, {})
+        self._deaf = set()
+        self._relist()
 
     def hook_optimizer(self) -> None:
         for part in reversed(self.parts.values()):
@@ -70,6 +70,10 @@ class Roster:
             vars(part).clear()  # a part's hooks make cycles, which must not hold a model until gc comes
         self.begin_again()
 
+    def _relist(self) -> None:
+        self._listeners = ({}, {})
+        self.hears_routine_steps = any(self._find_listeners(event, False) for event in ("boundary", "step_end"))
+
     def _find_listeners(self, event: str, is_sampled: bool) -> list[Any]:
         return [
             getattr(part, event)
@@ -79,10 +83,12 @@ class Roster:
             and (is_sampled or event not in part.only_when_sampled or (type(part), event) in self._eager)
         ]
 
-    def _turn_off(self, part: Part, error: Exception) -> None:
+    def blame(self, part: Part, error: Exception) -> None:
+        """Turns it off, unless memory was merely short."""
+        reraise_if_signalled(error)
         if not is_oom(error) and type(part) in self.parts:
             del self.parts[type(part)]
-            self._listeners = ({}, {})
+            self._relist()
             part.leave_loop()
             part.patches.undo()
             self._on_fault(part.title, error)

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from observatory.accounting.ledger import Ledger
 from observatory.core.events import Plan
@@ -13,16 +13,20 @@ from observatory.remedies.buffers import BufferBackup
 from observatory.trainer import adapter
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.identity import start_run
-from observatory.trainer.members import run_settings, wanted_parts
+from observatory.trainer.members import pass_over_members, run_settings, wanted_parts
 from observatory.trainer.meter import Meter
 from observatory.trainer.part import Part, WeakTrainer
 from observatory.trainer.roster import Roster
+
+if TYPE_CHECKING:
+    from observatory.trainer.memory.window import Window
 
 P = TypeVar("P", bound=Part)
 _sessions: dict[int, "Session"] = {}
 # What the loop calls. A session that began late can hear of an exception only as it passes through one of these.
 _LOOP_CALLS = ("get_batch_samples", "training_step", "_maybe_log_save_evaluate")
-# What moves slowly, such as memory, is looked at in sampled steps: the first ones, then after this many or this long.
+# What moves slowly, such as memory, is looked at in sampled steps: the first ones, then after this long, or after
+# this many steps or a quarter of those so far, whichever is more.
 _FIRST_STEPS, _STRIDE, _LONGEST_GAP = 64, 64, 0.5
 
 
@@ -46,6 +50,7 @@ class Session:
         self._is_in_loop = False
         self._optimizer: object = None
         self.earlier_updates = 0
+        self.window: Window | None = None  # lent where a step can be replayed
         self.in_step = False  # from the boundary to the update
         self.is_sampled = True  # the step under way
         self._sample_at, self._sample_step = 0.0, 0
@@ -198,6 +203,7 @@ class Session:
         if self.kind == "train":
             for event in ("train_begin", "epoch_begin", "step_end", "epoch_end", "train_end"):
                 self._patches.wrap(handler, f"on_{event}", getattr(self, f"_on_{event}"), takes=3)
+            pass_over_members(handler, self._patches)
         elif self.late:
             self._patches.wrap(handler, f"on_{self.kind}", self._on_late_evaluation_end)
         if self.late:
@@ -232,16 +238,22 @@ class Session:
 
     def boundary(self) -> None:
         """The next step begins, unless it has already."""
-        if self.began and not self.in_step:
-            self.meter.open_step()
-            if self.trainer.optimizer is not self._optimizer:  # a callback has replaced it
-                self._hook_optimizer()
-            self.in_step = True
-            now, updates = self._timeline.progressed, self.ledger.updates
-            self.is_sampled = now >= self._sample_at or updates >= self._sample_step
-            if self.is_sampled:
-                self._sample_at = now + _LONGEST_GAP
-                self._sample_step = updates + (_STRIDE if updates >= _FIRST_STEPS else 1)
+        if self.in_step or not self.began:
+            return
+        self.meter.open_step()
+        if self.trainer.optimizer is not self._optimizer:  # a callback has replaced it
+            self._hook_optimizer()
+        self.in_step = True
+        self.is_sampled = self._timeline.progressed >= self._sample_at or self.ledger.updates >= self._sample_step
+        if window := self.window:
+            try:
+                window.begin()
+            except Exception as error:
+                self._roster.blame(window.recovery, error)
+        if self.is_sampled:
+            self._sample_at, updates = self._timeline.progressed + _LONGEST_GAP, self.ledger.updates
+            self._sample_step = updates + (max(_STRIDE, updates // 4) if updates >= _FIRST_STEPS else 1)
+        if self.is_sampled or self._roster.hears_routine_steps:
             self._tell("boundary", self.is_sampled)
 
     def _on_step_end(self, call: Call, args: Any, state: Any, control: Any, *more: Any, **kwargs: Any) -> Any:
@@ -251,7 +263,8 @@ class Session:
             self.meter.updated(state.global_step, ledger.epochs, self.is_sampled)
             if ledger.epoch != state.epoch or ledger.pass_is_over:
                 self._tell("recount")
-            self._tell("step_end", self.is_sampled)
+            if self.is_sampled or self._roster.hears_routine_steps:
+                self._tell("step_end", self.is_sampled)
         return call(args, state, control, *more, **kwargs)
 
     def _on_epoch_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,10 @@ import sys
 import pytest
 import torch
 
+from observatory import ObservatoryCallback, TelemetryCallback
+from observatory.trainer import session
 from tests.support.cli import ROOT
-from tests.support.toys import AfterStep, Toy, logged, recorded, rows, trained
+from tests.support.toys import AfterStep, Toy, logged, recorded, rows, trained, trainer
 
 
 def our_calls_in_the_quietest_step(layers):
@@ -30,7 +32,7 @@ def test_a_step_costs_the_same_at_any_number_of_layers():
 
 def test_a_routine_step_stays_lean():
     """Each call costs a microsecond or two, since the rest of the step has emptied the caches."""
-    assert our_calls_in_the_quietest_step(1) <= 80
+    assert our_calls_in_the_quietest_step(1) <= 60
 
 
 def test_every_step_is_measured_although_few_are_sampled():
@@ -39,3 +41,20 @@ def test_every_step_is_measured_although_few_are_sampled():
     for key, name in (("loss", "loss"), ("norm", "grad_norm"), ("ep", "epoch")):
         assert [step[key] for step in steps] == pytest.approx(logged(built, name)[:302], abs=0.006)
     assert (sum(step["rows"] for step in steps), all(all(step["us"][:4]) for step in steps)) == (602, True)
+
+
+def test_sampled_steps_grow_apart_but_go_on(monkeypatch):
+    monkeypatch.setattr(session, "_LONGEST_GAP", 1e9)
+    monkeypatch.setattr(session, "_FIRST_STEPS", 4)
+    monkeypatch.setattr(session, "_STRIDE", 4)
+    sampled = []
+    note = AfterStep(lambda step, _: session.Session.of(built).is_sampled and sampled.append(step))
+    built = trainer(Toy(), rows(100), note, TelemetryCallback(), ours=False)
+    built.train()
+    assert sampled == [1, 2, 3, 4, 5, 9, 13, 17, 21, 26, 32, 39, 48]
+
+
+def test_a_run_leaves_its_callback_as_it_was():
+    before = dict(vars(callback := ObservatoryCallback()))
+    trained(Toy(), rows(4), callback, ours=False)
+    assert vars(callback) == before

@@ -300,6 +300,17 @@ def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
         assert distance(job(ours={"summary": False}), bare) == 0, missing
 
 
+@pytest.mark.breaks_a_part
+@pytest.mark.parametrize("missing", ["training_step", "backward", "clip_grad_norm_"])
+def test_the_update_stays_guarded_when_another_call_of_the_step_cannot_be_hooked(monkeypatch, missing):
+    check = signatures.check
+    monkeypatch.setattr(signatures, "check", lambda owner, name, *rest: check(name != missing and owner, name, *rest))
+    built = trained(Toy(lambda model, x, loss: loss * float("nan") if len(model.seen) == 4 else loss), rows(12))
+    assert all(weight.isfinite().all() for weight in weights(built).values())
+    assert (report()["steps"], report()["skipped_steps"]) == (6, 1)
+    assert f"Timing {missing}" in [found["evidence"]["part"] for found in findings("probe-failed")]
+
+
 def with_records_that_turn_read_only(folder):
     def lock(step, control):
         for path in (*folder.rglob("*"), folder) if step == 2 else ():

@@ -89,6 +89,13 @@ def test_several_skips_in_a_row_stop_the_run():
     assert (report()["status"], finding("training-diverged")["step"]) == ("failed", 5)
 
 
+def test_one_good_step_ends_a_row_of_skips():
+    model, bad = Toy(), {3, 4, 6, 7, 10, 11}
+    model.spoil = lambda model, x, loss: loss * NAN if len(model.seen) // 2 + 1 in bad else loss
+    assert is_finite(weights(trained(model, rows(24), ours={"max_skips": 3})))
+    assert {found["step"] for found in findings("nonfinite-gradients")} == bad
+
+
 def test_watching_names_the_nan_and_lets_it_in(tmp_path):
     built = trained(Toy(spoiled_from(3, 3)), rows(20), out=tmp_path, save_steps=5, ours={"mode": "watch"})
     assert not is_finite(weights(built))

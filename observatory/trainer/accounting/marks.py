@@ -1,7 +1,6 @@
 """Notes, as the loader runs, what a checkpoint will need in order to resume exactly."""
 
 import copy
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,19 +43,20 @@ class ReadAhead:
 
     def _marking(self, batches: Iterator[Any], forward: FastForward | None) -> Iterator[Any]:
         due = self._window + (forward.reread * self._loader.stride if forward else 0)
-        own = self._loader.data_generators or None
-        for index in itertools.count():
+        if self._loader.workers:  # which draw from generators of their own
+            due = 0
+        own, ledger, window = self._loader.data_generators or None, self._ledger, self._window
+        if forward:
+            forward.before_read(0)
+        for index, batch in enumerate(batches, 1):  # the index of the next
+            yield batch
             if forward:
                 forward.before_read(index)
-            if index == due and not self._loader.workers:
-                due += self._window
-                self._earlier, self._marked_after = self._latest, self._ledger.updates
+            if index == due:
+                due += window
+                self._earlier, self._marked_after = self._latest, ledger.updates
                 stream = self._stream_state() if self._with_state else None
                 self._latest = capture_random(), stream, own.states() if own else None
-            try:
-                yield next(batches)
-            except StopIteration:
-                return
 
     def _stream_state(self) -> Any:
         try:

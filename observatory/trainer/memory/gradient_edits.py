@@ -9,14 +9,17 @@ from observatory.trainer import adapter
 if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
+_EVENTS = ("on_step_begin", "on_substep_end")
+
 
 class GradientEdits:
     def __init__(self, session: "Session", patches: Patches) -> None:
         self._session = session
         self.event: str | None = None  # in which that was seen. The window clears it when it begins.
-        for event in ("on_step_begin", "on_substep_end"):
-            if adapter.has_callback_for(session.trainer, event):
-                patches.wrap(session.trainer.callback_handler, event, functools.partial(self._watching, event))
+        heard = [event for event in _EVENTS if adapter.has_callback_for(session.trainer, event)]
+        self.is_watching = bool(heard)
+        for event in heard:
+            patches.wrap(session.trainer.callback_handler, event, functools.partial(self._watching, event))
 
     def _watching(self, event: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.event:

@@ -1,9 +1,7 @@
 """Carries a step past an out-of-memory error: rewinds its window, climbs the ladder, and runs it again."""
 
 import functools
-from collections.abc import Iterator
 from time import perf_counter
-from types import GeneratorType
 from typing import Any
 
 from observatory.core.oom import is_oom
@@ -25,14 +23,13 @@ from observatory.trainer.memory.split import Split
 from observatory.trainer.memory.updates import Update
 from observatory.trainer.memory.window import Window
 from observatory.trainer.placement import plan
-
-_ONE_PASS = (GeneratorType, Iterator)  # the first is quicker to tell
+from observatory.trainer.step_hooks import StepHooks
 
 
 class OomRecovery(MemoryPart):
     title = "Out-of-memory recovery"
     depth = 15
-    only_when_sampled = ("step_end",)
+    only_when_sampled = ("boundary", "step_end")
 
     def attach(self) -> None:
         self.obstacle: str | None = "training had not begun"
@@ -43,25 +40,24 @@ class OomRecovery(MemoryPart):
         self.retries, self._timeline = Retries(self), self.session.run.timeline
         if not self.settings.allows("replay"):
             return
-        trainer, wrap = self.trainer, self.patches.wrap
-        wrap(trainer, "training_step", self._training_step, takes=2)
-        wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm, takes=2)
         if self.settings.allows("offload-optimizer"):
-            wrap(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+            self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
 
     def begin(self) -> None:
         trainer = self.trainer
         self.obstacle = self._obstacle()
         if self.obstacle:
             return
+        StepHooks.on(self, "training_step", "clip_grad_norm_")
         optimizer = adapter.torch_optimizer(trainer)
-        self.window = window = Window(self.session, self.loop_patches)
+        self.window = window = Window(self, self.loop_patches)
         self._paging = PagedOptimizer(self.gauges, optimizer, trainer.args.device)
         self.streaming = StreamedWeights(self.gauges, trainer.model, trainer.args.device, self._bars_streaming)
         self.split = Split(self.gauges, lambda: self.trainer, window.newest)
         self.slowdown = Slowdown(self)
         self.ladder = self._build_ladder()
         self._disturbed = False
+        self.is_wary = True  # in the first step, in a disturbed one, and while a rung is on
         streams = self.streaming.streamer is not None
         # They are lifted only once there is room for all of it.
         whole = Failure("optimizer", False, 4 * self.streaming.resting_bytes() if streams else None, None)
@@ -70,6 +66,7 @@ class OomRecovery(MemoryPart):
         if streams:
             self._climbed(self.streaming, whole)
         self.loop_patches.on_undo(self._paging.leave)
+        self.loop_patches.lend(self.session, window=window)
 
     def hook_optimizer(self) -> None:
         if self.obstacle:
@@ -78,13 +75,13 @@ class OomRecovery(MemoryPart):
         self._paging.follow(optimizer := adapter.torch_optimizer(trainer))
         if self._paging.engaged and not self._paging.is_possible:
             self.ladder.drop(self._paging)
-        self.update = Update(optimizer, self._paging, self._may_page)
+        self.update = update = Update(self, optimizer, self._paging, self._may_page)
         wrap(optimizer, "state_dict", self._paging.lend)
         wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
         if trainer.accelerator.scaler is None:
-            wrap(optimizer, "step", self._optimizer_step)
+            self.optimizer_patches.lend(StepHooks.on(self, "step"), update=update)
         else:  # accelerate puts this in place of the optimizer's own step for the scaler to call
-            wrap(trainer.optimizer, "_optimizer_patched_step_method", self._optimizer_step)
+            wrap(trainer.optimizer, "_optimizer_patched_step_method", update.around_step)
 
     def _obstacle(self) -> str | None:
         trainer = self.trainer
@@ -130,11 +127,8 @@ class OomRecovery(MemoryPart):
     # Between steps.
 
     def boundary(self) -> None:
-        if self.window and self.update:
-            self.window.begin()
-            self.update.is_applied = False
-            if self.session.is_sampled:
-                self.slowdown.costs.begin_step(self.ladder.engaged)
+        if self.window:
+            self.slowdown.costs.begin_step(self.ladder.engaged)
 
     def step_end(self) -> None:
         if not self.window:
@@ -146,6 +140,7 @@ class OomRecovery(MemoryPart):
             self._review_rungs(disturbed, self.window.elements if self.ladder.engaged else 0)
         if disturbed or self.ladder.engaged or (self.settings.max_slowdown and self.window.is_distributed):
             self.session.sample_closely()
+        self.is_wary = bool(self.ladder.engaged)
 
     def _review_rungs(self, disturbed: bool, elements: int) -> None:
         assert self.window
@@ -185,22 +180,13 @@ class OomRecovery(MemoryPart):
         self.slowdown.costs.changed()
 
     def disturb(self) -> None:
-        self._disturbed = True
+        self._disturbed = self.is_wary = True
         self.session.sample_closely()
 
-    # The hooks.
+    # Within a step.
 
-    def _training_step(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if (window := self.window) is None or not self.session.in_step:
-            return call(model, inputs, *args, **kwargs)
-        bookmark = len(self._timeline.marks)
-        try:
-            return window.run_next(call, model, inputs, args, kwargs, self.ladder.engaged)
-        except Exception as error:
-            if not (is_oom(error) or self.retries.misfit(error)):
-                raise
-            raised = [error]
-        return self.retries.until_it_fits(raised, bookmark, self._replay, "forward", self._rewind_passes)
+    def replay(self, raised: list[Exception], bookmark: int) -> Any:
+        return self.retries.until_it_fits(raised, self._replay, "forward", self._rewind_passes, bookmark)
 
     def _rewind_passes(self, error: BaseException) -> str | None:
         assert self.window
@@ -212,19 +198,9 @@ class OomRecovery(MemoryPart):
         self._timeline.enter("forward")
         return self.window.run(newest, self.ladder.engaged)
 
-    def _clip_grad_norm(self, call: Call, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.window is None or self.window.is_running:
-            return call(parameters, *args, **kwargs)
-        parameters = list(parameters) if isinstance(parameters, _ONE_PASS) else parameters
-        bookmark = len(self._timeline.marks)
-        try:
-            return call(parameters, *args, **kwargs)
-        except Exception as error:
-            if not is_oom(error):
-                raise
-            raised = [error]
-        again = functools.partial(self._clip_again, functools.partial(call, parameters, *args, **kwargs))
-        return self.retries.until_it_fits(raised, bookmark, again, "clipping", self._rewind_clipping)
+    def clip_again(self, raised: list[Exception], clip: Call) -> Any:
+        again = functools.partial(self._clip_again, clip)
+        return self.retries.until_it_fits(raised, again, "clipping", self._rewind_clipping)
 
     def _rewind_clipping(self, error: BaseException) -> str | None:
         assert self.window
@@ -243,22 +219,6 @@ class OomRecovery(MemoryPart):
             else:
                 self.window.run_all(self.ladder.engaged)
             return clip()
-
-    def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        update = self.update
-        assert update and self.window
-        if self.window.is_running:
-            return call(*args, **kwargs)
-        is_risky = self._disturbed or bool(self.ladder.engaged) or not self.session.ledger.updates
-        bookmark = len(self._timeline.marks)
-        try:
-            return update.run(call, args, kwargs, is_risky)
-        except Exception as error:
-            if not is_oom(error):
-                raise
-            raised = [error]
-        again = functools.partial(update.run, call, args, kwargs, True)
-        return self.retries.until_it_fits(raised, bookmark, again, "optimizer", update.obstacle)
 
     def _load_optimizer(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         optimizer = adapter.torch_optimizer(self.trainer)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.probes.batches import elements_of, shallow_copy, tensors_in
 from observatory.remedies import ddp
@@ -21,7 +22,7 @@ from observatory.trainer.memory.gradient_edits import GradientEdits
 from observatory.trainer.memory.split import Split
 
 if TYPE_CHECKING:
-    from observatory.trainer.session import Session
+    from observatory.trainer.memory.recovery import OomRecovery
 
 _version_of = vars(torch._C.TensorBase)["_version"].__get__  # unlike getattr, it runs no __getattr__ of the user's
 
@@ -57,9 +58,11 @@ def _optimizer_stepped(*hook_arguments: object) -> None:
 
 
 class Window:
-    def __init__(self, session: "Session", patches: Patches) -> None:
-        self._session = session
-        self._batches: list[_MicroBatch] = []
+    def __init__(self, recovery: "OomRecovery", patches: Patches) -> None:
+        self.recovery = recovery
+        self._session = session = recovery.session
+        self._timeline = session.run.timeline
+        self._noted: list[tuple[Any, ...]] = []  # the fields of each _MicroBatch, which only a failure needs by name
         self.stepped_inside = False
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
@@ -80,10 +83,15 @@ class Window:
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
         if wrapper:
             self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
+        self._has_more = bool(self._buffers.has_any or self._generators or self._redo or self._edits.is_watching)
         _windows.append(self)
         patches.on_undo(functools.partial(_windows.remove, self))
         patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
-        patches.on_undo(self._batches.clear)
+        patches.on_undo(self._noted.clear)
+
+    @property
+    def _batches(self) -> list[_MicroBatch]:
+        return list(map(_MicroBatch._make, self._noted))
 
     @property
     def is_distributed(self) -> bool:
@@ -91,7 +99,7 @@ class Window:
 
     @property
     def has_earlier_batches(self) -> bool:
-        return len(self._batches) > 1
+        return len(self._noted) > 1
 
     @property
     def elements(self) -> int:
@@ -102,10 +110,12 @@ class Window:
         return batch.inputs, batch.args[0] if batch.args else batch.kwargs.get("num_items_in_batch")
 
     def begin(self) -> None:
-        self._batches.clear()
-        self.stepped_inside = False
-        self.why_inexact = self._edits.event = None
+        self._noted.clear()
+        self.stepped_inside, self.why_inexact = False, None
         self.before_fetch = capture_random(self._device)
+        if not self._has_more:
+            return
+        self._edits.event = None
         if self._buffers.has_any:
             self._buffers.capture(self._session.meter.step)
         if self._generators is not None:
@@ -113,22 +123,33 @@ class Window:
         if self._redo:
             self._redo.begin_window()
 
-    def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any, rungs: list[Rung]) -> Any:
+    def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any) -> Any:
         attributes = None if self._is_stock else self._note_attributes()
         # The step may pop or replace entries. The loop must see that, as it counts tokens after, and a replay must not.
         kept = inputs.copy() if (is_plain := type(inputs) is dict) else shallow_copy(inputs)
-        fields = call, model, kept, args, kwargs, capture_random(self._device), attributes, versions_of(inputs)
-        self._batches.append(batch := tuple.__new__(_MicroBatch, fields))  # its own constructor is slow
-        if rungs or attributes or self._redo or not is_plain:
-            return self.run(batch, rungs, original=inputs)
-        self.is_running = True
         try:
+            versions = [*map(_version_of, inputs.values())] if is_plain else versions_of(inputs)
+        except (TypeError, RuntimeError):
+            versions = versions_of(inputs)
+        self._noted.append(
+            noted := (call, model, kept, args, kwargs, capture_random(self._device), attributes, versions)
+        )
+        bookmark = len(self._timeline.marks)
+        try:
+            if self.recovery.is_wary or attributes or self._redo or not is_plain:
+                return self.run(_MicroBatch(*noted), self.recovery.ladder.engaged, original=inputs)
+            self.is_running = True
             return call(model, inputs, *args, **kwargs)
+        except Exception as error:
+            if not (is_oom(error) or self.recovery.retries.misfit(error)):
+                raise
+            raised = [error]
         finally:
             self.is_running = False
+        return self.recovery.replay(raised, bookmark)
 
     def _note_attributes(self) -> Attributes:
-        if len(self._batches) > 1 and (last := self._batches[-1].attributes):
+        if self.has_earlier_batches and (last := _MicroBatch(*self._noted[-1]).attributes):
             last.forget_containers()  # a replay fills them again from those of the first
         return Attributes(self._session.trainer)
 
@@ -236,7 +257,7 @@ class Window:
     def _on_step_begin(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """A replay begins after this event, in which a callback may have set a buffer or a seed."""
         control = call(*args, **kwargs)
-        if not self._batches:
+        if not self._noted:
             self._generator_states = self._generators.states() if self._generators else {}
             if self._buffers.has_any:
                 self._buffers.capture(self._session.meter.step, again=True)

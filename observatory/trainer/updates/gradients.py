@@ -13,6 +13,7 @@ from observatory.core.patching import Call
 from observatory.probes.scalars import LateFlag, local
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
+from observatory.trainer.step_hooks import StepHooks
 
 _SWITCH = "skip-update"
 # An fp16 scaler halves its scale at each skip. After this many, the scale is not the cause.
@@ -57,8 +58,8 @@ class GradientGuard(Part):
         takes_flag = fused and device.type != "mps" and not self._sharded
         self._late = self.session.run.timeline.device is not None and (takes_flag or not self._skips)
         self._edited_after_clipping = adapter.has_callback_before_update(trainer)
-        self._reads_the_norm = not (self._late or self._edited_after_clipping)
-        self.optimizer_patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+        self.trusts_the_norm = False
+        self.optimizer_patches.lend(StepHooks.on(self, "step"), guard=self)
 
     def boundary(self) -> None:
         if self._active and self._skips and self.session.step:
@@ -69,21 +70,17 @@ class GradientGuard(Part):
             step, flag = self._flags.popleft()
             self._judge(step, flag.read())
 
-    def _optimizer_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        meter = self.session.meter
-        is_plain = self._reads_the_norm and type(norm := meter.grad_norm) is torch.Tensor and not norm.ndim
-        if is_plain and math.isfinite(value := norm.item()):  # as on nearly every step
-            self._in_a_row, meter.grad_norm = 0, value
-            return call(*args, **kwargs)
+    def step(self, apply: Call, *args: Any) -> Any:
+        """Calls `apply`, unless the update is skipped. A finite norm from clipping spares it, where that is trusted."""
         verdict = self.session.guarded(self, self._inspect)
         if isinstance(verdict, torch.Tensor) and self._skips:
             told = vars(self._optimizer)
             told["found_inf"] = verdict
             try:
-                return call(*args, **kwargs)
+                return apply(*args)
             finally:
                 told.pop("found_inf", None)
-        return None if verdict is True and self._skips else call(*args, **kwargs)
+        return None if verdict is True and self._skips else apply(*args)
 
     def _after_deepspeed(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """It skips without a word in Trainer's log, and would do so to the end of the run."""
@@ -116,6 +113,8 @@ class GradientGuard(Part):
             self.session.buffers.restore()
         if not self._flags:
             self._judge(step, bad)
+        is_last_word = norm is meter.grad_norm and not (self._late or self._edited_after_clipping)
+        self.trusts_the_norm = is_last_word and not bad  # or the next good step must end the row of bad ones
         return bad
 
     def _flag(self, step: int, norm: torch.Tensor) -> torch.Tensor:
