@@ -32,9 +32,8 @@ class FurtherLosses:
         self._hooks: dict[int, Any] = {}
         self.were_seen = False
 
-    def listen_to(self, model: Any) -> "FurtherLosses":
+    def listen_to(self, model: Any) -> None:
         self._hooks = OutputHook(self._forward_ended).put_on(model) or {}
-        return self
 
     def stop_listening(self) -> list[tuple[str, Any]]:
         OutputHook.take_off(self._hooks)

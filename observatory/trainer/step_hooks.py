@@ -1,11 +1,11 @@
 """The hooks on a step's passes, its clipping and its update: one on each call, however many parts need it.
 
-A hook costs several times what a method call does. So these time the call, and the guards lend them what else is to be
-done in it.
+A hook costs several times what a method call does. So these time the call, and pass it on to the window that can replay
+it, or to the gradient guard.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import isfinite
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,6 @@ from observatory.trainer.counting import COUNTING, FurtherLosses, counter_for
 from observatory.trainer.part import Part
 
 if TYPE_CHECKING:
-    from observatory.trainer.memory.updates import Update
     from observatory.trainer.updates.gradients import GradientGuard
 
 
@@ -31,12 +30,11 @@ class StepHooks(Part):
 
     def attach(self) -> None:
         trainer, session = self.trainer, self.session
-        self._timeline, self._meter = session.run.timeline, session.meter
-        self.update: Update | None = None
+        self._timeline, self._meter, self._probe = session.run.timeline, session.meter, session.run.probe
         self.guard: GradientGuard | None = None
         self._losses, self._nudge_at = FurtherLosses(session), 0.0
         self._pauses_after_clipping, self._on_host = True, session.run.device.type == "cpu"
-        self._unhooked: dict[str, UnexpectedTarget] = {}
+        self._unhooked: dict[str, str] = {}  # and why
         self._hook(self.patches, trainer, "training_step", self._training_step, takes=2)
         self._hook(self.patches, trainer.accelerator, "backward", self._backward)
         if adapter.updates_in_backward(trainer.args):  # Trainer's norm is then that of no gradients
@@ -46,23 +44,21 @@ class StepHooks(Part):
             self._hook(self.patches, trainer, "_mixed_mesh_grad_norm", self._clip_grad_norm, takes=1)
 
     def begin(self) -> None:
-        self._counter = self.session.run.probe(COUNTING, counter_for, self.trainer)
+        self._count = counter_for(self.trainer).count
         self._pauses_after_clipping = adapter.has_callback_before_update(self.trainer)
 
     def hook_optimizer(self) -> None:
-        """Where accelerate's wrapper only passes the call on, the hook is on the optimizer itself."""
-        trainer = self.trainer
-        self._optimizer = adapter.torch_optimizer(trainer)
-        is_passed_on = trainer.accelerator.scaler is None and adapter.step_owner(trainer) is None
+        """On accelerate's wrapper: a script may replace or wrap what is inside it."""
+        self._optimizer = adapter.torch_optimizer(self.trainer)
         self._unhooked.pop("step", None)
-        self._hook(self.optimizer_patches, self._optimizer if is_passed_on else trainer.optimizer, "step", self._step)
+        self._hook(self.optimizer_patches, self.trainer.optimizer, "step", self._step)
 
     def _hook(self, patches: Patches, owner: object, name: str, around: Call, takes: int = 0) -> None:
         """One call that is not as we know it leaves the others hooked."""
         try:
             patches.wrap(owner, name, around, takes=takes)
         except UnexpectedTarget as error:
-            self._unhooked[name] = error.with_traceback(None)
+            self._unhooked[name] = str(error)
             self.session.run.turn_off(f"Timing {name}", error)
 
     @classmethod
@@ -70,24 +66,20 @@ class StepHooks(Part):
         """For a part that cannot work unless these calls are hooked."""
         if (hooks := borrower.session.part(cls)) is None:
             raise UnexpectedTarget("the calls of a step are not hooked")
-        for name in hooks._unhooked.keys() & names:
-            raise UnexpectedTarget(*hooks._unhooked[name].args)
+        if causes := [hooks._unhooked[name] for name in names if name in hooks._unhooked]:
+            raise UnexpectedTarget(causes[0])
         return hooks
 
     def _training_step(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         timeline, session = self._timeline, self.session
         if not session.began:
             return call(model, inputs, *args, **kwargs)
-        uncounted = None
-        if timeline.device and isinstance(inputs, Mapping):
-            uncounted = dict(inputs)  # counting tokens launches kernels, so it waits. compute_loss may pop a key.
-        elif self._counter:
-            try:
-                self._counter.count(inputs, self._meter.work)
-            except Exception as error:
-                self._counting_failed(error)
+        # Counting tokens launches kernels, so on a device it waits. A copy, since compute_loss may pop a key.
+        if not (uncounted := dict(inputs) if timeline.device and isinstance(inputs, Mapping) else None):
+            self._probe(COUNTING, self._count, inputs, self._meter.work)
         # A hook makes torch call the model by a slower way, so one that has no further losses is only sampled.
-        losses = self._losses.listen_to(model) if session.is_sampled or self._losses.were_seen else None
+        if listens := session.is_sampled or self._losses.were_seen:
+            self._losses.listen_to(model)
         timeline.enter("forward")
         try:
             if session.window and session.in_step:
@@ -99,7 +91,7 @@ class StepHooks(Part):
             raise
         finally:
             timeline.enter("other")
-            heard = losses and losses.stop_listening()
+            losses = self._losses.stop_listening() if listens else ()
         session.ledger.waiting += 1
         work = self._meter.work
         try:
@@ -109,27 +101,20 @@ class StepHooks(Part):
                 work.add("loss", loss)
         except RuntimeError:  # it is no single number
             pass
-        if heard or uncounted or timeline.device:
-            self._while_the_device_works(uncounted, heard or [])
+        if losses or uncounted or timeline.device:
+            self._while_the_device_works(uncounted, losses)
         return loss
 
-    def _while_the_device_works(self, uncounted: object, losses: list[tuple[str, Any]]) -> None:
+    def _while_the_device_works(self, uncounted: object, losses: Iterable[tuple[str, Any]]) -> None:
         """It has the backward pass before it, which Trainer waits for next. Until then the host's time is free."""
         timeline, work = self._timeline, self._meter.work
-        if uncounted is not None and self._counter:
-            try:
-                self._counter.count(uncounted, work)
-            except Exception as error:
-                self._counting_failed(error)
+        if uncounted:
+            self._probe(COUNTING, self._count, uncounted, work)
         for name, value in losses:
             work.add_value(name, value)
         if timeline.device and timeline.progressed >= self._nudge_at:
             self._nudge_at = timeline.progressed + TICK
             self.session.run.worker.nudge()
-
-    def _counting_failed(self, error: Exception) -> None:
-        if self.session.run.probe_failed(COUNTING, error):
-            self._counter = None
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._timeline.phase == "forward":  # and it lasts until training_step ends
@@ -177,15 +162,11 @@ class StepHooks(Part):
             if guard:
                 norm = meter.grad_norm
                 if not (guard.trusts_the_norm and type(norm) is Tensor and isfinite(value := norm.item())):
-                    return guard.step(self.update.run if self.update else _as_it_is, call, args, kwargs)
+                    return guard.step(call, *args, **kwargs)
                 meter.grad_norm = value
-            return self.update.run(call, args, kwargs) if self.update else call(*args, **kwargs)
+            return call(*args, **kwargs)
         except BaseException:
             timeline.note_failure()
             raise
         finally:
             timeline.enter(after)
-
-
-def _as_it_is(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return call(*args, **kwargs)

@@ -149,6 +149,16 @@ def test_exact_forbids_such_a_replay_and_leaves_a_checkpoint_that_ends_right(tmp
     assert distance(run(out=tmp_path / "run", resume=True), right) == 0
 
 
+def test_an_update_between_two_steps_does_not_cost_the_last_checkpoint(tmp_path):
+    def spoil(model, x, loss):
+        return torch.empty(1 << 60, dtype=torch.uint8) if len(model.seen) == 4 else loss
+
+    built = trainer(Toy(spoil), rows(8), AfterStep(lambda *_: built.optimizer.step()), out=tmp_path / "run")
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        built.train()
+    assert "Step 2 was saved whole" in finding("oom-fatal")["action"]
+
+
 class Remembering(Toy):
     def __init__(self, spoil, bank_bytes):
         super().__init__(spoil)

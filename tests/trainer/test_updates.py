@@ -1,5 +1,7 @@
 """Each update is finite, and reaches every layer."""
 
+import types
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -87,6 +89,27 @@ def test_several_skips_in_a_row_stop_the_run():
         built.train()
     assert is_finite(weights(built))
     assert (report()["status"], finding("training-diverged")["step"]) == ("failed", 5)
+
+
+def rebind_its_step(wrapper):
+    wrapper.optimizer.step = types.MethodType(lambda self, closure: type(self).step(self), wrapper.optimizer)
+
+
+def replace_it(wrapper):
+    wrapper.optimizer = torch.optim.SGD([{"params": group["params"]} for group in wrapper.param_groups], lr=0.01)
+
+
+def follow_its_step_with_another_update(wrapper):
+    step, first = wrapper.optimizer.step, wrapper.param_groups[0]["params"][0]
+    wrapper.optimizer.step = lambda closure: step() or first.data.sub_(first.grad, alpha=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*optimizer.step")
+@pytest.mark.parametrize("change", [rebind_its_step, replace_it, follow_its_step_with_another_update])
+def test_the_guard_outlasts_a_change_inside_accelerates_optimizer(change):
+    built = trainer(Toy(spoiled_from(4, 4)), rows(12), AfterStep(lambda step, _: step == 2 and change(built.optimizer)))
+    built.train()
+    assert (is_finite(weights(built)), report()["skipped_steps"]) == (True, 1)
 
 
 def test_one_good_step_ends_a_row_of_skips():

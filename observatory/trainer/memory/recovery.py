@@ -38,9 +38,7 @@ class OomRecovery(MemoryPart):
         self.streaming: StreamedWeights | None = None
         self.ladder = Ladder([])
         self.retries, self._timeline = Retries(self), self.session.run.timeline
-        if not self.settings.allows("replay"):
-            return
-        if self.settings.allows("offload-optimizer"):
+        if self.settings.allows("replay") and self.settings.allows("offload-optimizer"):
             self.patches.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
 
     def begin(self) -> None:
@@ -79,9 +77,9 @@ class OomRecovery(MemoryPart):
         wrap(optimizer, "state_dict", self._paging.lend)
         wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
         if trainer.accelerator.scaler is None:
-            self.optimizer_patches.lend(StepHooks.on(self, "step"), update=update)
+            wrap(optimizer, "step", update.run)
         else:  # accelerate puts this in place of the optimizer's own step for the scaler to call
-            wrap(trainer.optimizer, "_optimizer_patched_step_method", update.around_step)
+            wrap(trainer.optimizer, "_optimizer_patched_step_method", update.run)
 
     def _obstacle(self) -> str | None:
         trainer = self.trainer

@@ -39,14 +39,19 @@ class Retries:
         self.left_changed: list[str] = []  # by the last attempt that failed
 
     def until_it_fits(
-        self, raised: list[Exception], attempt: Call, phase: str, rewind: Callable[[Any], str | None], since: int = 0
+        self,
+        raised: list[Exception],
+        attempt: Call,
+        phase: str,
+        rewind: Callable[[Any], str | None],
+        since: int | None = None,
     ) -> Any:
         """`rewind` undoes a failed attempt, or says why it cannot. It began at mark `since`, or else at the last.
 
         The first error is taken out of `raised`, so that no frame of its own traceback holds it.
         """
         part = self._part
-        bookmark = since or len(part.session.run.timeline.marks)
+        bookmark = len(part.session.run.timeline.marks) if since is None else since
         failures, tried = list[Failure](), list[Rung | None]()
         before: ModuleState | None = None
         outside = OutsideGradients(part.trainer)

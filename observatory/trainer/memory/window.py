@@ -44,7 +44,7 @@ class _MicroBatch(NamedTuple):
 def versions_of(inputs: Any) -> list[int]:
     try:
         if type(inputs) is dict or isinstance(inputs, Mapping):
-            return list(map(_version_of, inputs.values()))
+            return [*map(_version_of, inputs.values())]
     except (TypeError, RuntimeError):  # it is not flat, or a tensor was made in inference mode and has none
         pass
     return [tensor._version for tensor in tensors_in(inputs) if not tensor.is_inference()]
@@ -64,6 +64,7 @@ class Window:
         self._timeline = session.run.timeline
         self._noted: list[tuple[Any, ...]] = []  # the fields of each _MicroBatch, which only a failure needs by name
         self.stepped_inside = False
+        self.is_updated = False  # by the optimizer's step, until the next window begins
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
         self._is_stock = adapter.steps_as_stock(session.trainer)
@@ -111,7 +112,8 @@ class Window:
 
     def begin(self) -> None:
         self._noted.clear()
-        self.stepped_inside, self.why_inexact = False, None
+        self.stepped_inside = self.is_updated = False
+        self.why_inexact = None
         self.before_fetch = capture_random(self._device)
         if not self._has_more:
             return
@@ -127,13 +129,8 @@ class Window:
         attributes = None if self._is_stock else self._note_attributes()
         # The step may pop or replace entries. The loop must see that, as it counts tokens after, and a replay must not.
         kept = inputs.copy() if (is_plain := type(inputs) is dict) else shallow_copy(inputs)
-        try:
-            versions = [*map(_version_of, inputs.values())] if is_plain else versions_of(inputs)
-        except (TypeError, RuntimeError):
-            versions = versions_of(inputs)
-        self._noted.append(
-            noted := (call, model, kept, args, kwargs, capture_random(self._device), attributes, versions)
-        )
+        noted = call, model, kept, args, kwargs, capture_random(self._device), attributes, versions_of(inputs)
+        self._noted.append(noted)
         bookmark = len(self._timeline.marks)
         try:
             if self.recovery.is_wary or attributes or self._redo or not is_plain:

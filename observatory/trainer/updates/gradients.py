@@ -70,17 +70,17 @@ class GradientGuard(Part):
             step, flag = self._flags.popleft()
             self._judge(step, flag.read())
 
-    def step(self, apply: Call, *args: Any) -> Any:
-        """Calls `apply`, unless the update is skipped. A finite norm from clipping spares it, where that is trusted."""
+    def step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Around the optimizer's step. While `trusts_the_norm`, a finite norm from clipping spares it."""
         verdict = self.session.guarded(self, self._inspect)
         if isinstance(verdict, torch.Tensor) and self._skips:
             told = vars(self._optimizer)
             told["found_inf"] = verdict
             try:
-                return apply(*args)
+                return call(*args, **kwargs)
             finally:
                 told.pop("found_inf", None)
-        return None if verdict is True and self._skips else apply(*args)
+        return None if verdict is True and self._skips else call(*args, **kwargs)
 
     def _after_deepspeed(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """It skips without a word in Trainer's log, and would do so to the end of the run."""
