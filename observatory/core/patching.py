@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -101,6 +102,13 @@ class Hook(functools.partial[Any]):
             vars(owner)[self.name] = below
 
 
+def _keep_quick(attributes: dict[str, Any]) -> None:
+    """After `vars()` Python reads an object's attributes the slow way, while it shares its keys with its class."""
+    if sys.version_info[:2] in ((3, 11), (3, 12)):
+        attributes["_observatory_spare"] = None
+        attributes.popitem()  # which gives it keys of its own
+
+
 class Patches:
     """A set of changes that are undone together, the last one first."""
 
@@ -120,6 +128,7 @@ class Patches:
         """As `wrap`, for a target that has been checked before: reading a signature is slow."""
         hook = vars(owner)[name] = Hook(owner, name, around, self._weakly)
         self._undo.append(hook.remove)
+        _keep_quick(vars(owner))
 
     def wrap_class(self, kind: type, name: str, around: Call, *, takes: int = 0) -> None:
         """Hooks a method, class method or property where it is defined: `around(function, self, *args, **kwargs)`."""
