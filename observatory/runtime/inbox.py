@@ -53,10 +53,15 @@ class Inbox:
         except ObservatoryError:
             raise
         except Exception as error:
-            reraise_if_signalled(error)
-            if not is_oom(error):
-                self.turn_off(name, error)
+            self.probe_failed(name, error)
             return None
+
+    def probe_failed(self, name: str, error: Exception) -> bool:
+        """Returns whether it is off now."""
+        reraise_if_signalled(error)
+        if not is_oom(error):
+            self.turn_off(name, error)
+        return name in self._off
 
     def turn_off(self, name: str, error: Exception) -> None:
         self._off.add(name)

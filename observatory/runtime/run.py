@@ -45,6 +45,7 @@ class Run:
         self.lasts_until_exit = False
         self._inbox = inbox = Inbox()
         self.emit, self.probe, self.turn_off = inbox.put, inbox.probe, inbox.turn_off
+        self.probe_failed = inbox.probe_failed
         self._pid = os.getpid()
         try:
             self.allocator = inbox.probe("The device memory probe", AllocatorProbe.of, device)

@@ -37,8 +37,9 @@ class Meter:
         self._timeline.enter("other")  # auto_find_batch_size comes here from the phase that failed
 
     def open_step(self) -> None:
-        if self._done:
-            self.close_step()
+        if self._done:  # as `close_step`, without a call
+            self._emit(self._timeline.lap(self._done))
+            self._done, self._timeline.failed_in, self.work.numbers = None, None, []
         elif self._is_left_open:
             self.end_open_interval()
         elif not self._after_step:
@@ -62,8 +63,7 @@ class Meter:
         if not self._done:
             return False
         self._emit(self._timeline.lap(self._done))
-        self._done = self._timeline.failed_in = None
-        self.work.numbers = []
+        self._done, self._timeline.failed_in, self.work.numbers = None, None, []
         return True
 
     @contextlib.contextmanager

@@ -265,7 +265,7 @@ class Session:
                 self._tell("recount")
             if self.is_sampled or self._roster.hears_routine_steps:
                 self._tell("step_end", self.is_sampled)
-        return call(args, state, control, *more, **kwargs)
+        return call(args, state, control, *more, **kwargs) if more or kwargs else call(args, state, control)  # quicker
 
     def _on_epoch_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self.in_step = False

@@ -30,7 +30,7 @@ class StepHooks(Part):
 
     def attach(self) -> None:
         trainer, session = self.trainer, self.session
-        self._timeline, self._meter, self._probe = session.run.timeline, session.meter, session.run.probe
+        self._timeline, self._meter, self._counts = session.run.timeline, session.meter, True
         self.guard: GradientGuard | None = None
         self._losses, self._nudge_at = FurtherLosses(session), 0.0
         self._pauses_after_clipping, self._on_host = True, session.run.device.type == "cpu"
@@ -44,7 +44,7 @@ class StepHooks(Part):
             self._hook(self.patches, trainer, "_mixed_mesh_grad_norm", self._clip_grad_norm, takes=1)
 
     def begin(self) -> None:
-        self._count = counter_for(self.trainer).count
+        self._counter = counter_for(self.trainer)
         self._pauses_after_clipping = adapter.has_callback_before_update(self.trainer)
 
     def hook_optimizer(self) -> None:
@@ -74,9 +74,14 @@ class StepHooks(Part):
         timeline, session = self._timeline, self.session
         if not session.began:
             return call(model, inputs, *args, **kwargs)
-        # Counting tokens launches kernels, so on a device it waits. A copy, since compute_loss may pop a key.
-        if not (uncounted := dict(inputs) if timeline.device and isinstance(inputs, Mapping) else None):
-            self._probe(COUNTING, self._count, inputs, self._meter.work)
+        uncounted = None
+        if timeline.device and isinstance(inputs, Mapping):
+            uncounted = dict(inputs)  # counting tokens launches kernels, so it waits. compute_loss may pop a key.
+        elif self._counts:
+            try:
+                self._counter.count(inputs, self._meter.work)
+            except Exception as error:
+                self._counts = not session.run.probe_failed(COUNTING, error)
         # A hook makes torch call the model by a slower way, so one that has no further losses is only sampled.
         if listens := session.is_sampled or self._losses.were_seen:
             self._losses.listen_to(model)
@@ -109,7 +114,7 @@ class StepHooks(Part):
         """It has the backward pass before it, which Trainer waits for next. Until then the host's time is free."""
         timeline, work = self._timeline, self._meter.work
         if uncounted:
-            self._probe(COUNTING, self._count, uncounted, work)
+            self.session.run.probe(COUNTING, self._counter.count, uncounted, work)
         for name, value in losses:
             work.add_value(name, value)
         if timeline.device and timeline.progressed >= self._nudge_at:

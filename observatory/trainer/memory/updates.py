@@ -44,8 +44,14 @@ class Update:
     def run(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._window.is_running:
             return call(*args, **kwargs)
+        optimizer, is_wary = self._optimizer, self._recovery.is_wary
         try:
-            return self._attempt(call, args, kwargs, self._recovery.is_wary)
+            if is_wary or len(optimizer.state) < len(self._weights) or len(optimizer.param_groups) != self._groups:
+                return self._attempt(call, args, kwargs, is_wary)
+            self._applying, self._versions = True, None  # as on nearly every step, there is nothing to prepare
+            result = call(*args, **kwargs)
+            self._applying, self._window.is_updated = False, True
+            return result
         except Exception as error:
             if not is_oom(error):
                 raise
