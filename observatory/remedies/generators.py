@@ -47,7 +47,7 @@ def _torch_offset() -> int | None:
 
 def numpy_choice_views() -> list[Any]:
     """Where NumPy notes which bit generator is the global one, if that is found."""
-    holder = id(np.random.rand.__self__) + object.__basicsize__  # type: ignore[attr-defined]
+    holder = id(np.random.mtrand.rand.__self__) + object.__basicsize__  # type: ignore[attr-defined]
     views = _views(holder)
     return views if id(bit_generator()) in views[0].cast("P") else []
 
