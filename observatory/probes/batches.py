@@ -12,7 +12,7 @@ from observatory.probes.scalars import Scalars
 
 _BY_ROW = ("input_ids", "labels", "attention_mask")
 _MOST_LOSSES = 32
-_length_of = vars(torch._C.TensorBase)["__len__"]  # in half the time of `shape[0]`
+_length_of = vars(torch._C.TensorBase)["__len__"]  # unlike `shape[0]`, it makes no torch.Size
 
 
 def rows_of(batch: object) -> int | None:

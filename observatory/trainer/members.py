@@ -18,14 +18,14 @@ _IN_EACH_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on
 _NOTHING = ().__init__  # type: ignore[misc]  # it takes any arguments, and returns None
 
 
-def _members(handler: Any) -> list[Any]:
-    return [callback for callback in handler.callbacks if hasattr(type(callback), "observatory_parts")]
+def _members(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callback_handler.callbacks if hasattr(type(callback), "observatory_parts")]
 
 
 def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
     """Each part once, with the settings of the callbacks that ask for it."""
     wanted: dict[type[Part], list[Settings]] = {}
-    for member in _members(trainer.callback_handler):
+    for member in _members(trainer):
         for part in (Bookkeeper, StepHooks, Telemetry, Waiting, PlacementTable, *member.observatory_parts):
             wanted.setdefault(part, []).append(member.settings)
     return {part: Settings.merged(settings) for part, settings in wanted.items()}
@@ -33,15 +33,15 @@ def wanted_parts(trainer: Any) -> dict[type[Part], Settings]:
 
 def run_settings(trainer: Any) -> Settings:
     """A run only watches if none of its parts corrects."""
-    members = _members(trainer.callback_handler)
+    members = _members(trainer)
     settings, wanted = Settings.merged(member.settings for member in members), wanted_parts(trainer)
     modes = {wanted[part].mode for member in members for part in member.observatory_parts}
     return replace(settings, mode="fix") if "fix" in modes else settings
 
 
-def pass_over_members(handler: Any, patches: Patches) -> None:
-    """Trainer calls each callback at each event. Where ours would do nothing, a built-in does that in half the time."""
-    for member in _members(handler):
+def pass_over_members(trainer: Any, patches: Patches) -> None:
+    """Trainer calls each callback at each event. Where ours would do nothing, a built-in does that sooner."""
+    for member in _members(trainer):
         for event in _IN_EACH_STEP:
             if getattr(getattr(member, event), "__func__", None) is getattr(TrainerCallback, event):
                 patches.set(member, event, _NOTHING)

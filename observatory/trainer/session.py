@@ -203,7 +203,7 @@ class Session:
         if self.kind == "train":
             for event in ("train_begin", "epoch_begin", "step_end", "epoch_end", "train_end"):
                 self._patches.wrap(handler, f"on_{event}", getattr(self, f"_on_{event}"), takes=3)
-            pass_over_members(handler, self._patches)
+            pass_over_members(trainer, self._patches)
         elif self.late:
             self._patches.wrap(handler, f"on_{self.kind}", self._on_late_evaluation_end)
         if self.late:

@@ -149,11 +149,13 @@ def test_exact_forbids_such_a_replay_and_leaves_a_checkpoint_that_ends_right(tmp
     assert distance(run(out=tmp_path / "run", resume=True), right) == 0
 
 
-def test_an_update_between_two_steps_does_not_cost_the_last_checkpoint(tmp_path):
-    def spoil(model, x, loss):
-        return torch.empty(1 << 60, dtype=torch.uint8) if len(model.seen) == 4 else loss
+def never_fitting_in_step_three(model, x, loss):
+    return torch.empty(1 << 60, dtype=torch.uint8) if len(model.seen) == 4 else loss
 
-    built = trainer(Toy(spoil), rows(8), AfterStep(lambda *_: built.optimizer.step()), out=tmp_path / "run")
+
+def test_an_update_between_two_steps_does_not_cost_the_last_checkpoint(tmp_path):
+    once_more = AfterStep(lambda *_: built.optimizer.step())
+    built = trainer(Toy(never_fitting_in_step_three), rows(8), once_more, out=tmp_path / "run")
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         built.train()
     assert "Step 2 was saved whole" in finding("oom-fatal")["action"]
@@ -171,11 +173,8 @@ class Remembering(Toy):
 
 @pytest.mark.parametrize(("bank_bytes", "is_copied"), [(8, True), (65 * MIB, False)])
 def test_a_last_checkpoint_is_called_whole_only_if_its_buffers_are(tmp_path, bank_bytes, is_copied):
-    def spoil(model, x, loss):
-        return torch.empty(1 << 60, dtype=torch.uint8) if len(model.seen) == 4 else loss
-
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
-        trained(Remembering(spoil, bank_bytes), rows(8), out=tmp_path / "run")
+        trained(Remembering(never_fitting_in_step_three, bank_bytes), rows(8), out=tmp_path / "run")
     saved = load_file(tmp_path / "run/checkpoint-2/model.safetensors")["bank"][0].item()
     assert ("saved whole" in finding("oom-fatal")["action"], saved == 2) == (is_copied, is_copied)
 

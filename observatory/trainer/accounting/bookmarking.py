@@ -18,7 +18,6 @@ from observatory.trainer.accounting.bookmark import Bookmark, EpochBegin, PassSt
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.marks import ReadAhead
 from observatory.trainer.bookkeeper import Bookkeeper
-from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.part import Part
 
 
@@ -97,9 +96,8 @@ class Bookmarking(Part):
     @contextlib.contextmanager
     def _random_state_of_the_step(self) -> Iterator[None]:
         """A checkpoint can come in the next step, as on SIGTERM, or after an evaluation that only the stop caused."""
-        recovery, then = self.session.part(OomRecovery), self._at_stop
-        if self.session.in_step and recovery and recovery.window:
-            then = recovery.window.before_fetch
+        window = self.session.window
+        then = window.before_fetch if window and self.session.in_step else self._at_stop
         if then is None:
             yield
             return

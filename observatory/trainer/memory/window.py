@@ -107,7 +107,7 @@ class Window:
         return max((elements_of(batch.inputs) for batch in self._batches), default=0)
 
     def newest(self) -> tuple[Any, Any]:
-        batch = self._batches[-1]
+        batch = _MicroBatch(*self._noted[-1])
         return batch.inputs, batch.args[0] if batch.args else batch.kwargs.get("num_items_in_batch")
 
     def begin(self) -> None:
@@ -169,7 +169,7 @@ class Window:
             return obstacle
         if any(versions_of(batch.inputs) != batch.versions for batch in self._batches):
             self.why_inexact = "the step writes to its batch, and a replay gets it as it was left"
-        if self.has_gradient_hooks and not (in_forward and len(self._batches) == 1):
+        if self.has_gradient_hooks and not (in_forward and len(self._noted) == 1):
             self.why_inexact = "hooks run as the gradients arrive, and a weight that they update is updated twice"
         trainer = self._session.trainer
         if not self._sees_backward and any(weight.grad is not None for weight in trainer.model.parameters()):
@@ -184,7 +184,7 @@ class Window:
         torch.clear_autocast_cache()
         if not self._buffers.restore():
             self.why_inexact = "a buffer that the model changes could not be restored"
-        if self._batches:
+        if self._noted:
             self._batches[0].random.restore()
         if self._redo:
             self._redo.rewind()
@@ -192,11 +192,12 @@ class Window:
 
     def run_earlier(self, rungs: list[Rung]) -> _MicroBatch:
         """Returns the newest micro-batch, which is next."""
-        for batch in self._batches[:-1]:
+        *earlier, newest = self._batches
+        for batch in earlier:
             self._restore(batch)
             self.run(batch, rungs, syncs=False)
-        self._restore(self._batches[-1])
-        return self._batches[-1]
+        self._restore(newest)
+        return newest
 
     def run_all(self, rungs: list[Rung]) -> None:
         """From outside training_step, where the loop has moved on."""
