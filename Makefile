@@ -5,10 +5,11 @@ BIN := $(CURDIR)/.venv/bin
 # Compiling all that is installed takes minutes, so Python compiles what is imported, and must be allowed to keep it.
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+WORKERS ?= auto
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 # An older transformers is laid over the newest through PYTHONPATH, with the libraries that must match it.
-RELEASES := 4.48.3 4.51.3 4.56.1
+RELEASES := 4.56.1 4.48.3 4.51.3
 WITH_4.48.3 := 'tokenizers==0.21.*'
 WITH_4.51.3 := 'tokenizers==0.21.*'
 WITH_4.56.1 := 'tokenizers==0.22.*' diffusers==0.35.2

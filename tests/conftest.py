@@ -1,3 +1,4 @@
+import collections
 import gc
 import multiprocessing.util
 import os
@@ -36,6 +37,16 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
         return (DEVICE_TESTS in collection_path.parents) != config.getoption("--simulated-device") or None
     return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
+def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("thinned"):
+            if cases[item.function] % 3:
+                item.add_marker("newest_only")
+            cases[item.function] += 1
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ def test_reserved_bytes_are_not_pressure():
     assert (report()["findings"], full_collections()) == ([], 0)
 
 
+@pytest.mark.newest_only
 def test_reclaiming_backs_off_when_it_frees_nothing():
     simdev.reset(100 * MIB)
     held = hold(93 * MIB)
@@ -202,6 +203,7 @@ def test_what_an_earlier_round_still_holds_is_named_with_its_holder():
     assert found["severity"] == "warning"
 
 
+@pytest.mark.newest_only
 def test_layers_that_are_unfrozen_one_by_one_are_no_leak():
     model = llama(8, 128)
     optimizer = torch.optim.AdamW(model.parameters())

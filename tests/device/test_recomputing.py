@@ -82,6 +82,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+@pytest.mark.newest_only
 def test_a_block_with_a_state_is_computed_again_from_where_it_began(block):
     assert_the_same_on_a_smaller_device(block)
 

@@ -85,6 +85,7 @@ def hold(total):
     ],
     ids=["decoder", "bf16", "with a cache", "encoder", "batchnorm"],
 )
+@pytest.mark.thinned
 def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
     right, peak = roomy(**options)
     simdev.reset(0.7 * peak)
@@ -349,6 +350,7 @@ def test_a_slow_rung_is_a_warning_and_max_slowdown_stops_the_run(tmp_path, limit
 
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("setup", SETUPS, ids="-".join)
+@pytest.mark.thinned
 def test_a_sample_of_the_allocations_of_a_step_may_fail(setup, step):
     outcomes = sweep(setup, step, every=47, first=1 + SETUPS.index(setup) * 3 + step)
     assert outcomes["exact"] > 0

@@ -105,6 +105,7 @@ def moved(via, direction):
         "embedding", "embedding rmsprop", "reaching", "encoder", "batchnorm",
     ],
 )  # fmt: skip
+@pytest.mark.thinned
 def test_a_model_larger_than_the_device_ends_bit_identical(options):
     size = options.pop("size", SMALL)
     right = weights(run(ours=False, **options))

@@ -17,6 +17,7 @@ def run(script, *arguments):
 
 def test_the_demo_finds_what_it_plants_and_the_model_learns(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")  # or glibc's heap now and then hides so short a leak
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")  # or the page faults of that take a third of the time
     run("demo.py", "--output-dir", tmp_path)
     assert [found["step"] for found in findings("nonfinite-gradients")] == [12]
     assert findings("memory-leak")

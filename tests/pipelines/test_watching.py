@@ -145,6 +145,7 @@ def test_what_is_no_pipeline_is_refused():
         watch(Toy())
 
 
+@pytest.mark.newest_only
 def test_training_neither_needs_nor_imports_diffusers():
     code = """
 import sys

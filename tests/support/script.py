@@ -1,16 +1,20 @@
 """A user's script that knows nothing of Observatory: MODEL_FOLDER OUTPUT_FOLDER DEVICE_MIB, or `cpu` for the last."""
 
+import gc
 import sys
 
+gc.disable()  # while the libraries load, which nearly halves that time
 if sys.argv[3] != "cpu":
     from tests.support import simdev
 
     simdev.install()
     simdev.reset(float(sys.argv[3]) * 2**20, max_alloc=2**20)
 
-import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+import torch  # noqa: E402
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments  # noqa: E402
 
+gc.freeze()
+gc.enable()
 source, out, size, *others = sys.argv[1:]
 placement = {"device_map": "auto"} if "--auto" in others else {}
 model = AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager", **placement)

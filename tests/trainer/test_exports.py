@@ -329,6 +329,7 @@ def test_steps_that_were_gathered_reach_the_collector_while_the_next_one_hangs()
     assert (seen, collector.last_points("observatory_samples_total")[0].as_double) == ([True], 12)
 
 
+@pytest.mark.newest_only
 def test_otlp_over_grpc():
     names = []
 

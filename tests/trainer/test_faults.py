@@ -71,6 +71,7 @@ def broken(*args, **kwargs):
 
 
 @pytest.mark.parametrize("status", [429, 500])
+@pytest.mark.newest_only
 def test_a_collector_and_a_gateway_that_answer_with_an_error(bare, status):
     with Collector(status) as server:
         os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=server.url, OBSERVATORY_PUSHGATEWAY_URL=server.url)

@@ -174,6 +174,7 @@ def gc_heavy_run(mode, fails):
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.newest_only
 def test_costly_collections_move_to_step_boundaries_and_the_settings_come_back(fails):
     assert apart(gc_heavy_run, "fix", fails) == (True, True)
     moved = finding("gc-scheduled")

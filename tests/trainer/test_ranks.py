@@ -225,6 +225,7 @@ def with_and_without_oom(unused, when, calls, accumulate=2):
         ("backward", (6, 8)),
     ],
 )
+@pytest.mark.thinned
 def test_one_ranks_oom_before_the_all_reduce_is_recovered(unused, when, calls):
     assert on_ranks(with_and_without_oom, unused, when, calls) == [0, 0]
     assert (finding("oom-recovered")["ranks"], report()["status"]) == ([1], "finished")
