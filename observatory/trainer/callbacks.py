@@ -60,6 +60,10 @@ class _Member(TrainerCallback):
         entry.join_evaluation(state)
         return super().on_prediction_step(args, state, control, **kwargs)
 
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> Any:
+        entry.warn_if_left_out(state)
+        return super().on_log(args, state, control, **kwargs)
+
 
 class TelemetryCallback(_Member):
     """Measures and exports, and changes nothing. Every other callback does this too."""

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import weakref
 from collections.abc import Iterable
 from typing import Any, Generic, Protocol
 
@@ -27,6 +28,7 @@ from observatory.trainer.session import Session, UnseenError
 logger = logging.getLogger("observatory")
 _set_class = vars(object)["__class__"].__set__
 _RESUME = "resume_from_checkpoint"
+_left_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # Trainers whose user has been told
 
 
 def before_run(parts: Iterable[type[Part]], settings: Settings) -> None:
@@ -67,11 +69,21 @@ def join_evaluation(state: object) -> None:
         _open(trainer, kind, late=True)
 
 
+def warn_if_left_out(state: object) -> None:
+    """A callback that is added after training has begun cannot know what the loop has done so far."""
+    if Session.is_open_for(state) or (trainer := adapter.find_trainer(state)) is None or id(trainer) in _left_out:
+        return
+    if "_inner_training_loop" in adapter.running_methods(trainer):
+        _left_out[id(trainer)] = trainer
+        logger.warning("Observatory was added in mid-run, and this train() runs without it. Add it before the call.")
+
+
 def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
     try:
         return Session(trainer, kind, late) if wanted_parts(trainer) else None
     except Exception as error:
         reraise_if_signalled(error)
+        _left_out[id(trainer)] = trainer
         logger.warning("Observatory could not start, and this call runs without it: %s", describe(error))
         return None
 

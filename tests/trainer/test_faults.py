@@ -130,6 +130,25 @@ def test_connections_that_are_left_open_are_bounded_and_then_closed(monkeypatch)
         assert "observatory_optimizer_steps_total" in eventually(lambda: get(f"http://127.0.0.1:{port}/metrics"))
 
 
+@pytest.mark.newest_only
+def test_the_endpoint_sleeps_until_it_is_scraped():
+    def wakings():
+        status = Path(f"/proc/self/task/{serving.native_id}/status").read_text()
+        return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE)[1])
+
+    before = set(threading.enumerate())
+    job(ours={"prometheus_port": (port := free_port())})
+    [serving] = (thread for thread in set(threading.enumerate()) - before if "serve_forever" in thread.name)
+
+    def stays_asleep():
+        first = wakings()
+        time.sleep(0.7)  # Python's own server polls every 0.5 s
+        return wakings() == first
+
+    eventually(stays_asleep)
+    assert "observatory_optimizer_steps_total" in get(f"http://127.0.0.1:{port}/metrics")
+
+
 def dropped_in(text_file):
     return int(re.search(r"^observatory_dropped_events_total.* (\d+)\.0$", text_file.read_text(), re.MULTILINE)[1])
 

@@ -76,6 +76,17 @@ def test_an_exception_is_recorded_and_reaches_the_user(late):
     assert "private" not in str(summary)
 
 
+def test_a_callback_added_in_mid_run_says_once_that_it_waits_for_the_next_call(caplog):
+    add = AfterStep(lambda step, _: step == 2 and built.add_callback(observatory.ObservatoryCallback))
+    built = trainer(Toy(), rows(12), add, ours=False, logging_steps=1)
+    built.train()
+    assert (caplog.text.count("runs without it"), os.path.exists(os.environ["OBSERVATORY_DIR"])) == (1, False)
+    caplog.clear()
+    built.train()
+    built.log({"after": 1})
+    assert (report()["steps"], "runs without it" in caplog.text) == (6, False)
+
+
 def test_an_evaluation_joined_late_counts_its_first_batch_too():
     built = trainer(Toy(lambda model, x, loss: loss / x.min() * x.min()), None, ours=False)
     built.add_callback(observatory.ObservatoryCallback())
