@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,13 +23,9 @@ class BufferBackup:
     """Copies the buffers that are saved or seen to change, up to 64 MiB, and any other once it has been missed."""
 
     def __init__(self, model: nn.Module) -> None:
-        registered = [(module, name) for module in model.modules() for name, _ in module._buffers.items()]
-        slots = [slot for slot in registered if _is_plain(_buffer(slot))]
-        self._unfilled = [slot for slot in registered if _buffer(slot) is None or nn.parameter.is_lazy(_buffer(slot))]
-        self.has_any = bool(slots or self._unfilled)
         self._tracked: list[_Slot] = []
-        self._watched = {slot: _fingerprint(slot) for slot in slots}
-        self._admit(slots)
+        self._watched: dict[_Slot, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._missed_in: int | None = None  # the last step whose copy lacked a buffer that is known by now
         self._held: list[torch.Tensor] | None = None  # the tracked buffers, if the last capture succeeded
         # An unsaved buffer that is replaced is a cache, and its module's attributes say what it is for.
         self._unsaved: list[int] = []
@@ -38,7 +34,32 @@ class BufferBackup:
         self._layout: object = None
         self._shelves: list[tuple[Shelf, list[int]]] = []  # with the indices of their buffers
         self._step: int | None = None
+        self._list(model)
+
+    def follow(self, model: nn.Module) -> None:
+        """Between steps, where the model may have gained or lost some."""
+        if self._step is not None and not self._settled:
+            self._settle()
+        self._list(model)
+        self._held, self._layout, self._shelves, self._beside = None, None, [], {}
+
+    def _list(self, model: nn.Module) -> None:
+        registered = dict.fromkeys(_slots_of(model))
+        self._unfilled = [slot for slot in registered if _buffer(slot) is None or nn.parameter.is_lazy(_buffer(slot))]
+        self._tracked = [slot for slot in self._tracked if slot in registered]
+        self._watched = {slot: known for slot, known in self._watched.items() if slot in registered}
+        self._take_on(self._unknown(registered))
         self._settled = False
+        self.has_any = bool(self._watched or self._unfilled)
+
+    def _unknown(self, slots: Iterable[_Slot]) -> list[_Slot]:
+        return [slot for slot in slots if slot not in self._watched and _is_plain(_buffer(slot))]
+
+    def _take_on(self, slots: list[_Slot]) -> None:
+        self._watched |= {slot: _fingerprint(slot) for slot in slots}
+        self._admit(slots)
+        if any(map(_is_saved, slots)):
+            self._missed_in = self._step
 
     def _admit(self, slots: list[_Slot]) -> None:
         """Smallest first. Those that find no room are watched for their next change."""
@@ -65,6 +86,7 @@ class BufferBackup:
             self._settle()
         if len(self._tracked) < len(self._watched) and (changed := self._changed_untracked()):
             self._admit(changed)
+            self._missed_in = self._step
         self._step, self._held = step, None
         for _attempt in range(2):
             try:
@@ -82,9 +104,7 @@ class BufferBackup:
                 if not self._is_state(slot) and _differs(_buffer(slot), copy):
                     self._watched[slot] = weakref.ref(_buffer(slot)), _NO_VERSION
         self._tracked = list(filter(self._is_state, self._tracked))
-        filled = [slot for slot in self._unfilled if _is_plain(_buffer(slot))]  # by the first forward pass
-        self._watched |= {slot: _fingerprint(slot) for slot in filled}
-        self._admit(filled)
+        self._take_on(self._unknown(self._unfilled))  # filled by a forward pass
         self._layout = None
 
     @torch.no_grad()
@@ -119,6 +139,11 @@ class BufferBackup:
         """Whether the last copy held every buffer that has changed. One that it missed is in the next."""
         self._tracked += self._changed_untracked()
         return not any(map(self._is_state, self._tracked[len(self._held or ()) :]))
+
+    def had_all_of(self, model: nn.Module, step: int) -> bool:
+        """As `had_all`, for the copy of that step, and with a walk for those that the model has gained."""
+        was_known = self._missed_in is None or self._missed_in < step
+        return self.had_all() and was_known and not any(map(_is_saved, self._unknown(_slots_of(model))))
 
     def restore_where(self, condition: torch.Tensor) -> None:
         """As `restore`, on a condition that lives on the device and is not waited for."""
@@ -191,6 +216,10 @@ def _differs(buffer: torch.Tensor, copy: torch.Tensor) -> bool:
         return not torch.equal(buffer, copy)
     except RuntimeError:  # out of memory, or it has moved to another device
         return True
+
+
+def _slots_of(model: nn.Module) -> list[_Slot]:
+    return [(module, name) for module in model.modules() for name, _ in module._buffers.items()]
 
 
 def _buffer(slot: _Slot) -> torch.Tensor:

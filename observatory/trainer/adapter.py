@@ -11,7 +11,7 @@ import torch
 import transformers.trainer
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
@@ -201,16 +201,3 @@ def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool =
         generators.restore(states)
         bindings.restore()
     return loss.float().mean()
-
-
-def has_callback_before_update(trainer: Any) -> bool:
-    """Between clipping and the optimizer's step."""
-    return has_callback_for(trainer, "on_pre_optimizer_step")
-
-
-def has_callback_for(trainer: Any, event: str) -> bool:
-    return any(
-        getattr(type(callback), event) is not getattr(TrainerCallback, event)
-        for callback in trainer.callback_handler.callbacks
-        if isinstance(callback, TrainerCallback)
-    )

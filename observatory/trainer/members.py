@@ -1,5 +1,6 @@
 """Which parts a Trainer's callbacks ask for, and with which settings."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -45,3 +46,10 @@ def pass_over_members(trainer: Any, patches: Patches) -> None:
         for event in _IN_EACH_STEP:
             if getattr(getattr(member, event), "__func__", None) is getattr(TrainerCallback, event):
                 patches.set(member, event, _NOTHING)
+
+
+def has_handler(callbacks: Iterable[object], event: str) -> bool:
+    """It may be set on the instance, and Trainer takes any object for a callback."""
+    handlers = (getattr(callback, event, _NOTHING) for callback in callbacks)
+    stock = getattr(TrainerCallback, event)
+    return any(handler is not _NOTHING and getattr(handler, "__func__", None) is not stock for handler in handlers)

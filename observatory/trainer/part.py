@@ -71,7 +71,13 @@ class Part:
         """The optimizer, the scheduler and the data loader exist, and the first step is next."""
 
     def hook_optimizer(self) -> None:
-        """After `begin`, and again whenever a callback has put another in its place."""
+        """After `begin`, and again whenever the script has put another in its place."""
+
+    def expect_handler(self, event: str) -> None:
+        """A callback has one for this event before the update. After `hook_optimizer`, or once it has been added."""
+
+    def follow_layers(self) -> None:
+        """At the first boundary, and at one where the model has been found with other modules or buffers."""
 
     def begin_pass(self) -> None:
         """After on_epoch_begin."""

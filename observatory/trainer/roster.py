@@ -47,7 +47,8 @@ class Roster:
         self._relist()
 
     def tell_at_every_step(self, part: Part, event: str) -> None:
-        """For a part that has heard it only in sampled steps so far."""
+        """For a part that has heard it only in sampled steps so far, or no longer."""
+        self._deaf.discard((part, event))
         self._eager.add((type(part), event))
         self._relist()
 

@@ -12,6 +12,7 @@ from observatory.remedies import gc_schedule
 from observatory.remedies.buffers import BufferBackup
 from observatory.trainer import adapter
 from observatory.trainer.accounting.loader import Loader
+from observatory.trainer.changes import Changes
 from observatory.trainer.identity import start_run
 from observatory.trainer.members import pass_over_members, run_settings, wanted_parts
 from observatory.trainer.meter import Meter
@@ -48,7 +49,6 @@ class Session:
         self.began = 0  # more than once under auto_find_batch_size, or where a subclass trains in stages
         self.is_restart = False  # with a smaller batch
         self._is_in_loop = False
-        self._optimizer: object = None
         self.earlier_updates = 0
         self.window: Window | None = None  # lent where a step can be replayed
         self.in_step = False  # from the boundary to the update
@@ -63,6 +63,7 @@ class Session:
         self._roster = roster = Roster(self.run.turn_off)
         self._tell, self.guarded = roster.tell, roster.guarded
         self.stop_telling, self.tell_at_every_step = roster.stop_telling, roster.tell_at_every_step
+        self.changes = Changes(self, roster)
         _sessions[self._key] = self
         try:
             self._open(trainer)
@@ -135,6 +136,7 @@ class Session:
         if self.began:
             self.meter.close_step()
             self.earlier_updates = self.earlier_updates + self.ledger.updates if self.is_restart else 0
+        self.changes.leave()
         self._roster.begin_again()
         trainer = self.trainer
         self.loop = adapter.loop_of(trainer)
@@ -146,7 +148,7 @@ class Session:
         self.in_step = False
         self.meter.begin_at(trainer.state.global_step)
         self._tell("begin")
-        self._hook_optimizer()
+        self.changes.begin()
         self.meter.begin_at(trainer.state.global_step)
         if self.loop is None:  # it may fetch its batches by other means
             self._patches.wrap(trainer.callback_handler, "on_step_begin", self._after_boundary, takes=3)
@@ -155,10 +157,6 @@ class Session:
             self._patches.wrap(trainer.optimizer, "step", self._closing_on_error)
             self._patches.wrap(trainer.accelerator, "clip_grad_norm_", self._closing_on_error)
         self.run.emit(Plan(trainer.state.global_step + 1, trainer.state.max_steps))
-
-    def _hook_optimizer(self) -> None:
-        self._optimizer = self.trainer.optimizer
-        self._roster.hook_optimizer()
 
     def ledger_for(self, loader: Any) -> Ledger:
         shape = adapter.shape_of(self.trainer, loader)
@@ -194,8 +192,9 @@ class Session:
         _sessions.pop(self._key, None)
         self._finalizer.detach()
         self._patches.undo()
+        self.changes.leave()
         self._roster.dismiss()
-        self.loop = self._buffers = self._optimizer = None
+        self.loop = self._buffers = None
         vars(self).pop("trainer", None)
 
     def _attach(self) -> None:
@@ -241,18 +240,18 @@ class Session:
         if self.in_step or not self.began:
             return
         self.meter.open_step()
-        if self.trainer.optimizer is not self._optimizer:  # a callback has replaced it
-            self._hook_optimizer()
+        self.changes.follow()
         self.in_step = True
         self.is_sampled = self._timeline.progressed >= self._sample_at or self.ledger.updates >= self._sample_step
+        if self.is_sampled:
+            self._sample_at, updates = self._timeline.progressed + _LONGEST_GAP, self.ledger.updates
+            self._sample_step = updates + (max(_STRIDE, updates // 4) if updates >= _FIRST_STEPS else 1)
+            self.run.probe("Following the model's layers", self.changes.look_closely)
         if window := self.window:
             try:
                 window.begin()
             except Exception as error:
                 self._roster.blame(window.recovery, error)
-        if self.is_sampled:
-            self._sample_at, updates = self._timeline.progressed + _LONGEST_GAP, self.ledger.updates
-            self._sample_step = updates + (max(_STRIDE, updates // 4) if updates >= _FIRST_STEPS else 1)
         if self.is_sampled or self._roster.hears_routine_steps:
             self._tell("boundary", self.is_sampled)
 

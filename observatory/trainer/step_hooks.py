@@ -45,7 +45,10 @@ class StepHooks(Part):
 
     def begin(self) -> None:
         self._counter = counter_for(self.trainer)
-        self._pauses_after_clipping = adapter.has_callback_before_update(self.trainer)
+        self._pauses_after_clipping = False
+
+    def expect_handler(self, event: str) -> None:
+        self._pauses_after_clipping |= event == "on_pre_optimizer_step"
 
     def hook_optimizer(self) -> None:
         """On accelerate's wrapper: a script may replace or wrap what is inside it."""

@@ -34,11 +34,13 @@ class Telemetry(Part):
     def begin(self) -> None:
         self._counter = counter_for(self.trainer)
         self._meter.peak_seconds_per_token = self._probe("MFU", self._seconds_per_token)
-        if adapter.has_callback_before_update(self.trainer):
-            self.loop_patches.wrap(self.trainer.callback_handler, "on_pre_optimizer_step", self._keeping_the_norm)
         if self.trainer.is_deepspeed_enabled:  # whose update is a part of accelerate's backward()
             update = functools.partial(self._timeline.during, "optimizer")
             self.loop_patches.wrap(self.trainer.model_wrapped, "step", update)
+
+    def expect_handler(self, event: str) -> None:
+        if event == "on_pre_optimizer_step":
+            self.loop_patches.wrap(self.trainer.callback_handler, event, self._keeping_the_norm)
 
     def end_pass(self) -> None:
         self._timeline.enter("other")

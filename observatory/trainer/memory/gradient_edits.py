@@ -9,17 +9,14 @@ from observatory.trainer import adapter
 if TYPE_CHECKING:
     from observatory.trainer.session import Session
 
-_EVENTS = ("on_step_begin", "on_substep_end")
-
 
 class GradientEdits:
-    def __init__(self, session: "Session", patches: Patches) -> None:
+    def __init__(self, session: "Session") -> None:
         self._session = session
         self.event: str | None = None  # in which that was seen. The window clears it when it begins.
-        heard = [event for event in _EVENTS if adapter.has_callback_for(session.trainer, event)]
-        self.is_watching = bool(heard)
-        for event in heard:
-            patches.wrap(session.trainer.callback_handler, event, functools.partial(self._watching, event))
+
+    def watch(self, event: str, patches: Patches) -> None:
+        patches.wrap(self._session.trainer.callback_handler, event, functools.partial(self._watching, event))
 
     def _watching(self, event: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.event:

@@ -81,6 +81,14 @@ class OomRecovery(MemoryPart):
         else:  # accelerate puts this in place of the optimizer's own step for the scaler to call
             wrap(trainer.optimizer, "_optimizer_patched_step_method", update.run)
 
+    def expect_handler(self, event: str) -> None:
+        if self.window:
+            self.window.expect_handler(event, self.loop_patches)
+
+    def follow_layers(self) -> None:
+        if self.window:
+            self.window.follow_layers()
+
     def _obstacle(self) -> str | None:
         trainer = self.trainer
         if not self.settings.allows("replay"):
@@ -184,6 +192,7 @@ class OomRecovery(MemoryPart):
     # Within a step.
 
     def replay(self, raised: list[Exception], bookmark: int) -> Any:
+        self.session.changes.follow()  # a training_step that fails has not been looked at
         return self.retries.until_it_fits(raised, self._replay, "forward", self._rewind_passes, bookmark)
 
     def _rewind_passes(self, error: BaseException) -> str | None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
+from observatory.core.signatures import UnexpectedTarget
 from observatory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.remedies.paged_optimizer import PagedOptimizer
 
@@ -18,6 +19,8 @@ class Update:
         self, recovery: "OomRecovery", optimizer: Any, paging: PagedOptimizer, may_page: Callable[[], bool]
     ) -> None:
         assert recovery.window
+        if not hasattr(optimizer, "state"):
+            raise UnexpectedTarget(f"the optimizer, a {type(optimizer).__name__}, has no `state`")
         self._recovery, self._window = recovery, recovery.window
         self._optimizer, self._paging, self._may_page = optimizer, paging, may_page
         self._list_weights()

@@ -70,10 +70,8 @@ class Window:
         self._is_stock = adapter.steps_as_stock(session.trainer)
         self.is_running = False
         self.why_inexact: str | None = None  # known once the window has been rewound
-        self._edits = GradientEdits(session, patches)
-        if adapter.has_callback_for(session.trainer, "on_step_begin"):
-            patches.wrap(session.trainer.callback_handler, "on_step_begin", self._on_step_begin)
-        self._generators = OwnGenerators.of_model(session.trainer.model) or None
+        self._edits = GradientEdits(session)
+        self._generators: OwnGenerators | None = None
         self._generator_states: dict[str, Any] = {}
         self._is_past_backward = False  # in a training_step that has not returned
         self._sees_backward = not adapter.overrides(session.trainer, "training_step")  # until one has passed our hook
@@ -84,11 +82,22 @@ class Window:
         self._redo = ddp.Redo(ranks.collectives_so_far) if session.trainer.args.world_size > 1 else None
         if wrapper:
             self._redo = ddp.LocalRedo(wrapper, ranks.collectives_so_far, patches)
-        self._has_more = bool(self._buffers.has_any or self._generators or self._redo or self._edits.is_watching)
+        self._has_more = self._redo is not None  # to do when a window begins
         _windows.append(self)
         patches.on_undo(functools.partial(_windows.remove, self))
         patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
         patches.on_undo(self._noted.clear)
+
+    def expect_handler(self, event: str, patches: Patches) -> None:
+        if event in ("on_step_begin", "on_substep_end"):
+            self._has_more = True
+            self._edits.watch(event, patches)
+        if event == "on_step_begin":
+            patches.wrap(self._session.trainer.callback_handler, event, self._on_step_begin)
+
+    def follow_layers(self) -> None:
+        self._generators = OwnGenerators.of_model(self._session.trainer.model) or None
+        self._has_more |= bool(self._buffers.has_any or self._generators)
 
     @property
     def _batches(self) -> list[_MicroBatch]:

@@ -39,8 +39,8 @@ class GradientGuard(Part):
             self._unavailable("Skipping a non-finite update is left to DeepSpeed, which does not in every set-up.")
         elif not self._active:
             self._out_of_reach(f"{adapter.step_owner(trainer)} applies the update")
-        elif not (self._skips and self.session.buffers.has_any):
-            self.session.stop_telling(self, "boundary")
+        self._edited_after_clipping = False
+        self.session.stop_telling(self, "boundary")
 
     def hook_optimizer(self) -> None:
         trainer = self.trainer
@@ -49,20 +49,22 @@ class GradientGuard(Part):
         if not self._active:
             return
         self.finish()  # the flags that the last one left
-        optimizer, device = adapter.torch_optimizer(trainer), trainer.args.device
-        self._optimizer = optimizer
-        fused = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and all(
-            group.get("fused") for group in optimizer.param_groups
-        )
-        # Where the optimizer can be told on the device, or nothing is to be decided, no step waits for the answer.
-        takes_flag = fused and device.type != "mps" and not self._sharded
-        self._late = self.session.run.timeline.device is not None and (takes_flag or not self._skips)
-        self._edited_after_clipping = adapter.has_callback_before_update(trainer)
+        self._optimizer = optimizer = adapter.torch_optimizer(trainer)
+        is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+        self._may_take_flag = is_adam and trainer.args.device.type != "mps" and not self._sharded
         self.trusts_the_norm = False
         self.optimizer_patches.lend(StepHooks.on(self, "step"), guard=self)
 
+    def expect_handler(self, event: str) -> None:
+        if event == "on_pre_optimizer_step":
+            self._edited_after_clipping, self.trusts_the_norm = True, False
+
+    def follow_layers(self) -> None:
+        if self._active and self._skips and self.session.buffers.has_any:
+            self.session.tell_at_every_step(self, "boundary")
+
     def boundary(self) -> None:
-        if self._active and self._skips and self.session.step:
+        if self.session.step:
             self.session.buffers.capture(self.session.step)
 
     def finish(self) -> None:
@@ -95,12 +97,15 @@ class GradientGuard(Part):
     def _inspect(self) -> bool | torch.Tensor:
         """Whether the gradients are non-finite; as a tensor where that is not waited for."""
         step, meter = self.session.step or 0, self.session.meter
-        self._read_earlier_flags(step)
+        if is_late := self._can_answer_late():
+            self._read_earlier_flags(step)
+        else:
+            self.finish()
         try:
             norm = self._norm()
             if norm is None:
                 return False
-            if self._late and not norm.is_cpu:  # as torch's norm of no gradients is
+            if is_late and not norm.is_cpu:  # as torch's norm of no gradients is
                 return self._flag(step, norm)
         except Exception as error:
             if not is_oom(error):
@@ -113,9 +118,15 @@ class GradientGuard(Part):
             self.session.buffers.restore()
         if not self._flags:
             self._judge(step, bad)
-        is_last_word = norm is meter.grad_norm and not (self._late or self._edited_after_clipping)
+        is_last_word = norm is meter.grad_norm and not (is_late or self._edited_after_clipping)
         self.trusts_the_norm = is_last_word and not bad  # or the next good step must end the row of bad ones
         return bad
+
+    def _can_answer_late(self) -> bool:
+        """Where nothing is to be decided, or the optimizer can be told on the device. Its groups may change."""
+        if self.session.run.timeline.device is None:
+            return False
+        return not self._skips or (self._may_take_flag and all(g.get("fused") for g in self._optimizer.param_groups))
 
     def _flag(self, step: int, norm: torch.Tensor) -> torch.Tensor:
         bad = (norm - norm).ne_(0).float().reshape(())  # two kernels, where isfinite() takes six
@@ -170,17 +181,17 @@ class GradientGuard(Part):
             self.say(
                 "nonfinite-gradients",
                 "The gradients were NaN or infinite.",
-                self._what_was_done(),
+                self._what_was_done(step),
                 step=step,
                 occurrences=self._repeats.count,
             )
         if self._in_a_row == self.settings.max_skips + self._scaled * _SCALER_PATIENCE:
             self._diverged(step)
 
-    def _what_was_done(self) -> str:
+    def _what_was_done(self, step: int) -> str:
         if self.trainer.is_deepspeed_enabled:
             return "DeepSpeed skipped the update."
-        if self._skips and not self.session.buffers.had_all():
+        if self._skips and not self.session.buffers.had_all_of(self.trainer.model, step):
             return "The update was skipped, but a buffer that the model changes could not be restored."
         if self._skips:
             return "The update was skipped: weights, optimizer state and buffers are as before it."

@@ -1,0 +1,242 @@
+"""What a script swaps or adds in mid-run is guarded as if it had been there from the start."""
+
+import weakref
+
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback
+
+from observatory.trainer import session
+from tests.support.toys import AfterStep, Toy, distance, finding, recorded, rows, trainer, weights
+from tests.trainer.test_own_steps import failing_in_call
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")
+NAN = float("nan")
+STEP = 12  # of the change
+
+
+@pytest.fixture(autouse=True)
+def few_sampled_steps(monkeypatch):
+    monkeypatch.setattr(session, "_LONGEST_GAP", 1e9)
+    monkeypatch.setattr(session, "_FIRST_STEPS", 2)
+
+
+def is_finite(built):
+    return all(tensor.isfinite().all() for tensor in weights(built).values())
+
+
+def callback(event, action, step=None):
+    """It calls `action()` at that event of that step, or of every step."""
+
+    def handler(self, args, state, control, **kwargs):
+        if step in (None, state.global_step + 1):
+            action()
+
+    return type("Acting", (TrainerCallback,), {event: handler})()
+
+
+def changing(model, event, change, **options):
+    """A Trainer that calls `change(trainer)` in STEP, or for on_step_end just before it."""
+
+    class Changing(Trainer):
+        def training_step(self, *args):
+            if self.state.global_step + 1 == STEP:
+                change(self)
+            return super().training_step(*args)
+
+    options = {"max_steps": STEP + 2} | options
+    if event == "training_step":
+        return trainer(model, rows(200), kind=Changing, **options)
+    built = trainer(model, rows(200), callback(event, lambda: change(built), STEP), **options)
+    return built
+
+
+class Breaking(torch.optim.SGD):
+    """It runs out of memory after its first weight."""
+
+    def step(self, closure=None):
+        self.param_groups[0]["params"][0].data.add_(1)
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def swap(place, kind=torch.optim.SGD, **options):
+    def change(built):
+        groups = [{"params": group["params"]} for group in built.optimizer.param_groups]  # as the scheduler expects
+        place(built).optimizer = kind(groups, lr=0.125, **options)
+
+    return change
+
+
+EVENTS = ["on_step_end", "on_step_begin", "training_step", "on_substep_end", "on_pre_optimizer_step"]
+PLACES = {"the Trainer's": lambda built: built, "the one in accelerate's wrapper": lambda built: built.optimizer}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("event", EVENTS)
+def test_a_swapped_optimizer_is_measured_from_its_first_step(event, place):
+    ours, stock = (changing(Toy(), event, swap(PLACES[place]), accumulate=2, ours=ours) for ours in (True, False))
+    ours.train(), stock.train()
+    assert [step["lr"] for step in recorded("step")].index(0.125) == STEP - 1
+    assert distance(ours, stock) == 0
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("event", EVENTS)
+def test_half_an_update_of_a_swapped_optimizer_is_not_saved(tmp_path, event, place):
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        changing(Toy(), event, swap(PLACES[place], Breaking), accumulate=2, out=tmp_path).train()
+    assert "No checkpoint was saved" in finding("oom-fatal")["action"]
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+@pytest.mark.breaks_a_part
+def test_an_optimizer_may_be_wrapped_in_an_object_that_has_no_state():
+    class Counting:
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.steps = inner, inner.param_groups, 0
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+        def step(self, closure=None):
+            self.steps += 1
+            self.inner.step()
+
+    def wrap(built):
+        built.optimizer.optimizer = Counting(built.optimizer.optimizer)
+
+    ours, stock = (changing(Toy(), "on_step_end", wrap, ours=ours) for ours in (True, False))
+    ours.train(), stock.train()
+    assert (distance(ours, stock), ours.optimizer.optimizer.steps) == (0, 3)
+
+
+def replace_the_last(built, added):
+    built.callback_handler.callbacks.remove(built.spare)
+    built.add_callback(added)
+
+
+WAYS = {
+    "add_callback": Trainer.add_callback,
+    "into the list": lambda built, added: built.callback_handler.callbacks.append(added),
+    "for another": replace_the_last,
+}
+
+
+def with_a_late_callback(model, late, event="on_step_end", way="add_callback", **options):
+    built = changing(model, event, lambda built: WAYS[way](built, late), **options)
+    built.spare = TrainerCallback()
+    built.add_callback(built.spare)
+    return built
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("event", EVENTS[:3])
+def test_a_nan_from_a_callback_that_was_added_is_kept_out(event, way):
+    model = Toy()
+    late = callback("on_pre_optimizer_step", lambda: model.head.bias.grad.fill_(NAN), STEP)
+    (built := with_a_late_callback(model, late, event, way)).train()
+    assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, STEP)
+
+
+def on_the_instance(action):
+    plain = TrainerCallback()
+    plain.on_pre_optimizer_step = lambda *args, **kwargs: action()
+    return plain
+
+
+def of_no_subclass(action):
+    class Duck:
+        def __getattr__(self, event):
+            return lambda *args, **kwargs: action() if event == "on_pre_optimizer_step" else None
+
+    return Duck()
+
+
+@pytest.mark.parametrize("make", [on_the_instance, of_no_subclass])
+def test_a_handler_need_not_be_a_method_of_a_callbacks_class(make):
+    model = Toy()
+    built = trainer(model, rows(8))
+
+    def spoil():
+        if len(model.seen) == 6:
+            model.head.bias.grad.fill_(NAN)
+
+    built.add_callback(make(spoil))
+    built.train()
+    assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, 3)
+
+
+def test_the_norm_stays_trainers_when_an_added_callback_clips_a_part():
+    model = Toy()
+    late = callback("on_pre_optimizer_step", lambda: built.accelerator.clip_grad_norm_([model.head.bias], 10))
+    (built := with_a_late_callback(model, late, logging_steps=1)).train()
+    right = [entry["grad_norm"] for entry in built.state.log_history if "grad_norm" in entry]
+    assert [step["norm"] for step in recorded("step")] == pytest.approx(right[: STEP + 2], rel=1e-3)
+
+
+def test_a_replay_keeps_the_buffer_that_an_added_callback_has_set():
+    def run(failing):
+        fail = failing_in_call(failing)
+        model = Toy(lambda model, x, loss: fail(model, x, loss * model.scale))
+        model.register_buffer("scale", torch.tensor(1.0))
+        (built := with_a_late_callback(model, callback("on_step_begin", lambda: model.scale.mul_(0.5)))).train()
+        return built
+
+    assert distance(run(None), run(STEP)) == 0
+    assert finding("oom-recovered")["evidence"]["exact"]
+
+
+def test_a_replay_without_the_edit_of_an_added_callback_is_inexact():
+    model = Toy(failing_in_call(2 * STEP))
+    with_a_late_callback(model, callback("on_substep_end", lambda: model.head.bias.grad.zero_()), accumulate=2).train()
+    assert "changes the gradients in on_substep_end" in finding("oom-recovered")["action"]
+
+
+class Noise(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, hidden):
+        return hidden + torch.randn(hidden.shape, generator=self.generator)
+
+
+def growing(model, layer, steps):
+    grow = AfterStep(lambda step, _: step == STEP and setattr(model, "dropout", layer))
+    built = trainer(model, rows(2 * steps), grow)
+    built.train()
+    return built
+
+
+@pytest.mark.parametrize("had_buffers", [False, True])
+@pytest.mark.parametrize(("step", "is_restored"), [(STEP + 1, False), (80, True)])
+def test_the_statistics_of_an_added_layer_are_restored_or_said_not_to_be(step, is_restored, had_buffers):
+    model = Toy()
+    if had_buffers:
+        model.register_buffer("spare", torch.zeros(1))
+    model.hidden.register_forward_hook(lambda _, x, y: y * NAN if len(model.seen) == 2 * (step - 1) else y)
+    assert is_finite(growing(model, torch.nn.BatchNorm1d(4, affine=False), step)) == is_restored
+    assert ("could not be restored" not in finding("nonfinite-gradients")["action"]) == is_restored
+
+
+def test_a_layer_that_comes_with_a_new_optimizer_is_guarded_at_once():
+    def grow(built):
+        model.dropout = torch.nn.BatchNorm1d(4, affine=False)
+        swap(lambda built: built)(built)
+
+    model = Toy()
+    model.hidden.register_forward_hook(lambda _, x, y: y * NAN if len(model.seen) == 2 * (STEP - 1) else y)
+    (built := changing(model, "on_step_end", grow)).train()
+    assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, STEP)
+
+
+@pytest.mark.parametrize("layer", [Noise, lambda: torch.nn.BatchNorm1d(4, affine=False)])
+def test_a_replay_rewinds_an_added_layer(layer):
+    assert distance(growing(Toy(failing_in_call(80)), layer(), 82), growing(Toy(), layer(), 82)) == 0
+
+
+def test_the_buffers_of_a_layer_that_was_taken_out_are_let_go():
+    model, alive = Toy(), []
+    model.dropout = torch.nn.BatchNorm1d(4, affine=False)
+    mean = weakref.ref(model.dropout.running_mean)
+    model.spoil = lambda model, x, loss: alive.append(mean() is not None) or loss
+    growing(model, torch.nn.Identity(), 82)
+    assert (alive[0], alive[-1]) == (True, False)
