@@ -3,28 +3,27 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from observatory.core.oom import is_oom
+from observatory.remedies.buffer_slots import Copies, Slot, buffer_in, is_plain, is_saved, put_back, slots_of
 from observatory.remedies.module_state import Bindings
 from observatory.remedies.shelf import Shelf
 
 _BUDGET = 64 << 20
 _NO_VERSION = -1
 
-_Slot = tuple[nn.Module, str]
-
 
 class BufferBackup:
     """Copies the buffers that are saved or seen to change, up to 64 MiB, and any other once it has been missed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tracked: list[_Slot] = []
-        self._watched: dict[_Slot, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._tracked: list[Slot] = []
+        self._watched: dict[Slot, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._missed_in: int | None = None  # the last step whose copy lacked a buffer that is known by now
         self._held: list[torch.Tensor] | None = None  # the tracked buffers, if the last capture succeeded
         # An unsaved buffer that is replaced is a cache, and its module's attributes say what it is for.
@@ -34,34 +33,42 @@ class BufferBackup:
         self._layout: object = None
         self._shelves: list[tuple[Shelf, list[int]]] = []  # with the indices of their buffers
         self._step: int | None = None
+        self._is_current = False
         self._list(model)
 
-    def follow(self, model: nn.Module) -> None:
-        """Between steps, where the model may have gained or lost some."""
-        if self._step is not None and not self._settled:
-            self._settle()
+    def follow(self, model: nn.Module, step: int) -> None:
+        """Before that step, where the model may have gained or lost some."""
+        self._settle_before(step)
         self._list(model)
         self._held, self._layout, self._shelves, self._beside = None, None, [], {}
+        self.outdate()
+
+    def outdate(self) -> None:
+        """The next capture is made even if it is for the same step."""
+        self._is_current = False
 
     def _list(self, model: nn.Module) -> None:
-        registered = dict.fromkeys(_slots_of(model))
-        self._unfilled = [slot for slot in registered if _buffer(slot) is None or nn.parameter.is_lazy(_buffer(slot))]
+        registered = dict.fromkeys(slots_of(model))
+        self._unfilled = [
+            slot for slot in registered if buffer_in(slot) is None or nn.parameter.is_lazy(buffer_in(slot))
+        ]
         self._tracked = [slot for slot in self._tracked if slot in registered]
         self._watched = {slot: known for slot, known in self._watched.items() if slot in registered}
         self._take_on(self._unknown(registered))
         self._settled = False
+        self._first_step: int | None = None  # in which these were all copied
         self.has_any = bool(self._watched or self._unfilled)
 
-    def _unknown(self, slots: Iterable[_Slot]) -> list[_Slot]:
-        return [slot for slot in slots if slot not in self._watched and _is_plain(_buffer(slot))]
+    def _unknown(self, slots: Iterable[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot not in self._watched and is_plain(buffer_in(slot))]
 
-    def _take_on(self, slots: list[_Slot]) -> None:
+    def _take_on(self, slots: list[Slot]) -> None:
         self._watched |= {slot: _fingerprint(slot) for slot in slots}
         self._admit(slots)
-        if any(map(_is_saved, slots)):
+        if slots:
             self._missed_in = self._step
 
-    def _admit(self, slots: list[_Slot]) -> None:
+    def _admit(self, slots: list[Slot]) -> None:
         """Smallest first. Those that find no room are watched for their next change."""
         room = _BUDGET - sum(map(_size, self._tracked))
         for slot in sorted(slots, key=_size):
@@ -71,23 +78,24 @@ class BufferBackup:
             else:
                 self._watched[slot] = _fingerprint(slot)
 
-    def _changed_untracked(self) -> list[_Slot]:
+    def _changed_untracked(self) -> list[Slot]:
         tracked = set(self._tracked)
         return [slot for slot in self._watched if slot not in tracked and self._has_changed(slot)]
 
-    def knows(self, slot: _Slot) -> bool:
+    def knows(self, slot: Slot) -> bool:
         return slot in self._watched
 
     def capture(self, step: int, again: bool = False) -> None:
         """Unless `again`, it does nothing the second time in a step, so that several guards can share it."""
-        if step == self._step and not again:
+        if step == self._step and self._is_current and not again:
             return
-        if self._step not in (None, step) and not self._settled:
-            self._settle()
+        if not self._settled:
+            self._settle_before(step)
+            self._first_step = step
         if len(self._tracked) < len(self._watched) and (changed := self._changed_untracked()):
             self._admit(changed)
             self._missed_in = self._step
-        self._step, self._held = step, None
+        self._step, self._held, self._is_current = step, None, True
         for _attempt in range(2):
             try:
                 self._held = self._take() if self._tracked else []
@@ -96,13 +104,15 @@ class BufferBackup:
                 if not is_oom(error):
                     raise
 
-    def _settle(self) -> None:
+    def _settle_before(self, step: int) -> None:
         """Lets go of the constants. A write through `.data` leaves the version as it is, so values are compared too."""
+        if self._settled or self._first_step in (None, step):
+            return
         self._settled = True
         for shelf, indices in self._shelves if self._held else ():
             for slot, copy in zip((self._tracked[index] for index in indices), shelf.copies, strict=True):
-                if not self._is_state(slot) and _differs(_buffer(slot), copy):
-                    self._watched[slot] = weakref.ref(_buffer(slot)), _NO_VERSION
+                if not self._is_state(slot) and _differs(buffer_in(slot), copy):
+                    self._watched[slot] = weakref.ref(buffer_in(slot)), _NO_VERSION
         self._tracked = list(filter(self._is_state, self._tracked))
         self._take_on(self._unknown(self._unfilled))  # filled by a forward pass
         self._layout = None
@@ -114,10 +124,10 @@ class BufferBackup:
         if layout != self._layout:
             self._layout, self._shelves, kinds = None, [], defaultdict(list)
             for index, buffer in enumerate(buffers):
-                if _is_plain(buffer):
+                if is_plain(buffer):
                     kinds[buffer.dtype, buffer.device].append(index)
             self._shelves = [(Shelf([buffers[i] for i in indices]), indices) for indices in kinds.values()]
-            self._unsaved = [index for index, slot in enumerate(self._tracked) if not _is_saved(slot)]
+            self._unsaved = [index for index, slot in enumerate(self._tracked) if not is_saved(slot)]
             self._layout = layout
         self._beside = {index: Bindings([self._tracked[index][0]]) for index in self._unsaved}
         for shelf, indices in self._shelves:
@@ -127,12 +137,12 @@ class BufferBackup:
     def restore(self) -> bool:
         """Returns whether every buffer is back as it was."""
         held = self._held or []
-        replaced = [index for index in self._beside if held and _buffer(self._tracked[index]) is not held[index]]
+        replaced = [index for index in self._beside if held and buffer_in(self._tracked[index]) is not held[index]]
         for index in replaced:
             self._beside[index].restore()
         self.rewound = [self._tracked[index][0] for index in replaced]
         for shelf, indices in self._shelves if held else ():
-            _put_back([(self._tracked[i], held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
+            put_back([(self._tracked[i], held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
         return self.had_all()
 
     def had_all(self) -> bool:
@@ -140,17 +150,16 @@ class BufferBackup:
         self._tracked += self._changed_untracked()
         return not any(map(self._is_state, self._tracked[len(self._held or ()) :]))
 
-    def had_all_of(self, model: nn.Module, step: int) -> bool:
-        """As `had_all`, for the copy of that step, and with a walk for those that the model has gained."""
-        was_known = self._missed_in is None or self._missed_in < step
-        return self.had_all() and was_known and not any(map(_is_saved, self._unknown(_slots_of(model))))
+    def may_have_missed(self, model: nn.Module, step: int) -> bool:
+        """Whether the copy of that step lacked a buffer, which may or may not have changed."""
+        return (self._missed_in is not None and self._missed_in >= step) or bool(self._unknown(slots_of(model)))
 
     def restore_where(self, condition: torch.Tensor) -> None:
         """As `restore`, on a condition that lives on the device and is not waited for."""
         for shelf, indices in self._shelves if self._held else ():
             if shelf.copies[0].device != condition.device:
                 continue
-            buffers, is_met = [_buffer(self._tracked[index]) for index in indices], condition.bool()
+            buffers, is_met = [buffer_in(self._tracked[index]) for index in indices], condition.bool()
             now = list(shelf.copies)  # a copy stands in for a buffer that no longer fits its place
             for place, (buffer, copy) in enumerate(zip(buffers, shelf.copies, strict=True)):
                 if buffer is None or (buffer.shape, buffer.device) != (copy.shape, copy.device):
@@ -163,52 +172,25 @@ class BufferBackup:
             shelf.restore_where(is_met, now)
 
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
+    def preserved(self, called: nn.Module) -> Iterator[None]:
         """For an extra forward pass, which must leave no trace."""
-        copies = Copies(self._tracked)
+        copies = Copies(self._tracked + self._unknown(slots_of(called)))
         try:
             yield
         finally:
             copies.put_back()
 
-    def copy_of(self, modules: Container[nn.Module]) -> "Copies":
-        return Copies([slot for slot in self._tracked if slot[0] in modules])
+    def copy_of(self, block: nn.Module) -> Copies:
+        own = dict.fromkeys(slots_of(block))
+        return Copies([slot for slot in self._tracked if slot in own] + self._unknown(own))
 
-    def _is_state(self, slot: _Slot) -> bool:
+    def _is_state(self, slot: Slot) -> bool:
         """Others are constants, such as rotary frequencies."""
-        return _is_saved(slot) or self._has_changed(slot)
+        return is_saved(slot) or self._has_changed(slot)
 
-    def _has_changed(self, slot: _Slot) -> bool:
-        (reference, version), buffer = self._watched[slot], _buffer(slot)
+    def _has_changed(self, slot: Slot) -> bool:
+        (reference, version), buffer = self._watched[slot], buffer_in(slot)
         return buffer is None or reference() is not buffer or buffer._version != version
-
-
-class Copies:
-    """Of some buffers, as they are now."""
-
-    def __init__(self, slots: list[_Slot]) -> None:
-        self._copies = [(slot, buffer, buffer.detach().clone()) for slot in slots if _is_plain(buffer := _buffer(slot))]
-        self._versions = {slot: buffer._version for slot, buffer, _ in self._copies}
-
-    def drop_unchanged(self, larger_than: int) -> None:
-        """Small ones are kept, since a write through `.data` leaves no trace."""
-        self._copies = [
-            (slot, buffer, copy)
-            for slot, buffer, copy in self._copies
-            if copy.nbytes <= larger_than or _buffer(slot) is not buffer or buffer._version != self._versions[slot]
-        ]
-
-    def put_back(self) -> None:
-        _put_back(self._copies)
-
-
-def _put_back(copies: list[tuple[_Slot, torch.Tensor, torch.Tensor]]) -> None:
-    for (module, name), buffer, copy in copies:
-        module._buffers[name] = buffer
-        if buffer.shape == copy.shape:
-            buffer.data.copy_(copy)  # through .data, so that a pending backward pass does not take it for a change
-        else:
-            buffer.data = copy.clone()
 
 
 def _differs(buffer: torch.Tensor, copy: torch.Tensor) -> bool:
@@ -218,27 +200,9 @@ def _differs(buffer: torch.Tensor, copy: torch.Tensor) -> bool:
         return True
 
 
-def _slots_of(model: nn.Module) -> list[_Slot]:
-    return [(module, name) for module in model.modules() for name, _ in module._buffers.items()]
+def _size(slot: Slot) -> int:
+    return buffer.nbytes if is_plain(buffer := buffer_in(slot)) else 0
 
 
-def _buffer(slot: _Slot) -> torch.Tensor:
-    buffers, name = slot[0]._buffers, slot[1]  # TorchScript's have no get()
-    return buffers[name] if name in buffers else None  # type: ignore[return-value]  # noqa: SIM401
-
-
-def _is_plain(buffer: Any) -> bool:
-    is_dense = type(buffer) is torch.Tensor and buffer.layout == torch.strided
-    return is_dense and not (buffer.is_meta or buffer.is_nested or buffer.is_quantized or buffer.is_inference())
-
-
-def _size(slot: _Slot) -> int:
-    return buffer.nbytes if _is_plain(buffer := _buffer(slot)) else 0
-
-
-def _is_saved(slot: _Slot) -> bool:
-    return slot[1] not in slot[0]._non_persistent_buffers_set
-
-
-def _fingerprint(slot: _Slot) -> tuple[weakref.ref[torch.Tensor], int]:
-    return weakref.ref(_buffer(slot)), _buffer(slot)._version
+def _fingerprint(slot: Slot) -> tuple[weakref.ref[torch.Tensor], int]:
+    return weakref.ref(buffer_in(slot)), buffer_in(slot)._version

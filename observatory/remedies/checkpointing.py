@@ -83,16 +83,16 @@ class Checkpointing(Rung):
     def _checkpoint(self, block: nn.Module, function: Call, /, *args: Any, **kwargs: Any) -> Any:
         layer, key = getattr(function, "__self__", None), object()  # an older transformers flags the whole stack
         first = self._first_passes[key] = FirstPass(layer if isinstance(layer, nn.Module) else block, self._buffers)
-        contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._again, key))
+        contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._again, block, key))
         output = checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
         first.end()
         return output
 
     @contextlib.contextmanager
-    def _again(self, key: object) -> Iterator[None]:
+    def _again(self, block: nn.Module, key: object) -> Iterator[None]:
         start, before, first = perf_counter(), self.gauges.used(), self._first_passes.get(key)
         try:
-            with first.again() if first else self._buffers.preserved():
+            with first.again() if first else self._buffers.preserved(block):
                 yield
         finally:
             self._rebuilt.append(max(self.gauges.used() - before, 0))

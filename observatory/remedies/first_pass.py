@@ -21,11 +21,10 @@ class FirstPass:
     """
 
     def __init__(self, block: nn.Module, buffers: BufferBackup) -> None:
-        modules = set(block.modules())
-        self._attributes = contents_of(map(vars, modules))
+        self._block, self._attributes = block, contents_of(map(vars, block.modules()))
         held = (value for _, attributes in self._attributes for value in attributes.values())
         self._containers = contents_of(small_containers(held))
-        self._buffers, self._copies = buffers, buffers.copy_of(modules)
+        self._buffers, self._copies = buffers, buffers.copy_of(block)
         self._generators = OwnGenerators.of_model(block)
         self._random, self._states = capture_random(), self._generators.states()
 
@@ -45,7 +44,7 @@ class FirstPass:
     def again(self) -> Iterator[None]:
         """What the second pass changes is undone, or BatchNorm would count the batch twice."""
         then = self._attributes + self._containers
-        with self._buffers.preserved(), contextlib.ExitStack() as undo:
+        with self._buffers.preserved(self._block), contextlib.ExitStack() as undo:
             undo.callback(refill, contents_of(container for container, _ in then))
             refill(then)
             self._copies.put_back()

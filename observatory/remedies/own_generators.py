@@ -33,6 +33,10 @@ class OwnGenerators:
     def __bool__(self) -> bool:
         return bool(self._places)
 
+    def are_among(self, known: "OwnGenerators | None") -> bool:
+        places = {(id(holder), name) for holder, name in known._places.values()} if known else set()
+        return all((id(holder), name) in places for holder, name in self._places.values())
+
     def states(self) -> dict[str, Any]:
         """As plain values and tensors."""
         generators = ((key, getattr(*place, None)) for key, place in self._places.items())

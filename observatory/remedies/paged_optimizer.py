@@ -103,7 +103,7 @@ class PagedOptimizer(Rung):
 
     def leave(self) -> None:
         """At the end of a run the state stays on the host, until someone steps the optimizer again."""
-        if self.engaged:
+        if self.engaged and self.is_possible:
             vars(self._optimizer)[_RETURN_HOOK] = self._optimizer.register_step_pre_hook(_bring_back)
 
     def lend(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:

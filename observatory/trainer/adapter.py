@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -116,6 +116,19 @@ def torch_optimizer(trainer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def leads_to(wrapper: object, optimizer: object, depth: int = 4) -> bool:
+    """Whether it is that optimizer, or holds it, as Lookahead and accelerate's wrapper do."""
+    if wrapper is optimizer:
+        return True
+    if isinstance(wrapper, list | tuple):
+        held: Iterable[object] = wrapper
+    elif isinstance(wrapper, dict):
+        held = wrapper.values()
+    else:
+        held = getattr(wrapper, "__dict__", {}).values() if hasattr(wrapper, "step") else ()
+    return depth > 0 and any(leads_to(each, optimizer, depth - 1) for each in held)
 
 
 def optimized_parameters(trainer: Any) -> list[nn.Parameter]:

@@ -34,15 +34,16 @@ class Changes:
         self._wrapped: Any = None
         self._callbacks = self._next_look = 0
         self._layers: list[object] | None = None
+        self.steps_as_stock = True
 
     def begin(self) -> None:
         """After the parts have."""
         trainer = self._session.trainer
         self._hook_optimizer()
         self._hear_callbacks()
-        self._wrap(trainer.callback_handler, "add_callback", self._add_callback)
-        if not adapter.steps_as_stock(trainer):
-            self._wrap(trainer, "training_step", self._following)
+        for name in ("add_callback", "pop_callback", "remove_callback"):
+            self._wrap(trainer.callback_handler, name, self._changing_callbacks)
+        self.follow_patches()
 
     def follow(self) -> None:
         trainer = self._session.trainer
@@ -53,10 +54,18 @@ class Changes:
         if len(trainer.callback_handler.callbacks) != self._callbacks:
             self._hear_callbacks()
 
+    def follow_patches(self) -> bool:
+        """Returns whether the script has only now been found to run code of its own in training_step."""
+        if is_new := self.steps_as_stock and not adapter.steps_as_stock(self._session.trainer):
+            self.steps_as_stock = False
+            self._wrap(self._session.trainer, "training_step", self._following)
+        return is_new
+
     def look_closely(self) -> None:
         """At the boundary of a sampled step."""
+        self.follow_patches()
         if (updates := self._session.ledger.updates) >= self._next_look:
-            self._next_look = updates + _LOOK_EVERY
+            self._next_look = updates + (_LOOK_EVERY if updates else 1)  # a first forward pass often adds buffers
             self._hear_callbacks()
             self._find_layers()
 
@@ -68,7 +77,7 @@ class Changes:
         self.follow()
         return result
 
-    def _add_callback(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def _changing_callbacks(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         self._hear_callbacks()
         return result
@@ -94,5 +103,5 @@ class Changes:
             layers += id(module), type(module), *((name, type(held)) for name, held in module._buffers.items())
         if layers != self._layers:
             self._layers = layers
-            session.buffers.follow(session.trainer.model)
+            session.buffers.follow(session.trainer.model, session.meter.step)
             self._roster.tell("follow_layers")

@@ -268,6 +268,8 @@ class Session:
 
     def _on_epoch_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self.in_step = False
+        if self._buffers:  # a fetch that found the data at its end has begun the next step too early
+            self._buffers.outdate()
         self._tell("end_pass")
         return call(*args, **kwargs)
 

@@ -1,10 +1,35 @@
-"""A fused optimizer is told on the device to skip, so a change to it in mid-run must be followed."""
+"""Changes in mid-run, under a fused optimizer, which is told on the device to skip, and under the rungs."""
 
 import pytest
 import torch
 
-from tests.support.toys import AfterStep, Normed, Toy, distance, finding, findings, nan_at, pictures, trainer
-from tests.trainer.test_changes import NAN, STEP, callback, changing, is_finite, swap, with_a_late_callback
+from tests.device.test_recovery import remedies
+from tests.support import simdev
+from tests.support.toys import (
+    AfterStep,
+    Normed,
+    Toy,
+    distance,
+    finding,
+    findings,
+    llama,
+    nan_at,
+    pictures,
+    text,
+    trainer,
+    weights,
+)
+from tests.trainer.test_changes import (
+    NAN,
+    PLACES,
+    STEP,
+    callback,
+    changing,
+    is_finite,
+    swap,
+    with_a_late_callback,
+    wrap,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")
 FUSED = {"optim": "adamw_torch_fused"}
@@ -53,7 +78,7 @@ def test_a_skip_that_is_read_after_a_new_layer_was_found_does_not_claim_its_stat
     model = Normed(spoil=lambda model, x: x * NAN if model.calls == 8 else x)
     model.stem = torch.nn.Sequential(model.stem)
     (built := trainer(model, pictures(20), AfterStep(grow), **FUSED)).train()
-    assert (is_finite(built), "could not be restored" in finding("nonfinite-gradients")["action"]) == (False, True)
+    assert (is_finite(built), "there was no copy yet" in finding("nonfinite-gradients")["action"]) == (False, True)
 
 
 def test_gradients_that_an_added_callback_cleans_are_applied():
@@ -64,3 +89,33 @@ def test_gradients_that_an_added_callback_cleans_are_applied():
         return built
 
     assert distance(run(True), run(False)) == 0
+
+
+def on_both(work, share):
+    """The weights of a stock Trainer on a large device, and ours on that share of its peak."""
+    right = work(False)
+    simdev.reset(int(share * torch.accelerator.max_memory_allocated()))
+    return right, work({"exact": True})
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_optimizer_stays_paged_inside_a_wrapper(place):
+    def work(ours):
+        change = AfterStep(lambda step, _: step == 1 and wrap(PLACES[place])(built))
+        (built := trainer(llama(4, 128), text(6, 16), change, ours=ours, **FUSED)).train()
+        return weights(built)
+
+    assert distance(*on_both(work, 0.8)) == 0
+    assert (remedies()[-1], len(findings("oom-recovered"))) == ("offload-optimizer", 1)
+
+
+def test_a_layer_that_is_added_to_a_checkpointed_block_counts_each_batch_once():
+    def work(ours):
+        def grow(step, control):
+            if step == 2:
+                built.model.blocks[0].append(torch.nn.BatchNorm2d(16, affine=False).to(built.args.device))
+
+        (built := trainer(Normed(6), pictures(64, 16), AfterStep(grow), ours=ours, batch=16, **FUSED)).train()
+        return weights(built)
+
+    assert (distance(*on_both(work, 0.7)), remedies()) == (0, ["checkpointing"])

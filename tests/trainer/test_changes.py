@@ -7,7 +7,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from observatory.trainer import session
-from tests.support.toys import AfterStep, Toy, distance, finding, recorded, rows, trainer, weights
+from tests.support.toys import AfterStep, Stream, Toy, distance, finding, recorded, rows, trainer, warnings, weights
 from tests.trainer.test_own_steps import failing_in_call
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")
@@ -51,12 +51,14 @@ def changing(model, event, change, **options):
     return built
 
 
-class Breaking(torch.optim.SGD):
-    """It runs out of memory after its first weight."""
+def change_and_fail(weight):
+    weight.data.add_(1)
+    torch.empty(1 << 60, dtype=torch.uint8)
 
+
+class Breaking(torch.optim.SGD):
     def step(self, closure=None):
-        self.param_groups[0]["params"][0].data.add_(1)
-        torch.empty(1 << 60, dtype=torch.uint8)
+        change_and_fail(self.param_groups[0]["params"][0])
 
 
 def swap(place, kind=torch.optim.SGD, **options):
@@ -89,23 +91,56 @@ def test_half_an_update_of_a_swapped_optimizer_is_not_saved(tmp_path, event, pla
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
-@pytest.mark.breaks_a_part
-def test_an_optimizer_may_be_wrapped_in_an_object_that_has_no_state():
-    class Counting:
-        def __init__(self, inner):
-            self.inner, self.param_groups, self.steps = inner, inner.param_groups, 0
-            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+class Wrapper:
+    """As Lookahead, but with no `state`. It calls `before()` ahead of the step, which it has kept."""
 
-        def step(self, closure=None):
-            self.steps += 1
-            self.inner.step()
+    def __init__(self, inner, before=tuple):
+        self.inner, self.inner_step, self.param_groups, self.before = inner, inner.step, inner.param_groups, before
 
-    def wrap(built):
-        built.optimizer.optimizer = Counting(built.optimizer.optimizer)
+    def step(self, closure=None):
+        self.before()
+        self.inner_step()
 
-    ours, stock = (changing(Toy(), "on_step_end", wrap, ours=ours) for ours in (True, False))
+
+def wrap(place, kind=Wrapper, **options):
+    return lambda built: setattr(place(built), "optimizer", kind(place(built).optimizer, **options))
+
+
+def behind_a_closure(inner):
+    return type("Hiding", (), {"step": lambda self, closure=None: inner.step(), "param_groups": inner.param_groups})()
+
+
+@pytest.mark.parametrize("kind", [Wrapper, behind_a_closure])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_step_is_still_replayed_once_the_optimizer_is_wrapped(place, kind):
+    ours = changing(Toy(failing_in_call(STEP + 1)), "on_step_end", wrap(PLACES[place], kind))
+    stock = changing(Toy(), "on_step_end", wrap(PLACES[place], kind), ours=False)
     ours.train(), stock.train()
-    assert (distance(ours, stock), ours.optimizer.optimizer.steps) == (0, 3)
+    assert (distance(ours, stock), warnings()) == (0, ["oom-recovered"])
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_what_a_wrapper_has_half_done_is_not_saved(place):
+    model = Toy()
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        changing(model, "on_step_end", wrap(PLACES[place], before=lambda: change_and_fail(model.head.bias))).train()
+    assert "No checkpoint was saved" in finding("oom-fatal")["action"]
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_step_begin"])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_gradient_outside_the_model_is_cleared_across_a_swap(place, event):
+    def run(ours):
+        scale = torch.nn.Parameter(torch.ones(()))
+        model = Toy(lambda model, x, loss: loss * scale + scale**2)
+        given = {"optimizers": (torch.optim.SGD([*model.parameters(), scale], lr=0.01), None)}
+        built = changing(model, event, swap(PLACES[place]), init=given, ours=ours)
+        if not ours:
+            built.add_callback(AfterStep(lambda *_: setattr(scale, "grad", None)))
+        built.train()
+        return scale.item()
+
+    assert run(True) == run(False)
 
 
 def replace_the_last(built, added):
@@ -113,10 +148,16 @@ def replace_the_last(built, added):
     built.add_callback(added)
 
 
+def replace_by_hand(built, added):
+    built.remove_callback(built.spare)
+    built.callback_handler.callbacks.append(added)
+
+
 WAYS = {
     "add_callback": Trainer.add_callback,
     "into the list": lambda built, added: built.callback_handler.callbacks.append(added),
     "for another": replace_the_last,
+    "for another, into the list": replace_by_hand,
 }
 
 
@@ -200,43 +241,100 @@ class Noise(torch.nn.Module):
 
 
 def growing(model, layer, steps):
-    grow = AfterStep(lambda step, _: step == STEP and setattr(model, "dropout", layer))
+    grow = callback("on_step_begin", lambda: setattr(model, "dropout", layer), STEP + 1)
     built = trainer(model, rows(2 * steps), grow)
     built.train()
     return built
 
 
-@pytest.mark.parametrize("had_buffers", [False, True])
-@pytest.mark.parametrize(("step", "is_restored"), [(STEP + 1, False), (80, True)])
-def test_the_statistics_of_an_added_layer_are_restored_or_said_not_to_be(step, is_restored, had_buffers):
+class Centering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(4), persistent=False)
+
+    def forward(self, hidden):
+        self.running_mean.data.lerp_(hidden.detach().mean(0), 0.1)
+        return hidden - self.running_mean
+
+
+def batch_norm():
+    return torch.nn.BatchNorm1d(4, affine=False)
+
+
+def with_a_nan_in(step):
     model = Toy()
+    model.hidden.register_forward_hook(lambda _, x, y: y * NAN if len(model.seen) == 2 * (step - 1) else y)
+    return model
+
+
+@pytest.mark.parametrize(("layer", "had_buffers"), [(batch_norm, False), (batch_norm, True), (Centering, True)])
+@pytest.mark.parametrize(("step", "is_restored"), [(STEP + 1, False), (80, True)])
+def test_the_statistics_of_an_added_layer_are_restored_or_not_said_to_be(step, is_restored, layer, had_buffers):
+    model = with_a_nan_in(step)
     if had_buffers:
         model.register_buffer("spare", torch.zeros(1))
-    model.hidden.register_forward_hook(lambda _, x, y: y * NAN if len(model.seen) == 2 * (step - 1) else y)
-    assert is_finite(growing(model, torch.nn.BatchNorm1d(4, affine=False), step)) == is_restored
-    assert ("could not be restored" not in finding("nonfinite-gradients")["action"]) == is_restored
+    growing(model, layer(), step)
+    assert model.dropout.running_mean.isfinite().all() == is_restored
+    assert ("buffers are as before it" in finding("nonfinite-gradients")["action"]) == is_restored
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_skip_keeps_what_was_done_to_buffers_after_a_stream_had_ended(swaps):
+    class Plain(Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset, batch_size=2)
+
+    def reset():
+        if built.state.global_step == 5:
+            model.dropout[0].running_mean.fill_(7)
+            if swaps:
+                model.dropout.append(torch.nn.Identity())
+                swap(lambda built: built)(built)
+
+    model = with_a_nan_in(6)
+    model.dropout = torch.nn.Sequential(batch_norm())
+    (built := trainer(model, Stream(10), callback("on_epoch_end", reset), kind=Plain, max_steps=6)).train()
+    assert model.dropout[0].running_mean.tolist() == [7] * 4
 
 
 def test_a_layer_that_comes_with_a_new_optimizer_is_guarded_at_once():
     def grow(built):
-        model.dropout = torch.nn.BatchNorm1d(4, affine=False)
+        model.dropout = batch_norm()
         swap(lambda built: built)(built)
 
-    model = Toy()
-    model.hidden.register_forward_hook(lambda _, x, y: y * NAN if len(model.seen) == 2 * (STEP - 1) else y)
+    model = with_a_nan_in(STEP)
     (built := changing(model, "on_step_end", grow)).train()
     assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, STEP)
 
 
-@pytest.mark.parametrize("layer", [Noise, lambda: torch.nn.BatchNorm1d(4, affine=False)])
+@pytest.mark.parametrize("layer", [Noise, batch_norm])
 def test_a_replay_rewinds_an_added_layer(layer):
     assert distance(growing(Toy(failing_in_call(80)), layer(), 82), growing(Toy(), layer(), 82)) == 0
 
 
 def test_the_buffers_of_a_layer_that_was_taken_out_are_let_go():
     model, alive = Toy(), []
-    model.dropout = torch.nn.BatchNorm1d(4, affine=False)
+    model.dropout = batch_norm()
     mean = weakref.ref(model.dropout.running_mean)
     model.spoil = lambda model, x, loss: alive.append(mean() is not None) or loss
     growing(model, torch.nn.Identity(), 82)
     assert (alive[0], alive[-1]) == (True, False)
+
+
+def test_a_replay_before_a_new_generator_is_found_is_inexact():
+    growing(Toy(failing_in_call(STEP + 1)), Noise(), STEP + 1)
+    assert "a new random generator" in finding("oom-recovered")["action"]
+
+
+@pytest.mark.parametrize(("step", "is_exact"), [(STEP, False), (80, True)])
+def test_the_count_of_a_loss_that_is_patched_in_is_rewound_or_not_said_to_be(step, is_exact):
+    def patch(built):
+        def compute_loss(*args, **kwargs):
+            built.losses += 1
+            return stock(*args, **kwargs) * (-1) ** built.losses
+
+        stock, built.compute_loss, built.losses = built.compute_loss, compute_loss, 0
+
+    right, ours = (changing(Toy(failing_in_call(n)), "on_step_begin", patch, max_steps=step + 1) for n in (None, step))
+    right.train(), ours.train()
+    assert (distance(ours, right) == 0, finding("oom-recovered")["evidence"]["exact"]) == (is_exact, is_exact)

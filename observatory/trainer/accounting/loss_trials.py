@@ -52,7 +52,7 @@ class Trials:
         random = capture_random(args.device)
         try:
             with (
-                self._buffers.preserved(),
+                self._buffers.preserved(trainer.model),
                 temporarily(args, gradient_accumulation_steps=args.gradient_accumulation_steps * scale),
                 temporarily(trainer, current_gradient_accumulation_steps=self._window * scale),
             ):

@@ -149,7 +149,12 @@ class FatalOom(MemoryPart):
     def _how_whole(self, window: Window, left_changed: list[str]) -> str:
         if window.has_gradient_hooks:
             return "with what gradient hooks had changed in the failed step"
-        if left_changed or not self.session.buffers.had_all_of(self.trainer.model, self.session.meter.step):
+        buffers = self.session.buffers
+        if (
+            left_changed
+            or not buffers.had_all()
+            or buffers.may_have_missed(self.trainer.model, self.session.meter.step)
+        ):
             return f"with {listed(left_changed) or 'a buffer'} as the failed step had left it"
         if "on_step_begin" in self.session.changes.handled:
             return "whole, unless a callback changes the model in on_step_begin, which had run for the next"

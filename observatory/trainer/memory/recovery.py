@@ -4,6 +4,8 @@ import functools
 from time import perf_counter
 from typing import Any
 
+from accelerate.optimizer import AcceleratedOptimizer
+
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.probes.models import is_compiled
@@ -34,6 +36,8 @@ class OomRecovery(MemoryPart):
     def attach(self) -> None:
         self.obstacle: str | None = "training had not begun"
         self.update: Update | None = None
+        self._stepping: object = None  # whose step `update` is around
+        self._update_patches = Patches(weakly=self.session.late)
         self.window: Window | None = None
         self.streaming: StreamedWeights | None = None
         self.ladder = Ladder([])
@@ -64,22 +68,34 @@ class OomRecovery(MemoryPart):
         if streams:
             self._climbed(self.streaming, whole)
         self.loop_patches.on_undo(self._paging.leave)
+        self.loop_patches.on_undo(self._update_patches.undo)
         self.loop_patches.lend(self.session, window=window)
 
     def hook_optimizer(self) -> None:
         if self.obstacle:
             return
-        trainer, wrap = self.trainer, self.optimizer_patches.wrap
+        trainer = self.trainer
+        if self.update and adapter.leads_to(trainer.optimizer, self._stepping):
+            # The same one still steps, and may be paged. What is around it may change weights too.
+            self.optimizer_patches.wrap(trainer.optimizer, "step", self.update.run_wrapper)
+            return
+        self._update_patches.undo()
         self._paging.follow(optimizer := adapter.torch_optimizer(trainer))
         if self._paging.engaged and not self._paging.is_possible:
             self.ladder.drop(self._paging)
-        self.update = update = Update(self, optimizer, self._paging, self._may_page)
-        wrap(optimizer, "state_dict", self._paging.lend)
-        wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
-        if trainer.accelerator.scaler is None:
-            wrap(optimizer, "step", update.run)
-        else:  # accelerate puts this in place of the optimizer's own step for the scaler to call
-            wrap(trainer.optimizer, "_optimizer_patched_step_method", update.run)
+        if all(hasattr(optimizer, name) for name in ("state", "state_dict", "load_state_dict")):
+            self._hook_update(optimizer, self._update_patches)
+
+    def _hook_update(self, optimizer: Any, patches: Patches) -> None:
+        update = Update(self, optimizer, self._paging, self._may_page)
+        patches.wrap(optimizer, "state_dict", self._paging.lend)
+        patches.wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
+        stepping, name = optimizer, "step"
+        if self.trainer.accelerator.scaler is not None and isinstance(self.trainer.optimizer, AcceleratedOptimizer):
+            # accelerate puts this in place of the optimizer's own step for the scaler to call
+            stepping, name = self.trainer.optimizer, "_optimizer_patched_step_method"
+        patches.wrap(stepping, name, update.run)
+        patches.lend(self, update=update, _stepping=stepping)
 
     def expect_handler(self, event: str) -> None:
         if self.window:

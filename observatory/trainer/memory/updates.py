@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
-from observatory.core.signatures import UnexpectedTarget
 from observatory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.remedies.paged_optimizer import PagedOptimizer
 
@@ -19,12 +18,10 @@ class Update:
         self, recovery: "OomRecovery", optimizer: Any, paging: PagedOptimizer, may_page: Callable[[], bool]
     ) -> None:
         assert recovery.window
-        if not hasattr(optimizer, "state"):
-            raise UnexpectedTarget(f"the optimizer, a {type(optimizer).__name__}, has no `state`")
         self._recovery, self._window = recovery, recovery.window
         self._optimizer, self._paging, self._may_page = optimizer, paging, may_page
         self._list_weights()
-        self._applying = False
+        self._applying = self._is_in_wrapper = False
         self._versions: list[int] | None = None
 
     def _list_weights(self) -> None:
@@ -34,7 +31,8 @@ class Update:
 
     @property
     def is_half_applied(self) -> bool:
-        return self._window.is_updated or self.obstacle() is not None or self._paging.pages_done > 0
+        has_begun = self._window.is_updated or self._is_in_wrapper or self._paging.pages_done > 0
+        return has_begun or self.obstacle() is not None
 
     def obstacle(self, error: object = None) -> str | None:
         """To a retry."""
@@ -61,6 +59,13 @@ class Update:
             raised = [error]
         again = functools.partial(self._attempt, call, args, kwargs, True)
         return self._recovery.retries.until_it_fits(raised, again, "optimizer", self.obstacle)
+
+    def run_wrapper(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Around the step of something that a script has put around the optimizer."""
+        self._is_in_wrapper = True
+        result = call(*args, **kwargs)
+        self._is_in_wrapper, self._window.is_updated = False, True
+        return result
 
     def _attempt(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], is_risky: bool) -> Any:
         """A risky step, or one that makes new state, has its scratch memory tried first."""

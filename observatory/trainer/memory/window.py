@@ -67,7 +67,7 @@ class Window:
         self.is_updated = False  # by the optimizer's step, until the next window begins
         device, self._buffers = session.trainer.args.device, session.buffers
         self._device = None if device.type == "cpu" else device
-        self._is_stock = adapter.steps_as_stock(session.trainer)
+        self._changes = session.changes
         self.is_running = False
         self.why_inexact: str | None = None  # known once the window has been rewound
         self._edits = GradientEdits(session)
@@ -135,7 +135,7 @@ class Window:
             self._redo.begin_window()
 
     def run_next(self, call: Call, model: Any, inputs: Any, args: Any, kwargs: Any) -> Any:
-        attributes = None if self._is_stock else self._note_attributes()
+        attributes = None if self._changes.steps_as_stock else self._note_attributes()
         # The step may pop or replace entries. The loop must see that, as it counts tokens after, and a replay must not.
         kept = inputs.copy() if (is_plain := type(inputs) is dict) else shallow_copy(inputs)
         noted = call, model, kept, args, kwargs, capture_random(self._device), attributes, versions_of(inputs)
@@ -185,6 +185,10 @@ class Window:
             self.why_inexact = "this training_step calls backward() itself, and may have changed the weights since"
         if event := self._edits.event:
             self.why_inexact = f"a callback changes the gradients in {event}, which a replay does not call"
+        if self._changes.follow_patches() and self._noted:
+            self.why_inexact = "the step has just been given code of the script's own, which may keep a count"
+        if not OwnGenerators.of_model(trainer.model).are_among(self._generators):
+            self.why_inexact = "a module has a new random generator, whose state was not kept"
         if self._generators:
             self._generators.restore(self._generator_states)
         trainer.model.zero_grad(set_to_none=True)

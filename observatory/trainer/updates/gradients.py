@@ -191,8 +191,10 @@ class GradientGuard(Part):
     def _what_was_done(self, step: int) -> str:
         if self.trainer.is_deepspeed_enabled:
             return "DeepSpeed skipped the update."
-        if self._skips and not self.session.buffers.had_all_of(self.trainer.model, step):
+        if self._skips and not self.session.buffers.had_all():
             return "The update was skipped, but a buffer that the model changes could not be restored."
+        if self._skips and self.session.buffers.may_have_missed(self.trainer.model, step):
+            return "The update was skipped. A buffer of which there was no copy yet may hold what that step wrote."
         if self._skips:
             return "The update was skipped: weights, optimizer state and buffers are as before it."
         return self.settings.why_not(_SWITCH)

@@ -40,18 +40,27 @@ class StaleGradients(Part):
     depth = 44
     only_when_sampled = ("boundary", "step_end")
 
-    def hook_optimizer(self) -> None:
-        self._optimizer, self._count = adapter.torch_optimizer(self.trainer), 0
+    def begin(self) -> None:
         self._outside: set[torch.Tensor] = set()
         self._nodes: dict[torch.Tensor, Any] = {}  # that accumulate. One that nobody holds is dropped with its hooks.
         self._accumulated: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}  # unlike those that a script assigns
         self._left: dict[torch.Tensor, _Leftover] = {}
         self._known_stale: set[torch.Tensor] = set()
         if adapter.step_owner(self.trainer) or adapter.is_sharded(self.trainer):
-            self.session.stop_telling(self, "boundary", "step_end")
+            self.session.stop_telling(self, "hook_optimizer", "boundary", "step_end")
+
+    def hook_optimizer(self) -> None:
+        """What the last one has left is stale for this one too."""
+        self._optimizer, self._count = adapter.torch_optimizer(self.trainer), 0
+        if self._nodes:
+            self._hook_step()
+        self._find_outside()
 
     def boundary(self) -> None:
         self._clear_known()
+        self._find_outside()
+
+    def _find_outside(self) -> None:
         count = sum(len(group["params"]) for group in getattr(self._optimizer, "param_groups", ()))
         if count != self._count:
             optimized: set[torch.Tensor] = set(adapter.optimized_parameters(self.trainer))
@@ -70,12 +79,15 @@ class StaleGradients(Part):
                 self._watch(weight)
 
     def _watch(self, weight: torch.Tensor) -> None:
-        patches = self.optimizer_patches
+        patches = self.loop_patches
         if not self._nodes:
-            patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
+            self._hook_step()
         node = self._nodes[weight] = get_gradient_edge(weight).node
         patches.on_undo(node.register_prehook(functools.partial(self._before_accumulating, weight)).remove)
         patches.on_undo(node.register_hook(functools.partial(self._after_accumulating, weight)).remove)
+
+    def _hook_step(self) -> None:
+        self.optimizer_patches.wrap(self.trainer.optimizer, "step", self._optimizer_step)
 
     def step_end(self) -> None:
         own = ((weight, gradient()) for weight, gradient in self._accumulated.items())
