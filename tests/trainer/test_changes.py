@@ -75,6 +75,7 @@ PLACES = {"the Trainer's": lambda built: built, "the one in accelerate's wrapper
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("event", EVENTS)
+@pytest.mark.thinned
 def test_a_swapped_optimizer_is_measured_from_its_first_step(event, place):
     ours, stock = (changing(Toy(), event, swap(PLACES[place]), accumulate=2, ours=ours) for ours in (True, False))
     ours.train(), stock.train()
@@ -84,6 +85,7 @@ def test_a_swapped_optimizer_is_measured_from_its_first_step(event, place):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("event", EVENTS)
+@pytest.mark.thinned
 def test_half_an_update_of_a_swapped_optimizer_is_not_saved(tmp_path, event, place):
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         changing(Toy(), event, swap(PLACES[place], Breaking), accumulate=2, out=tmp_path).train()
@@ -170,6 +172,7 @@ def with_a_late_callback(model, late, event="on_step_end", way="add_callback", *
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("event", EVENTS[:3])
+@pytest.mark.thinned
 def test_a_nan_from_a_callback_that_was_added_is_kept_out(event, way):
     model = Toy()
     late = callback("on_pre_optimizer_step", lambda: model.head.bias.grad.fill_(NAN), STEP)

@@ -293,6 +293,7 @@ EVENTS = (
 
 @pytest.mark.breaks_a_part
 @pytest.mark.parametrize("part", dict.fromkeys(ObservatoryCallback.observatory_parts))
+@pytest.mark.thinned
 def test_each_part_may_raise_at_each_event(bare, monkeypatch, part):
     for event in (event for event in EVENTS if getattr(part, event) is not getattr(Part, event)):
         with monkeypatch.context() as patch:
@@ -365,7 +366,7 @@ def with_workers(method, persistent):
     for ours in (False, {"prometheus_port": free_port()}):
         built = trainer(Toy(dropout=0.1), data, ours=ours, **options)
         loader = built.get_train_dataloader()
-        loader.base_dataloader.multiprocessing_context = method
+        loader.base_dataloader.multiprocessing_context = method if ours else "fork"  # a spawn takes seconds
         built.get_train_dataloader = lambda loader=loader: loader
         built.train()
         results.append(built)

@@ -78,6 +78,7 @@ def leak_towards_a_limit(out):
     trained(Toy(), rows(8), leak, max_steps=98, out=out, ours={"host_memory_limit": limit})
 
 
+@pytest.mark.newest_only
 def test_a_host_leak_is_named_and_a_checkpoint_saved_before_the_limit(tmp_path):
     apart(leak_towards_a_limit, tmp_path)
     leak = finding("memory-leak")

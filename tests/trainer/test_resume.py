@@ -142,6 +142,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thinned
 def test_a_resume_from_any_step_is_bit_identical(tmp_path, kind):
     data, options = KINDS[kind]
     plan = {"accumulate": 2, "max_steps": 10} | options
@@ -420,6 +421,7 @@ def seeded_masking():
     ids=["plain", "a worker", "evaluating at each step", "at each epoch"],
 )
 @pytest.mark.parametrize("job", [lambda: (Toy(), WithOwnGenerators(), {}), seeded_masking], ids=["dataset", "collator"])
+@pytest.mark.thinned
 def test_the_generators_of_a_dataset_or_a_collator_go_on_where_they_were(tmp_path, job, how):
     def run(**options):
         model, data, init = job()
