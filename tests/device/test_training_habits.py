@@ -187,7 +187,6 @@ def scaling_two_slices(between):
     ids=["two passes", "its own layer", "data", "detach", "a view of a view", "two slices", "in turn", "and the whole"],
 )
 @pytest.mark.newest_only
-@pytest.mark.thinned
 def test_a_streamed_weight_may_be_written_to_within_a_step(options):
     assert distance(*on_both(training(**options))) == 0
 
