@@ -16,7 +16,7 @@ WITH_4.56.1 := 'tokenizers==0.22.*' diffusers==0.35.2
 DEVICE := $(addprefix tests/device/test_,$(addsuffix .py,evaluation measuring pressure recomputing recovery))
 TESTS_4.48.3 := tests/trainer $(DEVICE)
 TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
-# What the oldest and the newest both pass is left out between them, unless it depends on how the loop counts.
+# To keep CI short, these run only on the oldest release and the newest.
 BRACKETED := $(addprefix --ignore=tests/trainer/test_,$(addsuffix .py,changes cost exports faults host_memory ranks resume_on_ranks))
 TESTS_4.56.1 := tests/trainer $(BRACKETED) tests/pipelines $(addprefix tests/device/test_,loading.py pipelines.py pipeline_habits.py streaming.py training_habits.py)
 

@@ -85,9 +85,9 @@ class BufferBackup:
     def knows(self, slot: Slot) -> bool:
         return slot in self._watched
 
-    def capture(self, step: int, again: bool = False) -> None:
-        """Unless `again`, it does nothing the second time in a step, so that several guards can share it."""
-        if step == self._step and self._is_current and not again:
+    def capture(self, step: int) -> None:
+        """Until `outdate`, it does nothing the second time in a step, so that several guards can share it."""
+        if step == self._step and self._is_current:
             return
         if not self._settled:
             self._settle_before(step)

@@ -32,7 +32,7 @@ class Changes:
         self._optimizer: Any = None
         self._wrapper: Any = _NO_WRAPPER
         self._wrapped: Any = None
-        self._callbacks = self._next_look = 0
+        self._callback_count = self._next_look = 0
         self._layers: list[object] | None = None
         self.steps_as_stock = True
 
@@ -51,7 +51,7 @@ class Changes:
             self._hook_optimizer()
             self._next_look = 0  # it is often made for new layers
             self._session.sample_closely()
-        if len(trainer.callback_handler.callbacks) != self._callbacks:
+        if len(trainer.callback_handler.callbacks) != self._callback_count:
             self._hear_callbacks()
 
     def follow_patches(self) -> bool:
@@ -90,7 +90,7 @@ class Changes:
 
     def _hear_callbacks(self) -> None:
         handler = self._session.trainer.callback_handler
-        self._callbacks = len(handler.callbacks)
+        self._callback_count = len(handler.callbacks)
         for event in _BEFORE_THE_UPDATE:
             if event not in self.handled and has_handler(handler.callbacks, event):
                 self.handled.add(event)

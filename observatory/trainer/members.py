@@ -44,12 +44,15 @@ def pass_over_members(trainer: Any, patches: Patches) -> None:
     """Trainer calls each callback at each event. Where ours would do nothing, a built-in does that sooner."""
     for member in _members(trainer):
         for event in _IN_EACH_STEP:
-            if getattr(getattr(member, event), "__func__", None) is getattr(TrainerCallback, event):
+            if _is_inherited(getattr(member, event), event):
                 patches.set(member, event, _NOTHING)
 
 
 def has_handler(callbacks: Iterable[object], event: str) -> bool:
     """It may be set on the instance, and Trainer takes any object for a callback."""
     handlers = (getattr(callback, event, _NOTHING) for callback in callbacks)
-    stock = getattr(TrainerCallback, event)
-    return any(handler is not _NOTHING and getattr(handler, "__func__", None) is not stock for handler in handlers)
+    return not all(handler is _NOTHING or _is_inherited(handler, event) for handler in handlers)
+
+
+def _is_inherited(handler: object, event: str) -> bool:
+    return getattr(handler, "__func__", None) is getattr(TrainerCallback, event)

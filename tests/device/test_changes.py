@@ -25,11 +25,11 @@ from tests.trainer.test_changes import (
     STEP,
     callback,
     changing,
-    is_finite,
     swap,
     with_a_late_callback,
     wrap,
 )
+from tests.trainer.test_updates import is_finite
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")
 FUSED = {"optim": "adamw_torch_fused"}
@@ -67,7 +67,8 @@ def test_a_nan_is_kept_out_before_and_after_the_change(change):
         return loss * nan_at(STEP - 1)(model, x, 1.0) * nan_at(STEP)(model, x, 1.0)
 
     (built := changing(Toy(spoil), "on_step_end", CHANGES[change], **FUSED)).train()
-    assert (is_finite(built), [found["step"] for found in findings("nonfinite-gradients")]) == (True, [STEP - 1, STEP])
+    assert is_finite(weights(built))
+    assert [found["step"] for found in findings("nonfinite-gradients")] == [STEP - 1, STEP]
 
 
 def test_a_skip_that_is_read_after_a_new_layer_was_found_does_not_claim_its_statistics():
@@ -78,7 +79,8 @@ def test_a_skip_that_is_read_after_a_new_layer_was_found_does_not_claim_its_stat
     model = Normed(spoil=lambda model, x: x * NAN if model.calls == 8 else x)
     model.stem = torch.nn.Sequential(model.stem)
     (built := trainer(model, pictures(20), AfterStep(grow), **FUSED)).train()
-    assert (is_finite(built), "there was no copy yet" in finding("nonfinite-gradients")["action"]) == (False, True)
+    assert not is_finite(weights(built))
+    assert "there was no copy yet" in finding("nonfinite-gradients")["action"]
 
 
 def test_gradients_that_an_added_callback_cleans_are_applied():

@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback
 from observatory.trainer import session
 from tests.support.toys import AfterStep, Stream, Toy, distance, finding, recorded, rows, trainer, warnings, weights
 from tests.trainer.test_own_steps import failing_in_call
+from tests.trainer.test_updates import is_finite
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")
 NAN = float("nan")
@@ -19,10 +20,6 @@ STEP = 12  # of the change
 def few_sampled_steps(monkeypatch):
     monkeypatch.setattr(session, "_LONGEST_GAP", 1e9)
     monkeypatch.setattr(session, "_FIRST_STEPS", 2)
-
-
-def is_finite(built):
-    return all(tensor.isfinite().all() for tensor in weights(built).values())
 
 
 def callback(event, action, step=None):
@@ -177,7 +174,7 @@ def test_a_nan_from_a_callback_that_was_added_is_kept_out(event, way):
     model = Toy()
     late = callback("on_pre_optimizer_step", lambda: model.head.bias.grad.fill_(NAN), STEP)
     (built := with_a_late_callback(model, late, event, way)).train()
-    assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, STEP)
+    assert (is_finite(weights(built)), finding("nonfinite-gradients")["step"]) == (True, STEP)
 
 
 def on_the_instance(action):
@@ -205,7 +202,7 @@ def test_a_handler_need_not_be_a_method_of_a_callbacks_class(make):
 
     built.add_callback(make(spoil))
     built.train()
-    assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, 3)
+    assert (is_finite(weights(built)), finding("nonfinite-gradients")["step"]) == (True, 3)
 
 
 def test_the_norm_stays_trainers_when_an_added_callback_clips_a_part():
@@ -307,7 +304,7 @@ def test_a_layer_that_comes_with_a_new_optimizer_is_guarded_at_once():
 
     model = with_a_nan_in(STEP)
     (built := changing(model, "on_step_end", grow)).train()
-    assert (is_finite(built), finding("nonfinite-gradients")["step"]) == (True, STEP)
+    assert (is_finite(weights(built)), finding("nonfinite-gradients")["step"]) == (True, STEP)
 
 
 @pytest.mark.parametrize("layer", [Noise, batch_norm])

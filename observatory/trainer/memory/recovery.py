@@ -84,10 +84,10 @@ class OomRecovery(MemoryPart):
         if self._paging.engaged and not self._paging.is_possible:
             self.ladder.drop(self._paging)
         if all(hasattr(optimizer, name) for name in ("state", "state_dict", "load_state_dict")):
-            self._hook_update(optimizer, self._update_patches)
+            self._hook_update(optimizer)
 
-    def _hook_update(self, optimizer: Any, patches: Patches) -> None:
-        update = Update(self, optimizer, self._paging, self._may_page)
+    def _hook_update(self, optimizer: Any) -> None:
+        patches, update = self._update_patches, Update(self, optimizer, self._paging, self._may_page)
         patches.wrap(optimizer, "state_dict", self._paging.lend)
         patches.wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
         stepping, name = optimizer, "step"

@@ -271,5 +271,6 @@ class Window:
         if not self._noted:
             self._generator_states = self._generators.states() if self._generators else {}
             if self._buffers.has_any:
-                self._buffers.capture(self._session.meter.step, again=True)
+                self._buffers.outdate()
+                self._buffers.capture(self._session.meter.step)
         return control
