@@ -5,6 +5,13 @@ BIN := $(CURDIR)/.venv/bin
 # Compiling all that is installed takes minutes, so Python compiles what is imported, and must be allowed to keep it.
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# uv is minutes quicker, but knows nothing of pip's configuration. So it is a choice, and torch always comes by pip.
+ifdef WITH_UV
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+FIRST := --no-deps uv
+else
+INSTALL := $(PIP)
+endif
 WORKERS ?= auto
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
@@ -64,16 +71,16 @@ bench: .venv/installed-bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(PIP) '$(TORCH)'
-	$(PIP) -e .
+	$(PIP) $(FIRST) '$(TORCH)'
+	$(INSTALL) -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(PIP) -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@
 
 .venv/installed-bench: .venv/installed-dev
-	$(PIP) -e '.[bench]'
+	$(INSTALL) -e '.[bench]'
 	touch $@
 
 .venv/simulated-device: tests/support/simdev/device.cpp | .venv/installed-dev
@@ -82,10 +89,10 @@ bench: .venv/installed-bench
 
 .venv/add-ons: | .venv/installed-dev
 	rm -rf $@.part
-	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@.part deepspeed hjson msgpack py-cpuinfo lomo-optim
+	DS_ACCELERATOR=cpu $(INSTALL) --no-deps --target $@.part deepspeed hjson msgpack py-cpuinfo lomo-optim
 	mv $@.part $@
 
 .venv/releases/%: | .venv/installed-dev
 	rm -rf $@.part
-	$(PIP) --no-deps --target $@.part transformers==$* 'huggingface_hub<1' datasets==3.6.0 $(WITH_$*)
+	$(INSTALL) --no-deps --target $@.part transformers==$* 'huggingface_hub<1' datasets==3.6.0 $(WITH_$*)
 	mv $@.part $@
