@@ -92,11 +92,15 @@ def length(sized: Any) -> int | None:
         return None
 
 
+def ranks_with_own_rows(trainer: Any, ranks: int) -> int:
+    for kind in ("tp", "cp", "sp"):  # the ranks of such a group share their rows
+        ranks = max(ranks // getattr(trainer, f"get_{kind}_size", lambda: 1)(), 1)
+    return ranks
+
+
 def shape_of(trainer: Any, loader: Any) -> Shape:
     args = trainer.args
-    world = 1 if trainer.accelerator.split_batches else args.world_size
-    for kind in ("tp", "cp", "sp"):  # the ranks of such a group share their rows
-        world = max(world // getattr(trainer, f"get_{kind}_size", lambda: 1)(), 1)
+    world = 1 if trainer.accelerator.split_batches else ranks_with_own_rows(trainer, args.world_size)
     base = getattr(loader, "base_dataloader", loader)
     sampler = getattr(base, "batch_sampler", None)
     batch = getattr(sampler, "batch_size", None) if not trainer.accelerator.split_batches else None

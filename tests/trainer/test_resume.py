@@ -249,6 +249,19 @@ def test_a_stream_goes_on_at_its_row_with_another_batch_size(tmp_path, stop, wri
     assert (seen, second.state.global_step) == ([i % 10 for i in range(len(seen))], 12)
 
 
+class InPairs(Trainer):
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, batch_size=2))
+
+
+@pytest.mark.parametrize("data", [Stream, rows])
+def test_a_foreign_checkpoint_of_a_loader_that_ignores_the_batch_size_goes_on_at_its_row(tmp_path, data):
+    plan = {"kind": InPairs, "batch": 8, "max_steps": 6, "out": tmp_path}
+    whole = trained(Toy(), data(26), ours=False, save_steps=3, **plan)
+    resumed = trained(Toy(), data(26), resume=tmp_path / "checkpoint-3", **plan)
+    assert (resumed.model.seen, distance(resumed, whole), warnings()) == ([*range(6, 12)], 0, [])
+
+
 def test_max_steps_changed_along_with_the_shape_means_the_same_work(tmp_path):
     first = trained(Toy(), rows(40), stop_at(12), out=tmp_path, max_steps=20)
     second = trained(Toy(), rows(40), out=tmp_path, resume=True, accumulate=2, max_steps=10)

@@ -25,6 +25,7 @@ from tests.support.toys import (
     trained,
     warnings,
 )
+from tests.trainer.test_resume import NoisyRows, StatefulStream
 
 EACH_READS = {"accelerator_config": {"dispatch_batches": False}} | DDP
 
@@ -45,6 +46,35 @@ def resume_uneven_shards(out):
 @pytest.mark.newest_only
 def test_ranks_that_are_in_different_passes_of_a_stream_resume_exactly(tmp_path):
     assert on_ranks(resume_uneven_shards, tmp_path) == [[(7, 0)] * 3] * 2
+
+
+ODD_DATA = {"table": NoisyRows, "with state": lambda: StatefulStream(13), "datasets": lambda: in_shards(13, 1)}
+
+
+def resume_before_a_short_batch(out, data, dispatch, split, written_by_us):
+    config = {"dispatch_batches": dispatch, "split_batches": split}
+    plan = {"max_steps": 4, "batch": 4 if split else 2, "accelerator_config": config} | DDP
+    whole = trained(Toy(), ODD_DATA[data](), out=out, save_steps=2, ours=written_by_us, **plan)
+    dist.barrier()
+    resumed = trained(Toy(), ODD_DATA[data](), resume=out / "checkpoint-2", **plan)
+    return resumed.model.seen == whole.model.seen[-len(resumed.model.seen) :], distance(resumed, whole)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize(
+    ("data", "dispatch", "split", "written_by_us"),
+    [
+        ("datasets", True, True, True),
+        ("datasets", True, True, False),
+        ("datasets", True, False, False),
+        ("with state", True, False, True),
+        ("with state", False, False, True),
+        ("datasets", False, True, True),
+        ("table", True, False, True),
+    ],
+)
+def test_a_short_last_batch_is_filled_up_as_without_the_resume(tmp_path, data, dispatch, split, written_by_us):
+    assert on_ranks(resume_before_a_short_batch, tmp_path, data, dispatch, split, written_by_us) == [(True, 0)] * 2
 
 
 def first_part(out, data, ours=True, **options):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from observatory.accounting.ledger import Ledger, Position
+from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
-from observatory.accounting.resume import Progress, position_from_epoch
+from observatory.accounting.resume import Progress
 from observatory.core.errors import CheckpointError
 from observatory.core.signals import reraise_if_signalled
 from observatory.remedies.random_state import RandomState
@@ -102,32 +102,6 @@ def _load(file: Path, step: int) -> tuple[Bookmark | None, float | None]:
             "trainer-observatory, or move the file away to resume by Trainer's own files alone."
         )
     return bookmark if bookmark.progress.step == step else None, content.get("logged_epoch")
-
-
-def infer(checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Bookmark | None:
-    """From Trainer's own files. None if they do not tell."""
-    arguments, now = checkpoint_files.saved_arguments(checkpoint), ledger.shape
-    shape = Shape(
-        state.train_batch_size or now.batch,
-        int(arguments.get("gradient_accumulation_steps", now.accumulation)),
-        checkpoint_files.saved_world_size(checkpoint) or now.world,
-        bool(arguments.get("dataloader_drop_last", now.drop_last)),
-    )
-    batches = ledger.promised
-    if (shape.rows_per_batch, shape.drop_last) != (now.rows_per_batch, now.drop_last) and batches is not None:
-        batches = None if ledger.pass_rows is None else shape.batches_for(ledger.pass_rows)
-    # On a stream without a length, Trainer logs the pass plus the share of all the run's batches.
-    per_epoch = batches or state.max_steps * shape.accumulation
-    position = position_from_epoch(state.epoch or 0.0, per_epoch) if per_epoch else None
-    if position is None:
-        return None
-    if ledger.promised is None and state.global_step >= state.max_steps and not position.batches:
-        position = Position(position.epoch - 1, per_epoch)
-    schedule_step = state.global_step
-    if batches and not is_stream and arguments.get("max_steps", -1) <= 0:  # a dropped window is no reason to lag
-        schedule_step = position.epoch * shape.updates_for(batches) + shape.updates_for(position.batches)
-    progress = Progress(state.global_step, schedule_step, state.max_steps, shape, position, batches)
-    return Bookmark(progress, ours=False)
 
 
 def _file(checkpoint: Path, rank: int) -> Path:

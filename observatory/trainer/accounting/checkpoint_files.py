@@ -68,12 +68,13 @@ def _missing_optimizer_files(names: list[str]) -> list[str]:
 
 
 def saved_arguments(checkpoint: Path) -> dict[str, Any]:
-    """The plain values, and the world size, of the TrainingArguments that wrote it. Empty if it does not tell."""
+    """The plain values, the world size and split_batches of the arguments that wrote it. Empty if it does not tell."""
     try:
         with zipfile.ZipFile(checkpoint / "training_args.bin") as archive:
             data = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
         saved = _InertUnpickler(io.BytesIO(data)).load().saved
         saved["world_size"] = getattr(saved.get("distributed_state"), "saved", {}).get("num_processes")
+        saved["split_batches"] = getattr(saved.get("accelerator_config"), "saved", {}).get("split_batches")
         return {name: value for name, value in saved.items() if isinstance(value, int | float | str)}
     except Exception as error:
         reraise_if_signalled(error)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -14,20 +15,15 @@ from observatory.trainer.accounting.bookmark import Bookmark
 from observatory.trainer.accounting.loader import Loader
 
 
-class _SkipOnce:
-    """Leaves out the first items of its first iteration. Persistent workers keep it, so later ones are whole."""
+class _OnceOtherwise:
+    """Its first iteration is `first(inner)`. Persistent workers keep it, so later ones are whole."""
 
-    def __init__(self, inner: Any, count: int, then: Callable[[], None] | None = None) -> None:
-        vars(self).update(_inner=inner, _count=count, _then=then)
+    def __init__(self, inner: Any, first: Callable[[Any], Iterator[Any]]) -> None:
+        self._inner, self._first = inner, first
 
     def __iter__(self) -> Iterator[Any]:
-        count, then = self._count, self._then
-        vars(self).update(_count=0, _then=None)
-        items = itertools.islice(self._inner, count, None)
-        first = list(itertools.islice(items, 1))
-        if then:
-            then()
-        yield from itertools.chain(first, items)
+        first, self._first = self._first, iter
+        yield from first(self._inner)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -38,8 +34,24 @@ class _SkipOnce:
         return getattr(self._inner, name)
 
 
-class _SkipOnceStream(_SkipOnce, IterableDataset[Any]):
+class _StreamOnceOtherwise(_OnceOtherwise, IterableDataset[Any]):
     pass
+
+
+def _skipping(inner: Any, *, upto: int, kept: int = 0, then: Callable[[], None] | None = None) -> Iterator[Any]:
+    """Leaves out the items from index `kept` to `upto`."""
+    items = iter(inner)
+    yield from itertools.islice(items, kept)
+    following = list(itertools.islice(items, upto - kept, upto - kept + 1))
+    if then:
+        then()
+    yield from itertools.chain(following, items)
+
+
+def _going_to_state(stream: Any, *, state: Any, kept: int) -> Iterator[Any]:
+    yield from itertools.islice(stream, kept)
+    stream.load_state_dict(state)
+    yield from stream
 
 
 def can_skip_rows(loader: Loader, shape: Shape) -> bool:
@@ -58,6 +70,8 @@ class FastForward:
         self._ahead = (loader.prepared and bookmark.ahead_random) or self._loaded
         self._restores: dict[int, RandomState] = {}
         self.reread = 0  # batches that are loaded and thrown away
+        # accelerate fills up a short last batch from the first that it has read, so that one is read again.
+        self._first_batches = int(position.batches > 0 and loader.fills_from_first_batch)
         self._prepare()
 
     def batches(self) -> Iterator[Any]:
@@ -107,13 +121,17 @@ class FastForward:
         if start and type(sampler).__name__ == "LengthGroupedSampler":
             self._patches.set(sampler, "batch_size", start.window_rows)
         if position.rows:
-            self._patches.set(loader.row_batcher, "sampler", _SkipOnce(sampler, position.rows))
+            self._patches.set(
+                loader.row_batcher, "sampler", _OnceOtherwise(sampler, partial(_skipping, upto=position.rows))
+            )
         if loader.workers and position.batches and start and loader.workers_draw_random():
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
         indices = getattr(loader.base, loader.index_attribute)
-        skipping = _SkipOnce(indices, position.batches * loader.stride, self._before_first_read)
-        self._patches.set(loader.base, loader.index_attribute, skipping)
+        self.reread = self._first_batches
+        upto, kept = position.batches * loader.stride, self.reread * loader.stride
+        rest = partial(_skipping, upto=upto, kept=kept, then=self._before_first_read)
+        self._patches.set(loader.base, loader.index_attribute, _OnceOtherwise(indices, rest))
 
     def _before_first_read(self) -> None:
         """No sooner, since set_epoch() may seed the data's generators, and the sampler may draw from one."""
@@ -121,19 +139,29 @@ class FastForward:
         self._loader.data_generators.restore(self._bookmark.ahead_generators or self._bookmark.data_generators)
 
     def _prepare_stream(self) -> None:
-        loader, position, stream = self._loader, self._position, self._loader.holder.dataset
-        rows = position.rows
-        if loader.stream_keeps_state:
-            if loader.reads and self._bookmark.stream_state is not None:
-                stream.load_state_dict(self._bookmark.stream_state)
-                self._patches.on_undo(lambda: _forget_starting_state(stream))
-                return
-            if loader.dispatches and loader.stride > 1:
-                # Only the reading rank knows that it has no state, so the others must not have to take part.
-                rows, position = position.rows_in_pass(self._shape), Position()
-        if rows:
-            self._patches.set(loader.holder, "dataset", _SkipOnceStream(stream, rows))
-        self.reread = position.batches
+        loader, position, state = self._loader, self._position, self._bookmark.stream_state
+        stream, has_state = loader.holder.dataset, loader.reads and state is not None
+        # Only the rank that dispatches knows whether it has a state, so the others must do the same either way.
+        if not (loader.stream_keeps_state and (has_state or loader.dispatches_to_others)):
+            self.reread = position.batches
+            if position.rows:
+                self._read_stream_once(partial(_skipping, upto=position.rows))
+            return
+        self.reread = 0 if position.rows else self._first_batches
+        kept = self.reread * loader.items_per_batch
+        if not has_state:
+            upto = position.rows + position.batches * loader.items_per_batch
+            self._read_stream_once(partial(_skipping, upto=upto, kept=kept))
+            return
+        if kept:
+            self._read_stream_once(partial(_going_to_state, state=state, kept=kept))
+        else:
+            stream.load_state_dict(state)
+        self._patches.on_undo(lambda: _forget_starting_state(stream))
+
+    def _read_stream_once(self, first: Callable[[Any], Iterator[Any]]) -> None:
+        holder = self._loader.holder
+        self._patches.set(holder, "dataset", _StreamOnceOtherwise(holder.dataset, first))
 
 
 def _forget_starting_state(stream: Any) -> None:

@@ -33,8 +33,23 @@ class Loader:
         # The object whose `dataset` is the user's own.
         self.holder: Any = dataset if isinstance(dataset, IterableDatasetShard) else self.base
         self.reads = not self.dispatches or loader.state.process_index == 0
+        self.dispatches_to_others: bool = self.dispatches and loader.state.num_processes > 1
         # How many batches of the torch loader make one of ours. accelerate reads that many ahead.
-        self.stride: int = loader.state.num_processes if self.dispatches and not loader.split_batches else 1
+        joins = self.dispatches and not (loader.split_batches or getattr(loader, "submesh_tp", None))
+        self.stride: int = loader.state.num_processes if joins else 1
+
+    @property
+    def items_per_batch(self) -> int:
+        """Those that this process takes from a stream for one batch of ours."""
+        if self.holder is self.base:
+            return (self.base.batch_size or 1) * self.stride
+        return int(self.holder.batch_size * (1 if self.holder.split_batches else self.holder.num_processes))
+
+    @property
+    def fills_from_first_batch(self) -> bool:
+        if self.dispatches:
+            return self.dispatches_to_others and not self.outer._drop_last
+        return self.holder is not self.base and not self.holder.drop_last
 
     @property
     def index_attribute(self) -> str:

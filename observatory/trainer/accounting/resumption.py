@@ -14,6 +14,7 @@ from observatory.trainer.accounting.bookmark import Bookmark
 from observatory.trainer.accounting.checkpoint_files import STATE, has_optimizer_files, saved_arguments
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
+from observatory.trainer.accounting.stock_checkpoint import infer_bookmark
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     # The Trainer's own copy may have this run's length by now.
     state = type(trainer.state).load_from_json(str(folder / STATE))
     saved = bookmark.read(folder, args.process_index, args.world_size, state)
-    saved = saved or bookmark.infer(folder, state, ledger, loader.is_stream)
+    saved = saved or infer_bookmark(trainer, folder, state, ledger, loader.is_stream)
     if saved is None or not loader.is_known:
         return None
     progress, doubts = saved.progress, []
