@@ -16,16 +16,17 @@ WORKERS ?= auto
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 # An older transformers is laid over the newest through PYTHONPATH, with the libraries that must match it.
-RELEASES := 4.56.1 4.48.3 4.51.3
+RELEASES := 4.48.3 4.56.1 4.51.3
 WITH_4.48.3 := 'tokenizers==0.21.*'
 WITH_4.51.3 := 'tokenizers==0.21.*'
 WITH_4.56.1 := 'tokenizers==0.22.*' diffusers==0.35.2
-DEVICE := $(addprefix tests/device/test_,$(addsuffix .py,evaluation measuring pressure recomputing recovery))
-TESTS_4.48.3 := tests/trainer $(DEVICE)
-TESTS_4.51.3 := tests/device/test_loading.py tests/device/test_streaming.py tests/device/test_launched.py
-# To keep CI short, these run only on the oldest release and the newest.
-BRACKETED := $(addprefix --ignore=tests/trainer/test_,$(addsuffix .py,changes cost exports faults host_memory ranks resume_on_ranks))
-TESTS_4.56.1 := tests/trainer $(BRACKETED) tests/pipelines $(addprefix tests/device/test_,loading.py pipelines.py pipeline_habits.py streaming.py training_habits.py)
+# Each runs what differs in it, which keeps CI short.
+trainer = $(patsubst %,tests/trainer/test_%.py,$(1))
+device = $(patsubst %,tests/device/test_%.py,$(1))
+TESTS_4.48.3 := tests/trainer $(call device,evaluation measuring pressure recomputing recovery)
+TESTS_4.51.3 := $(call device,loading streaming launched)
+TESTS_4.56.1 := $(call trainer,changed_resume lifecycle loss_weight resume steps telemetry updates) tests/pipelines \
+	$(call device,loading pipelines pipeline_habits)
 
 .PHONY: prepare demo test test-releases test-add-ons lint docs bench
 .SECONDARY:

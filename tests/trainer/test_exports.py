@@ -311,6 +311,7 @@ def test_picking_exemplars_draws_none_of_the_users_random_numbers(is_own):
     assert random.getstate() != untouched, "the user's own observations draw as they would without us"
 
 
+@pytest.mark.newest_only
 def test_steps_that_were_gathered_reach_the_collector_while_the_next_one_hangs():
     def has_five_steps():
         traced = [span.name for span in collector.spans].count("train.step")
@@ -390,6 +391,7 @@ def test_a_failing_destination_is_one_finding_and_holds_nothing_up(fault, caplog
     assert [record.name for record in caplog.records if record.levelname != "INFO"] == ["observatory"]
 
 
+@pytest.mark.newest_only
 def test_a_span_processor_that_hangs_does_not_hold_up_the_record():
     class Hangs(SpanProcessor):
         def on_end(self, span):
@@ -418,6 +420,7 @@ def train_on_a_disk_that_fills():
     return trained(Toy(), rows(60), AfterStep(fill_then_free), ours={"summary": False}).state.global_step
 
 
+@pytest.mark.newest_only
 def test_a_full_disk_is_one_finding_and_loses_nothing_once_there_is_room():
     assert processes.apart(train_on_a_disk_that_fills) == 30
     assert (report()["steps"], report()["damaged_lines"], len(findings("export-failed"))) == (30, 0, 1)
