@@ -26,6 +26,11 @@ def is_saved(slot: Slot) -> bool:
     return slot[1] not in slot[0]._non_persistent_buffers_set
 
 
+def own_elements(buffer: torch.Tensor) -> tuple[slice, ...]:
+    """An index that leaves out what `expand` repeats, since torch refuses to write to that."""
+    return tuple(slice(None) if stride else slice(1) for stride in buffer.stride())
+
+
 class Copies:
     """Of some buffers, as they are now."""
 
@@ -51,6 +56,7 @@ def put_back(copies: list[tuple[Slot, torch.Tensor, torch.Tensor]]) -> None:
     for (module, name), buffer, copy in copies:
         module._buffers[name] = buffer
         if buffer.shape == copy.shape:
-            buffer.data.copy_(copy)  # through .data, so that a pending backward pass does not take it for a change
+            own = own_elements(buffer)
+            buffer.data[own].copy_(copy[own])  # through .data, so that a pending backward pass sees no change
         else:
             buffer.data = copy.clone()

@@ -10,7 +10,16 @@ import torch
 from torch import nn
 
 from observatory.core.oom import is_oom
-from observatory.remedies.buffer_slots import Copies, Slot, buffer_in, is_plain, is_saved, put_back, slots_of
+from observatory.remedies.buffer_slots import (
+    Copies,
+    Slot,
+    buffer_in,
+    is_plain,
+    is_saved,
+    own_elements,
+    put_back,
+    slots_of,
+)
 from observatory.remedies.module_state import Bindings
 from observatory.remedies.shelf import Shelf
 
@@ -39,9 +48,12 @@ class BufferBackup:
     def follow(self, model: nn.Module, step: int) -> None:
         """Before that step, where the model may have gained or lost some."""
         self._settle_before(step)
+        self._step = step - 1  # the last whose copy lacks the new ones, whether or not it made any
         self._list(model)
+        self._drop_copies()
+
+    def _drop_copies(self) -> None:
         self._held, self._layout, self._shelves, self._beside = None, None, [], {}
-        self.outdate()
 
     def outdate(self) -> None:
         """The next capture is made even if it is for the same step."""
@@ -85,6 +97,9 @@ class BufferBackup:
     def knows(self, slot: Slot) -> bool:
         return slot in self._watched
 
+    def listed(self) -> Iterator[torch.Tensor]:
+        return filter(is_plain, map(buffer_in, self._watched))
+
     def capture(self, step: int) -> None:
         """Until `outdate`, it does nothing the second time in a step, so that several guards can share it."""
         if step == self._step and self._is_current:
@@ -115,7 +130,7 @@ class BufferBackup:
                     self._watched[slot] = weakref.ref(buffer_in(slot)), _NO_VERSION
         self._tracked = list(filter(self._is_state, self._tracked))
         self._take_on(self._unknown(self._unfilled))  # filled by a forward pass
-        self._layout = None
+        self._drop_copies()
 
     @torch.no_grad()
     def _take(self) -> list[torch.Tensor]:
@@ -165,10 +180,11 @@ class BufferBackup:
                 if buffer is None or (buffer.shape, buffer.device) != (copy.shape, copy.device):
                     continue
                 data = buffer.data  # which leaves its version as it is
-                if data.dtype == copy.dtype:
+                if data.dtype == copy.dtype and all(data.stride()):
                     now[place] = data
                 else:
-                    torch.where(is_met, copy.to(data.dtype), data, out=data)
+                    own = own_elements(data)
+                    torch.where(is_met, copy[own].to(data.dtype), data[own], out=data[own])
             shelf.restore_where(is_met, now)
 
     @contextlib.contextmanager

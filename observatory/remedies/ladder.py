@@ -59,10 +59,14 @@ class Ladder:
         self._hold([*self._taken, _Taken(rung, needed, failure.elements)])
         self._calm = 0
 
-    def drop(self, rung: Rung) -> None:
-        """For a rung that turned out not to work with this model."""
+    def release(self, rung: Rung) -> None:
+        """Wherever it stands on the ladder."""
         rung.lift()
         self._hold([taken for taken in self._taken if taken.rung is not rung])
+
+    def drop(self, rung: Rung) -> None:
+        """For a rung that turned out not to work with this model."""
+        self.release(rung)
         self.rungs = [other for other in self.rungs if other is not rung]
 
     def after_clean_step(self, room: int, elements: int) -> Rung | None:

@@ -34,6 +34,9 @@ _PAGEABLE = (
     optim.NAdam,
     optim.RAdam,
 )
+# Their own state. A step count stays where they want it, and so does what a wrapper such as Lookahead keeps beside it.
+_PAGED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "exp_inf"}
+_PAGED |= {"momentum_buffer", "square_avg", "grad_avg", "acc_delta", "sum"}
 _VIA = "optimizer"
 _RETURN_HOOK = "_observatory_return_hook"
 
@@ -186,7 +189,7 @@ def load_on_host(optimizer: Any, load: Call, saved: dict[str, Any], *, copies: b
         (index, key): value
         for index, state in saved["state"].items()
         for key, value in state.items()
-        if isinstance(value, torch.Tensor) and value.dim()
+        if _is_paged(key, value)
     }
     rest = {i: {k: v for k, v in state.items() if (i, k) not in tensors} for i, state in saved["state"].items()}
     load(saved | {"state": rest})
@@ -201,9 +204,12 @@ def _weights(optimizer: Any) -> list[nn.Parameter]:
 
 
 def _slots(optimizer: Any, weights: list[nn.Parameter]) -> list[_Slot]:
-    """Scalars such as the step count stay where the optimizer wants them."""
     states = [optimizer.state[weight] for weight in weights if weight in optimizer.state]
-    return [(state, key) for state in states for key, v in state.items() if isinstance(v, torch.Tensor) and v.dim()]
+    return [(state, key) for state in states for key, value in state.items() if _is_paged(key, value)]
+
+
+def _is_paged(key: str, value: object) -> bool:
+    return key in _PAGED and isinstance(value, torch.Tensor) and value.dim() > 0
 
 
 def _bring_back(optimizer: Any, *hook_arguments: object) -> None:

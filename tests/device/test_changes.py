@@ -15,6 +15,7 @@ from tests.support.toys import (
     llama,
     nan_at,
     pictures,
+    rows,
     text,
     trainer,
     weights,
@@ -23,10 +24,13 @@ from tests.trainer.test_changes import (
     NAN,
     PLACES,
     STEP,
+    Wrapper,
+    batch_norm,
     callback,
     changing,
     swap,
     with_a_late_callback,
+    with_a_nan_in,
     wrap,
 )
 from tests.trainer.test_updates import is_finite
@@ -83,6 +87,27 @@ def test_a_skip_that_is_read_after_a_new_layer_was_found_does_not_claim_its_stat
     assert "there was no copy yet" in finding("nonfinite-gradients")["action"]
 
 
+def test_nor_does_it_where_the_model_had_no_buffers_before():
+    def grow(step, control):
+        if step == 7:
+            model.dropout = batch_norm().to(built.args.device)
+
+    (built := trainer(model := with_a_nan_in(9), rows(24), AfterStep(grow), **FUSED)).train()
+    assert not is_finite(weights(built))
+    assert "there was no copy yet" in finding("nonfinite-gradients")["action"]
+
+
+def test_a_buffer_that_is_expanded_on_the_device_is_put_back():
+    def count(model, x, loss):
+        model.counts[0] += 1
+        return loss * nan_at(3)(model, x, 1.0)
+
+    built = trainer(model := Toy(count), rows(8), **FUSED)
+    model.register_buffer("counts", torch.zeros(4, device=built.args.device).expand(2, 4))
+    built.train()
+    assert (is_finite(weights(built)), model.counts.cpu().tolist()) == (True, [[3] * 4] * 2)
+
+
 def test_gradients_that_an_added_callback_cleans_are_applied():
     def run(ours):
         model = Toy(lambda model, x, loss: loss * NAN if len(model.seen) == 2 * STEP else loss)
@@ -109,6 +134,49 @@ def test_an_optimizer_stays_paged_inside_a_wrapper(place):
 
     assert distance(*on_both(work, 0.8)) == 0
     assert (remedies()[-1], len(findings("oom-recovered"))) == ("offload-optimizer", 1)
+
+
+class SharingState(Wrapper):
+    """Keeps slow weights in the inner optimizer's state, as timm's Lookahead does."""
+
+    def step(self, closure=None):
+        self.inner_step()
+        weight = self.param_groups[0]["params"][1]
+        slow = self.inner.state[weight].setdefault("slow", weight.detach().clone())
+        weight.data.copy_(slow.lerp_(weight.data, 0.5))
+
+
+class Unpageable(torch.optim.SGD):
+    pass
+
+
+def inside(built):
+    return built.optimizer
+
+
+def go_back(built):
+    built.optimizer.optimizer = built.first
+
+
+PLANS = {
+    "a wrapper shares the state": {1: wrap(inside, SharingState)},
+    "back to the paged one": {1: swap(inside, Unpageable), 2: go_back},
+    "on to one that needs paging": {1: swap(inside, Unpageable), 2: swap(inside, torch.optim.AdamW, fused=True)},
+}
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_paging_goes_on_through_changes_of_the_optimizer(plan):
+    def work(ours):
+        def change(step, control):
+            if plan == "back to the paged one" and step == 1:
+                built.first = built.optimizer.optimizer
+            PLANS[plan].get(step, id)(built)
+
+        (built := trainer(llama(4, 128), text(8, 16), AfterStep(change), ours=ours, **FUSED)).train()
+        return weights(built)
+
+    assert (distance(*on_both(work, 0.6)), remedies()[-1]) == (0, "offload-optimizer")
 
 
 def test_a_layer_that_is_added_to_a_checkpointed_block_counts_each_batch_once():

@@ -7,7 +7,19 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from observatory.trainer import session
-from tests.support.toys import AfterStep, Stream, Toy, distance, finding, recorded, rows, trainer, warnings, weights
+from tests.support.toys import (
+    AfterStep,
+    Stream,
+    Toy,
+    distance,
+    finding,
+    recorded,
+    rows,
+    trained,
+    trainer,
+    warnings,
+    weights,
+)
 from tests.trainer.test_own_steps import failing_in_call
 from tests.trainer.test_updates import is_finite
 
@@ -142,6 +154,42 @@ def test_a_gradient_outside_the_model_is_cleared_across_a_swap(place, event):
     assert run(True) == run(False)
 
 
+def test_a_parameter_that_has_left_the_optimizer_keeps_its_gradient():
+    def run(ours):
+        def leave(built):
+            scale.grad, built.optimizer.optimizer = None, torch.optim.SGD(model.parameters(), lr=0.01)
+
+        scale = torch.nn.Parameter(torch.ones(()))
+        model = Toy(lambda model, x, loss: loss + scale)
+        given = {"optimizers": (torch.optim.SGD([*model.parameters(), scale], lr=0.01), None)}
+        changing(model, "on_step_end", leave, init=given, ours=ours).train()
+        return scale.grad
+
+    assert run(True) == run(False) == 3
+
+
+class Noam:
+    def __init__(self, optimizer):
+        self.optimizer, self.steps = optimizer, 0
+
+    @property
+    def param_groups(self):
+        return self.optimizer.param_groups
+
+    def step(self, closure=None):
+        self.steps += 1
+        self.optimizer.step()
+
+    def state_dict(self):
+        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_wrapper_may_save_its_attributes(tmp_path, place):
+    changing(Toy(), "on_step_end", wrap(PLACES[place], Noam), out=tmp_path, save_steps=STEP).train()
+    assert torch.load(tmp_path / f"checkpoint-{STEP}/optimizer.pt") == {"steps": 1}
+
+
 def replace_the_last(built, added):
     built.callback_handler.callbacks.remove(built.spare)
     built.add_callback(added)
@@ -152,11 +200,17 @@ def replace_by_hand(built, added):
     built.callback_handler.callbacks.append(added)
 
 
+def rebuild_the_list(built, added):
+    handler = built.callback_handler
+    handler.callbacks = [added if each is built.spare else each for each in handler.callbacks]
+
+
 WAYS = {
     "add_callback": Trainer.add_callback,
     "into the list": lambda built, added: built.callback_handler.callbacks.append(added),
     "for another": replace_the_last,
     "for another, into the list": replace_by_hand,
+    "for another, in a new list": rebuild_the_list,
 }
 
 
@@ -225,10 +279,19 @@ def test_a_replay_keeps_the_buffer_that_an_added_callback_has_set():
     assert finding("oom-recovered")["evidence"]["exact"]
 
 
-def test_a_replay_without_the_edit_of_an_added_callback_is_inexact():
+EDITED = {
+    "the gradients": lambda model: model.head.bias.grad,
+    "a weight": lambda model: model.head.bias.detach(),
+    "a buffer": lambda model: model.scale,
+}
+
+
+@pytest.mark.parametrize("what", EDITED)
+def test_a_replay_without_the_edit_of_an_added_callback_is_inexact(what):
     model = Toy(failing_in_call(2 * STEP))
-    with_a_late_callback(model, callback("on_substep_end", lambda: model.head.bias.grad.zero_()), accumulate=2).train()
-    assert "changes the gradients in on_substep_end" in finding("oom-recovered")["action"]
+    model.register_buffer("scale", torch.tensor(1.0))
+    with_a_late_callback(model, callback("on_substep_end", lambda: EDITED[what](model).mul_(0.5)), accumulate=2).train()
+    assert f"changes {what} in on_substep_end" in finding("oom-recovered")["action"]
 
 
 class Noise(torch.nn.Module):
@@ -319,6 +382,34 @@ def test_the_buffers_of_a_layer_that_was_taken_out_are_let_go():
     model.spoil = lambda model, x, loss: alive.append(mean() is not None) or loss
     growing(model, torch.nn.Identity(), 82)
     assert (alive[0], alive[-1]) == (True, False)
+
+
+class LateNoise(torch.nn.Module):
+    generator = None
+
+    def forward(self, hidden):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        return Noise.forward(self, hidden)
+
+
+def test_a_replay_rewinds_a_generator_that_the_first_forward_pass_made():
+    def run(failing):
+        model = Toy(failing_in_call(failing))
+        model.dropout = LateNoise()
+        return trained(model, rows(10), ours={"exact": True})
+
+    assert distance(run(None), run(4)) == 0
+
+
+def with_an_expanded_buffer(model):
+    model.register_buffer("positions", torch.arange(4.0).expand(2, 4))
+    return model
+
+
+def test_an_expanded_buffer_hinders_neither_a_skip_nor_a_replay():
+    assert is_finite(weights(trained(with_an_expanded_buffer(with_a_nan_in(3)), rows(8))))
+    right, replayed = (trained(with_an_expanded_buffer(Toy(failing_in_call(n))), rows(8)) for n in (None, 3))
+    assert distance(right, replayed) == 0
 
 
 def test_a_replay_before_a_new_generator_is_found_is_inexact():

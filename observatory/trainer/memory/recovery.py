@@ -82,7 +82,9 @@ class OomRecovery(MemoryPart):
         self._update_patches.undo()
         self._paging.follow(optimizer := adapter.torch_optimizer(trainer))
         if self._paging.engaged and not self._paging.is_possible:
-            self.ladder.drop(self._paging)
+            self.ladder.release(self._paging)
+        elif is_paged_out(optimizer) and not self._paging.engaged:  # one that was paged when the script put it aside
+            self._climbed(self._paging, Failure("optimizer", False, None, None))
         if all(hasattr(optimizer, name) for name in ("state", "state_dict", "load_state_dict")):
             self._hook_update(optimizer)
 

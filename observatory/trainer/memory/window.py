@@ -18,7 +18,7 @@ from observatory.remedies.rung import Rung
 from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.attributes import Attributes
-from observatory.trainer.memory.gradient_edits import GradientEdits
+from observatory.trainer.memory.callback_edits import CallbackEdits
 from observatory.trainer.memory.split import Split
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Window:
         self._changes = session.changes
         self.is_running = False
         self.why_inexact: str | None = None  # known once the window has been rewound
-        self._edits = GradientEdits(session)
+        self._edits = CallbackEdits(session)
         self._generators: OwnGenerators | None = None
         self._generator_states: dict[str, Any] = {}
         self._is_past_backward = False  # in a training_step that has not returned
@@ -126,7 +126,7 @@ class Window:
         self.before_fetch = capture_random(self._device)
         if not self._has_more:
             return
-        self._edits.event = None
+        self._edits.seen = None
         if self._buffers.has_any:
             self._buffers.capture(self._session.meter.step)
         if self._generators is not None:
@@ -183,8 +183,8 @@ class Window:
         trainer = self._session.trainer
         if not self._sees_backward and any(weight.grad is not None for weight in trainer.model.parameters()):
             self.why_inexact = "this training_step calls backward() itself, and may have changed the weights since"
-        if event := self._edits.event:
-            self.why_inexact = f"a callback changes the gradients in {event}, which a replay does not call"
+        if edit := self._edits.seen:
+            self.why_inexact = f"a callback changes {edit}, which a replay does not call"
         if self._changes.follow_patches() and self._noted:
             self.why_inexact = "the step has just been given code of the script's own, which may keep a count"
         if not OwnGenerators.of_model(trainer.model).are_among(self._generators):

@@ -2,13 +2,14 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
-from observatory.core.patching import Call
+from observatory.core.patching import Call, Patches
 from observatory.core.text import counted
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
@@ -46,6 +47,8 @@ class StaleGradients(Part):
         self._accumulated: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}  # unlike those that a script assigns
         self._left: dict[torch.Tensor, _Leftover] = {}
         self._known_stale: set[torch.Tensor] = set()
+        self._hooks: dict[torch.Tensor, Patches] = defaultdict(Patches)
+        self.loop_patches.on_undo(lambda: self._forget(set(self._hooks)))
         if adapter.step_owner(self.trainer) or adapter.is_sharded(self.trainer):
             self.session.stop_telling(self, "hook_optimizer", "boundary", "step_end")
 
@@ -65,12 +68,21 @@ class StaleGradients(Part):
         if count != self._count:
             optimized: set[torch.Tensor] = set(adapter.optimized_parameters(self.trainer))
             self._count, self._outside = count, optimized - set(self.trainer.model.parameters())
+            self._forget(self._hooks.keys() - self._outside)
             if self._outside:
                 self.session.tell_at_every_step(self, "boundary")
                 self.session.tell_at_every_step(self, "step_end")
         for weight in self._outside:
             if weight not in self._nodes and _takes_gradients(weight):
                 self._watch(weight)
+
+    def _forget(self, weights: set[torch.Tensor]) -> None:
+        """The gradient of one that has left the optimizer is the script's own affair."""
+        self._known_stale -= weights
+        for weight in weights:
+            self._hooks.pop(weight).undo()
+            for table in (self._nodes, self._accumulated, self._left):
+                table.pop(weight, None)
 
     def before_backward(self) -> None:
         """A parameter that the loss has moved to its device has a new node."""
@@ -79,7 +91,7 @@ class StaleGradients(Part):
                 self._watch(weight)
 
     def _watch(self, weight: torch.Tensor) -> None:
-        patches = self.loop_patches
+        patches = self._hooks[weight]
         if not self._nodes:
             self._hook_step()
         node = self._nodes[weight] = get_gradient_edge(weight).node
