@@ -10,6 +10,7 @@ import torch.distributed as dist
 from observatory import NonFiniteError
 from tests.support.processes import DDP, on_ranks
 from tests.support.toys import (
+    ROUNDS_DOWN,
     Normed,
     Toy,
     distance,
@@ -365,3 +366,14 @@ def test_max_slowdown_stops_all_ranks_at_one_step(tmp_path):
     assert on_ranks(too_slow_on_one_rank, tmp_path) == [9, 9]
     assert (tmp_path / "checkpoint-9/trainer_state.json").exists()
     assert "steps-off-plan" not in warnings()
+
+
+def with_uneven_batches():
+    plan = {"accumulate": 2, "num_train_epochs": 2, "accelerator_config": {"even_batches": False}} | DDP
+    return [trained(Toy(), rows(18), ours=ours, **plan).state.global_step for ours in (False, True)]
+
+
+@pytest.mark.skipif(not ROUNDS_DOWN, reason="a Trainer that does not round down hangs here")
+def test_steps_are_not_corrected_where_the_ranks_would_come_to_other_totals():
+    assert on_ranks(with_uneven_batches) == [[4, 4]] * 2
+    assert "even_batches" in finding("correction-unavailable")["advice"]

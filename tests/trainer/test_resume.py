@@ -316,6 +316,15 @@ def test_an_order_that_a_foreign_checkpoint_does_not_tell_is_called_inexact(tmp_
     assert finding("resume-misplaced")["evidence"]["exact"] is False
 
 
+@pytest.mark.parametrize(
+    ("data", "options"), [(with_lengths, BY_LENGTH), (lambda: NoisyStream(13), {"dataloader_num_workers": 1})]
+)
+def test_the_first_pass_of_a_foreign_checkpoint_is_drawn_as_it_was(tmp_path, data, options):
+    plan = {"out": tmp_path, "max_steps": 6} | options
+    whole = trained(Toy(), data(), ours=False, save_steps=2, **plan)
+    assert distance(trained(Toy(), data(), resume=tmp_path / "checkpoint-2", **plan), whole) == 0
+
+
 def test_our_file_may_be_damaged_but_not_of_a_newer_format(tmp_path):
     whole = trained(Toy(), rows(20), out=tmp_path, save_steps=4)
     ours = tmp_path / "checkpoint-4/observatory_state.json"

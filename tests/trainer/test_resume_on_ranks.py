@@ -48,6 +48,32 @@ def test_ranks_that_are_in_different_passes_of_a_stream_resume_exactly(tmp_path)
     assert on_ranks(resume_uneven_shards, tmp_path) == [[(7, 0)] * 3] * 2
 
 
+def resume_a_foreign_checkpoint(out, data, options):
+    plan = {"max_steps": 6, "accelerator_config": options} | DDP
+    whole = trained(Toy(), data(), ours=False, out=out, save_steps=4, **plan)
+    dist.barrier()
+    return distance(trained(Toy(), data(), resume=out / "checkpoint-4", **plan), whole)
+
+
+def seven_batches():
+    return rows(14)
+
+
+def test_a_rank_with_fewer_batches_finds_its_own_place_in_a_foreign_checkpoint(tmp_path):
+    assert on_ranks(resume_a_foreign_checkpoint, tmp_path, seven_batches, {"even_batches": False}) == [0, 0]
+    assert warnings() == []
+
+
+def short_and_long_shards():
+    return datasets.concatenate_datasets([in_shards(3, 1), in_shards(10, 1)])
+
+
+@pytest.mark.newest_only
+def test_a_foreign_checkpoint_does_not_tell_the_place_in_another_ranks_shards(tmp_path):
+    on_ranks(resume_a_foreign_checkpoint, tmp_path, short_and_long_shards, {"dispatch_batches": False})
+    assert "only the place of rank 0" in finding("resume-misplaced")["action"]
+
+
 ODD_DATA = {"table": NoisyRows, "with state": lambda: StatefulStream(13), "datasets": lambda: in_shards(13, 1)}
 
 

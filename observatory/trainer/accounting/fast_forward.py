@@ -58,8 +58,7 @@ def can_skip_rows(loader: Loader, shape: Shape) -> bool:
     """Whether the order of rows is one sequence, whatever the size of a batch."""
     if not loader.is_stream:
         return loader.shares_one_order(shape.world)
-    shared = shape.world == 1 or loader.dispatches or loader.holder is not loader.base
-    return shared and loader.workers <= 1
+    return not loader.reads_own_shards(shape.world) and loader.workers <= 1
 
 
 class FastForward:
@@ -124,7 +123,7 @@ class FastForward:
             self._patches.set(
                 loader.row_batcher, "sampler", _OnceOtherwise(sampler, partial(_skipping, upto=position.rows))
             )
-        if loader.workers and position.batches and start and loader.workers_draw_random():
+        if loader.workers and position.batches and start and self._bookmark.ours and loader.workers_draw_random():
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
         indices = getattr(loader.base, loader.index_attribute)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import (
+    BatchSamplerShard,
     DataLoaderDispatcher,
     DataLoaderShard,
     IterableDatasetShard,
@@ -50,6 +51,19 @@ class Loader:
         if self.dispatches:
             return self.dispatches_to_others and not self.outer._drop_last
         return self.holder is not self.base and not self.holder.drop_last
+
+    @property
+    def uneven_lengths(self) -> tuple[int, int] | None:
+        """The fewest and the most batches of a rank, where even_batches=False makes them differ."""
+        shard = getattr(self.base, "batch_sampler", None)
+        if not isinstance(shard, BatchSamplerShard) or shard.even_batches or shard.split_batches or shard.drop_last:
+            return None
+        fewest, more = divmod(adapter.length(shard.batch_sampler) or 0, shard.num_processes)
+        return (fewest, fewest + 1) if more else None
+
+    def reads_own_shards(self, world: int) -> bool:
+        """Of a stream. Its passes may then end at other steps than another rank's."""
+        return self.is_stream and world > 1 and not self.dispatches and self.holder is self.base
 
     @property
     def index_attribute(self) -> str:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from observatory.remedies.random_state import capture_random
 from observatory.runtime import ranks
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
-from observatory.trainer.accounting.bookmark import EpochBegin
+from observatory.trainer.accounting.bookmark import EpochBegin, PassStart
 from observatory.trainer.accounting.bookmarking import Bookmarking
 from observatory.trainer.accounting.checkpoint_files import lacks_random_state
 from observatory.trainer.accounting.fast_forward import FastForward
@@ -246,12 +247,20 @@ class ExactResume(Part):
             return result
         if not self._is_loaded:
             self._is_loaded = True
+            self.session.guarded(self, self._presume_pass_start, self._resumption)
             call(*args, **kwargs)
             self.session.guarded(self, self._restore_generators, self._resumption)
             self._pay_evaluation(self._resumption, self.session.loop)
         if self._pass_is_new:
             self.session.guarded(self, self._go_to_bookmark, self._resumption)
         return None
+
+    def _presume_pass_start(self, resumption: Resumption) -> None:
+        """The first pass began with the state that the script's seed gives, which is about to be replaced."""
+        saved, shape = resumption.saved, resumption.saved.progress.shape
+        if saved.pass_start is None and resumption.plan.position.epoch == 0:
+            start = PassStart(capture_random(), shape.batch * shape.accumulation)
+            self._resumption = replace(resumption, saved=replace(saved, pass_start=start))
 
     def _restore_generators(self, resumption: Resumption) -> None:
         self._bookmarks.loader.data_generators.restore(resumption.saved.data_generators)

@@ -55,7 +55,7 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     # The Trainer's own copy may have this run's length by now.
     state = type(trainer.state).load_from_json(str(folder / STATE))
     saved = bookmark.read(folder, args.process_index, args.world_size, state)
-    saved = saved or infer_bookmark(trainer, folder, state, ledger, loader.is_stream)
+    saved = saved or infer_bookmark(trainer, folder, state, ledger, loader)
     if saved is None or not loader.is_known:
         return None
     progress, doubts = saved.progress, []
@@ -83,6 +83,8 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
     elif rows and not saved.ours and not step_fits_position(saved.progress):
         doubts.append("the checkpoint's step and epoch do not fit this dataset, so the row is a guess from the epoch")
+    if not (saved.ours or args.ignore_data_skip) and progress.position.epoch and loader.reads_own_shards(shape.world):
+        doubts.append("the checkpoint tells only the place of rank 0, and one with other shards may have had another")
     if rows and loader.follows_trainers_seed:
         doubts += _new_seed(saved_arguments(folder), args)
     plan = continue_from(progress, shape, ledger.promised, ledger.pass_rows, total, args.max_steps <= 0)

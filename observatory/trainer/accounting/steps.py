@@ -6,6 +6,7 @@ from observatory.accounting import plan
 from observatory.core.patching import Call
 from observatory.trainer import adapter
 from observatory.trainer.accounting import schedule
+from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.part import Part
 
@@ -16,13 +17,14 @@ class StepAccounting(Part):
 
     def attach(self) -> None:
         self.obstacle: str | None = None  # what puts the corrections of this run out of reach
+        self._advice: str | None = None  # on that, in place of the usual
         self.steered_pass: int | None = None  # which the loop takes from its start, and we from a checkpoint
         self._scheduled: int | None = None
         self._own_scheduler = self.trainer.lr_scheduler is not None and not self.trainer._created_lr_scheduler
         if self.trainer.is_deepspeed_enabled:
-            self.obstacle = "DeepSpeed owns the step and the schedule"
+            self.step_aside("DeepSpeed owns the step and the schedule", "Nothing needs to change.")
         elif not self.session.part(Bookkeeper):
-            self.obstacle = "the batches cannot be counted"
+            self.step_aside("the batches cannot be counted")
         for name in ("create_scheduler", "create_optimizer_and_scheduler"):
             self.patches.wrap(self.trainer, name, self._create_scheduler, takes=1)
 
@@ -35,17 +37,21 @@ class StepAccounting(Part):
             return self.settings.why_not("steps")
         return f"Nothing was changed, because {self.obstacle}."
 
-    def step_aside(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def step_aside(self, obstacle: str, advice: str | None = None) -> None:
+        if not self.obstacle:
+            self.obstacle, self._advice = obstacle, advice
 
     def right_total(self, loop: adapter.Loop) -> int:
         args, batches = self.trainer.args, adapter.length(loop.train_dataloader)
         shape = adapter.shape_of(self.trainer, loop.train_dataloader)
-        if (
-            args.max_steps <= 0
-            and batches
-            and plan.is_rounded_down(loop.max_steps, shape, batches, args.num_train_epochs)
-        ):
+        if args.max_steps > 0 or not batches:
+            return loop.max_steps
+        if (lengths := Loader(loop.train_dataloader).uneven_lengths) and len({*map(shape.updates_for, lengths)}) > 1:
+            self.step_aside(
+                "with even_batches=False an epoch has more updates on some ranks than on others",
+                "Set max_steps, or leave even_batches on. Else the ranks can wait for each other for good.",
+            )
+        elif plan.is_rounded_down(loop.max_steps, shape, batches, args.num_train_epochs):
             return plan.promised_updates(shape, batches, args.num_train_epochs)
         return loop.max_steps
 
@@ -61,14 +67,14 @@ class StepAccounting(Part):
             self._correct(loop, right)
         self._name_obstacle()
 
-    def _name_obstacle(self, advice: str | None = None) -> None:
+    def _name_obstacle(self) -> None:
         if self.obstacle and self.settings.mode == "fix" and self.first_time("obstacle"):
             self.say(
                 "correction-unavailable",
                 f"Steps, epochs and the resume position cannot be corrected, because {self.obstacle}.",
                 "They are left as Trainer has them. Measuring goes on, and any fault that is seen is named.",
                 severity="info" if self.trainer.is_deepspeed_enabled else None,
-                advice="Nothing needs to change." if self.trainer.is_deepspeed_enabled else advice,
+                advice=self._advice,
                 reason=self.obstacle,
             )
 
@@ -79,8 +85,11 @@ class StepAccounting(Part):
         """Trainer's loop follows a callback's change of the argument, and our plan does not."""
         before, now = self.session.ledger.shape.accumulation, self.trainer.args.gradient_accumulation_steps
         if now != before:
-            self.step_aside(f"gradient_accumulation_steps was changed from {before} to {now} in mid-run")
-            self._name_obstacle("Keep it as it is within a run, or resume from a checkpoint with the new value.")
+            self.step_aside(
+                f"gradient_accumulation_steps was changed from {before} to {now} in mid-run",
+                "Keep it as it is within a run, or resume from a checkpoint with the new value.",
+            )
+            self._name_obstacle()
         return bool(now != before)
 
     def recount(self) -> None:

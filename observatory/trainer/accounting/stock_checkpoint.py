@@ -9,9 +9,10 @@ from observatory.accounting.resume import Progress, position_from_epoch
 from observatory.trainer import adapter
 from observatory.trainer.accounting.bookmark import Bookmark
 from observatory.trainer.accounting.checkpoint_files import saved_arguments, saved_world_size
+from observatory.trainer.accounting.loader import Loader
 
 
-def infer_bookmark(trainer: Any, checkpoint: Path, state: Any, ledger: Ledger, is_stream: bool) -> Bookmark | None:
+def infer_bookmark(trainer: Any, checkpoint: Path, state: Any, ledger: Ledger, loader: Loader) -> Bookmark | None:
     """None if they do not tell."""
     arguments, now = saved_arguments(checkpoint), ledger.shape
     shape = _saved_shape(trainer, checkpoint, state, now)
@@ -21,12 +22,15 @@ def infer_bookmark(trainer: Any, checkpoint: Path, state: Any, ledger: Ledger, i
     # On a stream without a length, Trainer logs the pass plus the share of all the run's batches.
     per_epoch = batches or state.max_steps * shape.accumulation
     position = position_from_epoch(state.epoch or 0.0, per_epoch) if per_epoch else None
+    if batches and shape == now and loader.uneven_lengths and batches != loader.uneven_lengths[1]:
+        passes, updates = divmod(state.global_step, shape.updates_for(batches))  # the epoch is that of rank 0
+        position = Position(passes, updates * shape.accumulation)
     if position is None:
         return None
     if ledger.promised is None and state.global_step >= state.max_steps and not position.batches:
         position = Position(position.epoch - 1, per_epoch)
     schedule_step = state.global_step
-    if batches and not is_stream and arguments.get("max_steps", -1) <= 0:  # a dropped window is no reason to lag
+    if batches and not loader.is_stream and arguments.get("max_steps", -1) <= 0:  # a dropped window is no reason to lag
         schedule_step = position.epoch * shape.updates_for(batches) + shape.updates_for(position.batches)
     progress = Progress(state.global_step, schedule_step, state.max_steps, shape, position, batches)
     return Bookmark(progress, ours=False)
