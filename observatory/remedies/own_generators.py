@@ -1,7 +1,8 @@
-"""Random number generators that a dataset, a collator or a module keeps for itself, and that Trainer does not save."""
+"""Random number generators that a dataset, collator, sampler or module keeps for itself, and Trainer does not save."""
 
 import contextlib
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,13 @@ class OwnGenerators:
 
     @classmethod
     def of_model(cls, model: torch.nn.Module) -> "OwnGenerators":
+        return cls.of_each(dict(model.named_modules()))
+
+    @classmethod
+    def of_each(cls, holders: Mapping[str, object]) -> "OwnGenerators":
         found = cls()
-        for path, module in model.named_modules():
-            found._find("", path, module)
+        for path, holder in holders.items():
+            found._find("", path, holder)
         return found
 
     def __bool__(self) -> bool:

@@ -94,7 +94,7 @@ class Changes:
         self._roster.hook_optimizer()
         self._optimizer_patches.undo()
         for saving in (optimizer, self._wrapped):
-            if getattr(type(saving), "state_dict", None) not in _PLAIN_SAVING:
+            if getattr(type(saving), "state_dict", None) not in _PLAIN_SAVING and not _shares_attributes(saving):
                 self._wrap(saving, "state_dict", _unhooked, self._optimizer_patches)
 
     def _hear_callbacks(self) -> None:
@@ -121,3 +121,9 @@ def _unhooked(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """Many a wrapper gives its `__dict__` as its state."""
     state = call(*args, **kwargs)
     return without_hooks(state) if type(state) is dict else state
+
+
+def _shares_attributes(wrapper: object) -> bool:
+    """With what it wraps, whose calls a hook would then catch too."""
+    own = getattr(wrapper, "__dict__", {})
+    return any(getattr(held, "__dict__", None) is own for held in own.values())

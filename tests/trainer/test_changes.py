@@ -190,6 +190,22 @@ def test_a_wrapper_may_save_its_attributes(tmp_path, place):
     assert torch.load(tmp_path / f"checkpoint-{STEP}/optimizer.pt") == {"steps": 1}
 
 
+class SharingAttributes(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.__dict__ = inner.__dict__
+        self.inner = inner
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+
+def test_a_wrapper_may_share_the_attributes_of_its_optimizer(tmp_path):
+    inner = torch.optim.SGD((model := Toy()).parameters(), lr=0.01)
+    given = torch.optim.lr_scheduler.LambdaLR(inner, lambda step: 1)
+    trained(model, rows(4), out=tmp_path, save_steps=2, init={"optimizers": (SharingAttributes(inner), given)})
+    assert torch.load(tmp_path / "checkpoint-2/optimizer.pt") == inner.state_dict()
+
+
 def replace_the_last(built, added):
     built.callback_handler.callbacks.remove(built.spare)
     built.add_callback(added)

@@ -13,6 +13,7 @@ import tokenizers
 import torch
 import transformers
 from transformers import DataCollatorForLanguageModeling, EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from observatory import CheckpointError, ObservatoryCallback
 from observatory.remedies.random_state import RandomState, capture_random
@@ -111,6 +112,39 @@ class OwnBatches(Trainer):
         return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, batch_sampler=Batches()))
 
 
+def loading(**options):
+    """A Trainer with an unprepared loader. The options are made anew for each."""
+
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, 2, **{name: make() for name, make in options.items()})
+
+    return type("Loading", (Trainer,), {"get_train_dataloader": get_train_dataloader})
+
+
+def sampling(make):
+    return type("Sampling", (Trainer,), {"_get_train_sampler": lambda self, *args: make()})
+
+
+def seeded():
+    return torch.Generator().manual_seed(3)
+
+
+class NumpyOrder(torch.utils.data.Sampler):
+    def __init__(self):
+        self.rng = np.random.default_rng(1)
+
+    def __len__(self):
+        return 13
+
+    def __iter__(self):
+        return iter(self.rng.permutation(13).tolist())
+
+
+class RewoundByEpoch(StatefulStream):
+    def set_epoch(self, epoch):
+        self.start = 0
+
+
 def hub_stream(shuffled):
     stream = datasets.Dataset.from_list([{"x": [float(i)], "labels": [i % 3.0]} for i in range(13)])
     stream = stream.to_iterable_dataset(num_shards=2)
@@ -138,6 +172,16 @@ KINDS = {
     "stream with state": (lambda: StatefulStream(13), {}),
     "datasets stream": (lambda: hub_stream(False), {}),
     "shuffled datasets stream": (lambda: hub_stream(True), {}),
+    "stream that set_epoch rewinds": (lambda: RewoundByEpoch(13), {}),
+    "unprepared loader with a worker": (
+        lambda: rows(13),
+        {"kind": loading(shuffle=lambda: True, num_workers=lambda: 1)},
+    ),
+    "sampler with numpy's generator": (lambda: rows(13), {"kind": sampling(NumpyOrder), "dataloader_num_workers": 1}),
+    "grouped in stretches of its own": (
+        lambda: rows(13),
+        {"kind": sampling(lambda: LengthGroupedSampler(2, lengths=[*range(1, 14)]))},
+    ),
 }
 
 
@@ -186,6 +230,32 @@ def test_the_evaluation_that_a_stop_in_mid_epoch_causes_does_not_move_the_random
     trained(Toy(dropout=0.3), rows(13), stop_at(3), out=tmp_path / "run", **plan)
     resumed = trained(Toy(dropout=0.3), rows(13), out=tmp_path / "run", resume=True, **plan)
     assert distance(resumed, trained(Toy(dropout=0.3), rows(13), **plan)) == 0
+
+
+@pytest.mark.parametrize("stage", [lambda s: s.map(lambda row: row), lambda s: s.filter(lambda row: row["x"][0] != 1)])
+def test_a_mapped_or_filtered_stream_loses_no_row(tmp_path, stage):
+    whole = trained(Toy(), stage(hub_stream(False)), out=tmp_path, max_steps=6, save_steps=2)
+    resumed = trained(Toy(), stage(hub_stream(False)), resume=tmp_path / "checkpoint-2", max_steps=6)
+    assert resumed.model.seen == whole.model.seen[4:]
+
+
+@pytest.mark.parametrize(("count", "accumulate"), [(12, 1), (12, 2), (13, 4)])
+def test_an_unprepared_loader_with_a_generator_is_read_as_by_trainer_and_resumes(tmp_path, count, accumulate):
+    plan = {"kind": loading(shuffle=lambda: True, generator=seeded), "accumulate": accumulate, "num_train_epochs": 3}
+    whole = trained(Toy(), rows(count), out=tmp_path, save_steps=1, **plan)
+    assert distance(trained(Toy(), rows(count), resume=tmp_path / "checkpoint-1", **plan), whole) == 0
+    if count == 12:  # which no release miscounts
+        assert whole.model.seen == trained(Toy(), rows(count), ours=False, **plan).model.seen
+
+
+def test_a_foreign_checkpoint_of_a_script_that_seeds_each_epoch_resumes_exactly(tmp_path):
+    class Seeding(TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **kwargs):
+            transformers.set_seed(int(state.epoch or 0))
+
+    plan = {"kind": PlainLoader, "num_train_epochs": 2}
+    whole = trained(Toy(), rows(12), Seeding(), out=tmp_path, ours=False, save_steps=8, **plan)
+    assert distance(trained(Toy(), rows(12), Seeding(), resume=tmp_path / "checkpoint-8", **plan), whole) == 0
 
 
 def test_a_streams_own_state_spares_reading_it_again(tmp_path):

@@ -26,7 +26,7 @@ class PassStart(NamedTuple):
     """What, besides the seed, decides the order of a pass and its workers' seeds."""
 
     random: RandomState
-    window_rows: int  # grouping by length sorts within stretches that depend on it
+    window_rows: int  # the `batch_size` of a sampler that groups by length, else 0
 
 
 class EpochBegin(NamedTuple):
@@ -44,7 +44,7 @@ class Bookmark:
     ahead_random: RandomState | None = None  # when the loader began to read the next batch, one step early
     stream_state: Any = None  # at that same moment
     ahead_generators: dict[str, Any] | None = None  # the dataset's and the collator's, likewise
-    sampler_state: torch.Tensor | None = None  # of its own generator, at the start of the position's pass
+    sampler_state: dict[str, Any] | None = None  # of its own generators, at the start of the position's pass
     data_generators: dict[str, Any] | None = None  # at the checkpoint, after an evaluation may have drawn from them
     epoch_begin: EpochBegin | None = None  # of the position's pass, if that has begun
     data: str | None = None  # as the loader describes it
@@ -65,7 +65,7 @@ def write(bookmark: Bookmark, checkpoint: Path, rank: int, logged_epoch: float |
         "stream_state": _packed(bookmark.stream_state),
         "ahead_generators": _packed(bookmark.ahead_generators or None),
         "data_generators": _packed(bookmark.data_generators or None),
-        "sampler_state": _packed(bookmark.sampler_state),
+        "sampler_state": _packed(bookmark.sampler_state or None),
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
     _file(checkpoint, rank).write_text(json.dumps(content), encoding="utf-8")

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from observatory.accounting.ledger import Position
 from observatory.accounting.resume import Progress
 from observatory.core import signatures
@@ -35,7 +33,7 @@ class Bookmarking(Part):
         self._data = self.loader.describe_data()
         self.pass_start: PassStart | None = None
         self._epoch_begin: EpochBegin | None = None
-        self._sampler_state: torch.Tensor | None = None
+        self._sampler_state: dict[str, Any] | None = None
         self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of shape
         self._epoch_closed = False
         self._at_stop: RandomState | None = None
@@ -69,17 +67,17 @@ class Bookmarking(Part):
     def note_pass_start(self) -> None:
         """Unknown where Trainer itself has resumed in the middle of the pass."""
         ledger = self.session.ledger
-        window = ledger.shape.batch * ledger.shape.accumulation
+        window = getattr(self.loader.length_grouper, "batch_size", 0)
         self.pass_start = PassStart(capture_random(), window) if ledger.position.is_start else None
         self._sampler_state = self.sampler_now() if ledger.position.is_start else None
 
-    def rewind_sampler(self, state: torch.Tensor | None) -> None:
-        if state is not None and (generator := self.loader.own_generator):
-            generator.set_state(state)
+    def rewind_sampler(self, state: dict[str, Any] | None) -> None:
+        if state:
+            self.loader.sampler_generators.restore(state)
             self._sampler_state = state
 
-    def sampler_now(self) -> torch.Tensor | None:
-        return generator.get_state() if (generator := self.loader.own_generator) else None
+    def sampler_now(self) -> dict[str, Any]:
+        return self.loader.sampler_generators.states()
 
     def end_pass(self) -> None:
         self._epoch_closed = self.session.ledger.pass_is_over or not self.trainer.control.should_training_stop

@@ -13,6 +13,7 @@ from observatory.core.patching import Patches
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting.bookmark import Bookmark
 from observatory.trainer.accounting.loader import Loader
+from observatory.trainer.accounting.worker_draws import workers_draw_random
 
 
 class _OnceOtherwise:
@@ -49,7 +50,9 @@ def _skipping(inner: Any, *, upto: int, kept: int = 0, then: Callable[[], None] 
 
 
 def _going_to_state(stream: Any, *, state: Any, kept: int) -> Iterator[Any]:
-    yield from itertools.islice(stream, kept)
+    """It runs after set_epoch(), which may put a stream back to its start."""
+    if kept:
+        yield from itertools.islice(stream, kept)
     stream.load_state_dict(state)
     yield from stream
 
@@ -64,7 +67,7 @@ def can_skip_rows(loader: Loader, shape: Shape) -> bool:
 class FastForward:
     def __init__(self, loader: Loader, bookmark: Bookmark, position: Position, shape: Shape) -> None:
         self._loader, self._bookmark, self._position, self._shape = loader, bookmark, position, shape
-        self._patches = Patches()
+        self._patches, self._until_read = Patches(), Patches()
         self._loaded = capture_random()  # as Trainer has just loaded it from the checkpoint
         self._ahead = (loader.prepared and bookmark.ahead_random) or self._loaded
         self._restores: dict[int, RandomState] = {}
@@ -76,6 +79,7 @@ class FastForward:
     def batches(self) -> Iterator[Any]:
         start = self._bookmark.pass_start
         (start.random if start else self._loaded).restore()
+        self._until_read.undo()
         batches = iter(self._loader.outer)
         for _ in itertools.islice(batches, self.reread):
             pass
@@ -100,6 +104,7 @@ class FastForward:
             self._loader.data_generators.restore(self._bookmark.data_generators)
 
     def cancel(self) -> None:
+        self._until_read.undo()
         self._patches.undo()
 
     def _prepare(self) -> None:
@@ -113,17 +118,20 @@ class FastForward:
             self._restores[first + loader.stride] = self._loaded
             if loader.is_stream or (position.batches and self.reread):
                 self._restores[first] = self._ahead
+        else:  # the loop makes an iterator that it will not use, which would draw a seed and set workers going
+            self._until_read.set(loader.base, "_get_iterator", lambda: iter(()))
+            self._until_read.set(loader.base, "persistent_workers", False)
 
     def _prepare_indices(self) -> None:
         loader, position, start = self._loader, self._position, self._bookmark.pass_start
         sampler = getattr(loader.row_batcher, "sampler", None)
-        if start and type(sampler).__name__ == "LengthGroupedSampler":
+        if start and start.window_rows and loader.length_grouper is not None:
             self._patches.set(sampler, "batch_size", start.window_rows)
         if position.rows:
             self._patches.set(
                 loader.row_batcher, "sampler", _OnceOtherwise(sampler, partial(_skipping, upto=position.rows))
             )
-        if loader.workers and position.batches and start and self._bookmark.ours and loader.workers_draw_random():
+        if loader.workers and position.batches and start and self._bookmark.ours and workers_draw_random(loader.base):
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
         indices = getattr(loader.base, loader.index_attribute)
@@ -152,10 +160,7 @@ class FastForward:
             upto = position.rows + position.batches * loader.items_per_batch
             self._read_stream_once(partial(_skipping, upto=upto, kept=kept))
             return
-        if kept:
-            self._read_stream_once(partial(_going_to_state, state=state, kept=kept))
-        else:
-            stream.load_state_dict(state)
+        self._read_stream_once(partial(_going_to_state, state=state, kept=kept))
         self._patches.on_undo(lambda: _forget_starting_state(stream))
 
     def _read_stream_once(self, first: Callable[[Any], Iterator[Any]]) -> None:

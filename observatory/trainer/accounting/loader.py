@@ -4,7 +4,6 @@ import contextlib
 import functools
 from typing import Any
 
-import torch
 from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
@@ -12,12 +11,12 @@ from accelerate.data_loader import (
     IterableDatasetShard,
     SeedableRandomSampler,
 )
-from torch.utils import _pytree as pytree
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
+from accelerate.utils import compare_versions
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from observatory.core.text import counted
 from observatory.remedies.own_generators import OwnGenerators
-from observatory.remedies.random_state import capture_random
 from observatory.trainer import adapter
 
 
@@ -106,14 +105,18 @@ class Loader:
         return type(stream).__name__ if source is None else _describe_stages(source)
 
     @property
-    def own_generator(self) -> torch.Generator | None:
-        """That of a sampler whose order depends on the passes before."""
+    def sampler_generators(self) -> OwnGenerators:
+        """Those of a sampler whose order depends on the passes before."""
         if not self.is_known or self.is_stream:
-            return None
-        samplers = (self._batcher, getattr(self._batcher, "sampler", None))
-        unseeded = (sampler for sampler in samplers if not hasattr(sampler, "set_epoch"))
-        generators = (getattr(sampler, "generator", None) for sampler in unseeded)
-        return next((generator for generator in generators if isinstance(generator, torch.Generator)), None)
+            return OwnGenerators()
+        samplers = {"batch_sampler": self._batcher, "sampler": getattr(self._batcher, "sampler", None)}
+        return OwnGenerators.of_each({name: each for name, each in samplers.items() if not hasattr(each, "set_epoch")})
+
+    @property
+    def length_grouper(self) -> Any:
+        """It sorts within stretches of rows that depend on its `batch_size`."""
+        sampler = getattr(self.row_batcher, "sampler", None) if self.is_known else None
+        return sampler if isinstance(sampler, LengthGroupedSampler) else None
 
     @functools.cached_property
     def data_generators(self) -> OwnGenerators:
@@ -128,7 +131,7 @@ class Loader:
     @property
     def order_is_seeded(self) -> bool:
         """Whether the seed and the epoch decide it. A custom batch sampler without a generator is trusted."""
-        if self.own_generator:
+        if self.sampler_generators:
             return False
         batcher = None if self.is_stream else self.row_batcher
         if batcher is None or isinstance(batcher.sampler, SeedableRandomSampler | SequentialSampler):
@@ -137,41 +140,10 @@ class Loader:
 
     @property
     def stream_keeps_state(self) -> bool:
-        """Workers advance copies of the stream, and `datasets` leaves the rows of a shuffle buffer out of its state."""
+        """Workers advance copies of the stream."""
         stream = self.holder.dataset if self.is_stream and self.prepared and not self.workers else None
         stateful = all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict"))
-        return stateful and not _has_shuffle_buffer(getattr(stream, "_ex_iterable", None))
-
-    def workers_draw_random(self) -> bool:
-        """Asked in a worker of its own: touching the dataset here could open files that workers must not share."""
-        indices = next(iter(getattr(self.base, self.index_attribute)))
-        probe = DataLoader(
-            _RandomnessProbe(self.base.dataset, self.base.collate_fn, indices, self.base.batch_sampler is not None),
-            batch_size=None,
-            num_workers=1,
-            multiprocessing_context=self.base.multiprocessing_context,
-            worker_init_fn=self.base.worker_init_fn,
-            generator=torch.Generator(),
-        )
-        return bool(next(iter(probe)))
-
-
-class _RandomnessProbe(Dataset[bool]):
-    def __init__(self, dataset: Any, collate: Any, indices: Any, batched: bool) -> None:
-        self._dataset, self._collate, self._indices, self._batched = dataset, collate, indices, batched
-
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, index: int) -> bool:
-        own = OwnGenerators.of_data(self._dataset, self._collate)
-        before = self._states(own)
-        self._collate([self._dataset[i] for i in self._indices] if self._batched else self._dataset[self._indices])
-        return self._states(own) != before
-
-    @staticmethod
-    def _states(own: OwnGenerators) -> object:
-        return capture_random().to_json(), pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, own.states())
+        return stateful and not _state_loses_rows(getattr(stream, "_ex_iterable", None))
 
 
 def _inner_stages(source: Any) -> list[Any]:
@@ -180,8 +152,13 @@ def _inner_stages(source: Any) -> list[Any]:
     return [stage for stage in inner if stage is not None]
 
 
-def _has_shuffle_buffer(source: Any) -> bool:
-    return "BufferShuffled" in type(source).__name__ or any(map(_has_shuffle_buffer, _inner_stages(source)))
+def _state_loses_rows(source: Any) -> bool:
+    """`datasets` leaves out those in a shuffle buffer. In its older releases the state also runs ahead."""
+    stage = type(source).__name__
+    right_since = "5.0.1" if stage.startswith(("Mapped", "Filtered")) else "3.6.0"
+    if source is not None and compare_versions("datasets", "<", right_since):
+        return True
+    return "BufferShuffled" in stage or any(map(_state_loses_rows, _inner_stages(source)))
 
 
 def _describe_stages(source: Any) -> str:

@@ -256,11 +256,14 @@ class ExactResume(Part):
         return None
 
     def _presume_pass_start(self, resumption: Resumption) -> None:
-        """The first pass began with the state that the script's seed gives, which is about to be replaced."""
-        saved, shape = resumption.saved, resumption.saved.progress.shape
-        if saved.pass_start is None and resumption.plan.position.epoch == 0:
-            start = PassStart(capture_random(), shape.batch * shape.accumulation)
-            self._resumption = replace(resumption, saved=replace(saved, pass_start=start))
+        """As Trainer does: from the state that the script has seeded, which is about to be replaced."""
+        saved, now = resumption.saved, resumption.shape
+        if saved.pass_start is None:
+            window, then = getattr(self._bookmarks.loader.length_grouper, "batch_size", 0), saved.progress.shape
+            if window == now.batch * now.accumulation:  # as Trainer's own sampler has it
+                window = then.batch * then.accumulation
+            saved = replace(saved, pass_start=PassStart(capture_random(), window))
+            self._resumption = replace(resumption, saved=saved)
 
     def _restore_generators(self, resumption: Resumption) -> None:
         self._bookmarks.loader.data_generators.restore(resumption.saved.data_generators)
@@ -289,7 +292,6 @@ class ExactResume(Part):
             return
         bookmarks.pass_start = resumption.saved.pass_start
         forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position, ledger.shape)
-        bookmarks.rewind_sampler(resumption.saved.sampler_state)  # again, since FastForward may draw from it
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)
         if steps := self.session.part(StepAccounting):

@@ -15,6 +15,7 @@ from observatory.trainer.accounting.checkpoint_files import STATE, has_optimizer
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.stock_checkpoint import infer_bookmark
+from observatory.trainer.accounting.worker_draws import workers_draw_random
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         doubts += _new_seed(saved_arguments(folder), args)
     plan = continue_from(progress, shape, ledger.promised, ledger.pass_rows, total, args.max_steps <= 0)
     kept_workers = loader.workers and loader.base.persistent_workers and not loader.is_stream
-    if kept_workers and plan.position.epoch and not args.ignore_data_skip and loader.workers_draw_random():
+    if kept_workers and plan.position.epoch and not args.ignore_data_skip and workers_draw_random(loader.base):
         doubts.append("persistent workers draw random numbers, and their generators cannot be saved")
     has_optimizer = adapter.overrides(trainer, "_load_optimizer_and_scheduler") or has_optimizer_files(folder)
     if not has_optimizer:

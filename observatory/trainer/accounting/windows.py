@@ -8,6 +8,7 @@ import torch
 from observatory.core import signatures
 from observatory.core.patching import Call
 from observatory.core.text import counted
+from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.steps import StepAccounting
 from observatory.trainer.part import Part
 
@@ -34,6 +35,7 @@ class WholeWindows(Part):
 
     def attach(self) -> None:
         self._idling = False
+        self._asked_beyond = 0  # batches that the loop has asked for in this pass, less those that the ledger has
         self._started = False
         self._around_fetch = signatures.fitted(self.trainer, "get_batch_samples", self._get_batch_samples, takes=2)
         self.patches.hook(self.trainer, "get_batch_samples", self._around_fetch)
@@ -45,10 +47,12 @@ class WholeWindows(Part):
             self.patches.undo()
             self.session.stop_telling(self, "step_end")
         else:
-            self.session.stop_telling(self, "begin_pass", "recount")
+            self.session.stop_telling(self, "recount")
 
     def begin_pass(self) -> None:
-        self.recount()
+        self._asked_beyond = -self.session.ledger.fetched
+        if self.session.ledger.shape.accumulation == 1:
+            self.recount()
 
     def recount(self) -> None:
         """With windows of one batch, all that can go wrong is a fetch past the end."""
@@ -71,10 +75,19 @@ class WholeWindows(Part):
                 self._name(
                     steps, f"Trainer would leave the last {counted(right - num_batches, 'batch', 'batches')} unread"
                 )
+            if ledger.fetched + right >= promised and self._loop_reads_to_the_end(num_batches):
+                right += 1  # a sampler may move on to its next epoch only when it is found empty
         batches, *rest = call(epoch_iterator, right if steps.corrects else num_batches, *args, **kwargs)
+        self._asked_beyond += num_batches - len(batches)
         if 0 < len(batches) < accumulation:
             batches = _ShortWindow(batches, self._idle_until_update(steps, batches[-1], len(batches), ledger.updates))
         return (batches, *rest)
+
+    def _loop_reads_to_the_end(self, asked: int) -> bool:
+        """Older releases ask for more than a pass has. accelerate's loaders find the end by themselves."""
+        ledger, loader = self.session.ledger, Loader(self.trainer.callback_handler.train_dataloader)
+        is_past_the_end = ledger.fetched + self._asked_beyond + asked > (ledger.promised or 0)
+        return is_past_the_end and not (loader.prepared or loader.is_stream)
 
     def _idle_until_update(self, steps: StepAccounting, like: Any, length: int, updates: int) -> Iterator[Any]:
         """The loop updates on every multiple of the accumulation, so it is walked to the next one."""

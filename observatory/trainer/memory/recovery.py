@@ -85,13 +85,14 @@ class OomRecovery(MemoryPart):
             self.ladder.release(self._paging)
         elif is_paged_out(optimizer) and not self._paging.engaged:  # one that was paged when the script put it aside
             self._climbed(self._paging, Failure("optimizer", False, None, None))
-        if all(hasattr(optimizer, name) for name in ("state", "state_dict", "load_state_dict")):
+        if hasattr(optimizer, "state"):
             self._hook_update(optimizer)
 
     def _hook_update(self, optimizer: Any) -> None:
         patches, update = self._update_patches, Update(self, optimizer, self._paging, self._may_page)
-        patches.wrap(optimizer, "state_dict", self._paging.lend)
-        patches.wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
+        if self._paging.is_possible:
+            patches.wrap(optimizer, "state_dict", self._paging.lend)
+            patches.wrap(optimizer, "load_state_dict", self._paging.load, takes=1)
         stepping, name = optimizer, "step"
         if self.trainer.accelerator.scaler is not None and isinstance(self.trainer.optimizer, AcceleratedOptimizer):
             # accelerate puts this in place of the optimizer's own step for the scaler to call
