@@ -13,7 +13,7 @@ from observatory.trainer.accounting.loader import Loader
 
 
 def infer_bookmark(trainer: Any, checkpoint: Path, state: Any, ledger: Ledger, loader: Loader) -> Bookmark | None:
-    """None if they do not tell."""
+    """None if the files do not tell."""
     arguments, now = saved_arguments(checkpoint), ledger.shape
     shape = _saved_shape(trainer, checkpoint, state, now)
     batches = ledger.promised
