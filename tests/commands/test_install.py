@@ -155,6 +155,7 @@ def serve_twice():
     return [(in_a_fork(keep_a_pipeline, fails), report()["status"]) for fails in (False, True)]
 
 
+@pytest.mark.xfail(sys.version_info >= (3, 13), reason="the error is gone when a child's finalizers run", strict=True)
 def test_a_pipeline_in_a_forked_process_ends_with_it():
     assert processes.apart(serve_twice) == [(0, "finished"), (1, "failed")]
 
