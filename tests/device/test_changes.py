@@ -137,7 +137,7 @@ def test_an_optimizer_stays_paged_inside_a_wrapper(place):
 
 
 class SharingState(Wrapper):
-    """Keeps slow weights in the inner optimizer's state, as timm's Lookahead does."""
+    """Keeps slow weights in the inner optimizer's state, as a Lookahead may."""
 
     def step(self, closure=None):
         self.inner_step()
@@ -150,8 +150,7 @@ class Unpageable(torch.optim.SGD):
     pass
 
 
-def inside(built):
-    return built.optimizer
+inside = PLACES["the one in accelerate's wrapper"]
 
 
 def go_back(built):

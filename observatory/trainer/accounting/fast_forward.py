@@ -65,8 +65,8 @@ def can_skip_rows(loader: Loader, shape: Shape) -> bool:
 
 
 class FastForward:
-    def __init__(self, loader: Loader, bookmark: Bookmark, position: Position, shape: Shape) -> None:
-        self._loader, self._bookmark, self._position, self._shape = loader, bookmark, position, shape
+    def __init__(self, loader: Loader, bookmark: Bookmark, position: Position) -> None:
+        self._loader, self._bookmark, self._position = loader, bookmark, position
         self._patches, self._until_read = Patches(), Patches()
         self._loaded = capture_random()  # as Trainer has just loaded it from the checkpoint
         self._ahead = (loader.prepared and bookmark.ahead_random) or self._loaded

@@ -291,7 +291,7 @@ class ExactResume(Part):
             bookmarks.note_pass_start()
             return
         bookmarks.pass_start = resumption.saved.pass_start
-        forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position, ledger.shape)
+        forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position)
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)
         if steps := self.session.part(StepAccounting):
