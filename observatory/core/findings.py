@@ -320,6 +320,7 @@ class Finding:
     evidence: dict[str, Any] = field(default_factory=dict)
     action: str = ""
     advice: str = ""
+    corrected: bool | None = False  # None in a record from before this was written down
 
 
 def finding(
@@ -330,12 +331,16 @@ def finding(
     *,
     severity: Severity | None = None,
     advice: str | None = None,
+    corrected: bool = False,
     **evidence: object,
 ) -> Finding:
-    """Builds a finding with the catalog's defaults. Evidence that was not measured is left out."""
+    """Builds a finding with the catalog's defaults. Evidence that was not measured is left out.
+
+    `corrected` says that the fault was put right, or survived. To name it, to limit its harm or to stop is not that.
+    """
     kind = CATALOG[code]
     measured = {name: value for name, value in evidence.items() if value is not None}
-    return Finding(code, severity or kind.severity, step, message, measured, action, advice or kind.advice)
+    return Finding(code, severity or kind.severity, step, message, measured, action, advice or kind.advice, corrected)
 
 
 class FirstTime(set[object]):

@@ -108,7 +108,8 @@ def decode(line: dict[str, Any]) -> Event | None:
             raise ValueError("unknown severity")
         code, message, action, advice = (str(body[key]) for key in ("code", "message", "action", "advice"))
         step = _count(body["step"]) if "step" in body else None
-        return Finding(code, body["severity"], step, message, dict(body.get("evidence", {})), action, advice)
+        evidence, corrected = dict(body.get("evidence", {})), _optional(bool, body.get("corrected"))
+        return Finding(code, body["severity"], step, message, evidence, action, advice, corrected)
     if "plan" in line:
         return Plan(_count(line["plan"]["first_step"]), _count(line["plan"]["last_step"]))
     if "end" in line:

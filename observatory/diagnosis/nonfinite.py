@@ -24,6 +24,7 @@ class NonFiniteLosses:
             step.step,
             f"The loss was {step.loss}, which Trainer hides from its logs unless logging_nan_inf_filter is off.",
             action,
+            corrected=step.skipped,
             loss=step.loss,
             grad_norm=step.grad_norm,
             occurrences=self._repeats.count,

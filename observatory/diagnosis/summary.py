@@ -141,4 +141,7 @@ def _merged_findings(ranks: Sequence[RankTotals]) -> list[dict[str, Any]]:
 
 
 def _entry(found: Finding, ranks: list[int]) -> dict[str, Any]:
-    return vars(found) | {"ranks": ranks}
+    entry = vars(found) | {"ranks": ranks}
+    if found.corrected is None:
+        del entry["corrected"]
+    return entry

@@ -153,6 +153,7 @@ class Fallback:
                 f"Went on with {means}. {effect}",
                 advice=_ADVICE,
                 remedies=names or ["reclaim"],
+                corrected=True,
                 exact=exact,
             )
         )

@@ -124,7 +124,7 @@ def _real_device(model: nn.Module, asked: torch.device) -> torch.device:
         _named.add(model)
         message = f"The group offload of {type(model).__name__} was given meta as its onload_device."
         action = f"It computes on {device} instead." if fixes else settings.why_not("execution-device")
-        ambient.tell(finding("meta-execution-device", None, message, action, device=str(device)))
+        ambient.tell(finding("meta-execution-device", None, message, action, corrected=fixes, device=str(device)))
     return device if fixes else asked
 
 
@@ -165,7 +165,11 @@ def _enter(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) 
         fixes = settings.allows(offload_files.SWITCH)
         message = f"{type(model).__name__}.{name}() bypasses the hook that onloads {len(_tensors(root.group))} tensors."
         action = "They are onloaded for it." if fixes else settings.why_not(offload_files.SWITCH)
-        ambient.tell(finding("offload-hook-bypassed", None, message, action, severity=None if fixes else "warning"))
+        ambient.tell(
+            finding(
+                "offload-hook-bypassed", None, message, action, severity=None if fixes else "warning", corrected=fixes
+            )
+        )
     if not settings.allows(offload_files.SWITCH):
         return call(*args, **kwargs)
     _inside.add(model)

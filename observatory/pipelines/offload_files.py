@@ -53,8 +53,11 @@ def claim_file(group: Any, owner: int, settings: Settings) -> None:
             _named_folders.add((str(path.parent), owner))
             action = "This model's weights go to files of their own beside them. Nothing was deleted."
             message = f"{path} holds other weights than this model's, and diffusers would run those in its place."
-            action = action if settings.allows(SWITCH) else settings.why_not(SWITCH)
-            ambient.tell(finding("offload-files-foreign", None, message, action, folder=str(path.parent)))
+            fixes = settings.allows(SWITCH)
+            action = action if fixes else settings.why_not(SWITCH)
+            ambient.tell(
+                finding("offload-files-foreign", None, message, action, corrected=fixes, folder=str(path.parent))
+            )
     remember(group)
 
 
@@ -74,6 +77,7 @@ def state_dict(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> A
             f"{size(amount)} of {type(module).__name__} are on disk, and its state_dict would hold garbage for them.",
             "They were read back from the offload files." if settings.allows(SWITCH) else settings.why_not(SWITCH),
             severity=None if settings.allows(SWITCH) else "error",
+            corrected=settings.allows(SWITCH),
         )
         ambient.tell(found)
     return state
@@ -92,6 +96,7 @@ def editing(model: nn.Module, groups: Collection[Any], method: str) -> Iterator[
             f"{size(amount)} of {type(model).__name__} are on disk, and what {method}() does to them would be lost.",
             "They were read back for it, and are in new files if changed." if fixes else settings.why_not(SWITCH),
             severity=None if fixes else "error",
+            corrected=fixes,
             advice="Change the weights before you offload them to disk.",
             bytes=amount,
         )

@@ -114,7 +114,17 @@ class Watcher:
             self._fallback.aim_at(right)
             message = f"{components.who_parked(pipe, parked[0])}, so the pipeline takes {stock} for its device."
             action = f"It is {right}, where the others are." if fixes else self.settings.why_not("execution-device")
-            self._say(finding("meta-execution-device", None, message, action, components=parked, device=str(right)))
+            self._say(
+                finding(
+                    "meta-execution-device",
+                    None,
+                    message,
+                    action,
+                    corrected=fixes,
+                    components=parked,
+                    device=str(right),
+                )
+            )
         return right if fixes else stock
 
     def _needs_parked(self, name: str) -> None:

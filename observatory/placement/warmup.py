@@ -72,6 +72,7 @@ def _explain(wanted: dict[torch.device, int], requested: int | None) -> None:
         f"the largest block it gave was {size(block)}. {cause}",
         "The load goes on without the warmup." if settings.allows(_SWITCH) else settings.why_not(_SWITCH),
         advice=None if is_limit else 'Free the device, load in bfloat16, or pass device_map="auto".',
+        corrected=settings.allows(_SWITCH),
         cause="allocation-limit" if is_limit else "device-full",
         requested_bytes=requested,
         free_bytes=free,

@@ -48,10 +48,12 @@ class Part:
         step: int | None = None,
         severity: Severity | None = None,
         advice: str | None = None,
+        corrected: bool = False,
         **evidence: Any,
     ) -> None:
         step = step or self.session.step
-        self.session.run.report(finding(code, step, message, action, severity=severity, advice=advice, **evidence))
+        found = finding(code, step, message, action, severity=severity, advice=advice, corrected=corrected, **evidence)
+        self.session.run.report(found)
 
     @classmethod
     def before_run(cls, settings: Settings) -> None:

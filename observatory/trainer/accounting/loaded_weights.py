@@ -96,5 +96,12 @@ class LoadedWeights(Part):
             f"Trainer did not load {counted(len(names), 'tensor')} from {Path(folder).name}, whose keys have other "
             f"names: {listed(names)}."
         )
-        self.say("weights-not-loaded", message, action, severity=None if mended else "error", tensors=names[:20])
+        self.say(
+            "weights-not-loaded",
+            message,
+            action,
+            severity=None if mended else "error",
+            corrected=mended,
+            tensors=names[:20],
+        )
         return message

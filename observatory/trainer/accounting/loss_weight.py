@@ -161,5 +161,12 @@ class LossWeight(Part):
         fixes = self.corrects
         if self.first_time(code):
             advice = self._advice if code == _INFLATED else None
-            self.say(code, message, action if fixes else self.settings.why_not(_SWITCH), advice=advice, **evidence)
+            self.say(
+                code,
+                message,
+                action if fixes else self.settings.why_not(_SWITCH),
+                advice=advice,
+                corrected=fixes,
+                **evidence,
+            )
         return fixes

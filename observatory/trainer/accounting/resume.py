@@ -208,6 +208,7 @@ class ExactResume(Part):
             action,
             step=step + 1,
             advice=None if code == "resumed" else advice,
+            corrected=self._steering and not agrees,
             checkpoint_step=step,
             epoch=plan.position.epoch + 1,
             row=plan.position.rows_in_pass(resumption.shape),

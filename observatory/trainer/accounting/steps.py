@@ -102,6 +102,7 @@ class StepAccounting(Part):
                 "epochs-miscounted",
                 f"Trainer logs epoch {state.epoch:.2f} after {epoch:.2f} passes of the stream.",
                 "From here on the logged epoch counts passes." if self.corrects else self.why_not(),
+                corrected=self.corrects,
                 logged=state.epoch,
                 passes=epoch,
             )
@@ -139,6 +140,7 @@ class StepAccounting(Part):
             f"Trainer planned {loop.max_steps} steps, but {epochs:g} epochs of {ledger.promised} batches at "
             f"gradient_accumulation_steps={accumulation} take {right}. It would stop early.",
             action,
+            corrected=self.corrects,
             planned_steps=loop.max_steps,
             right_steps=right,
             batches_per_epoch=ledger.promised,

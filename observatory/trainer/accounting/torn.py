@@ -52,7 +52,7 @@ class TornCheckpoints(Part):
         fixes = self.settings.allows(_SWITCH)
         action = f"Resumed from {whole.name} instead. Nothing was deleted." if whole else "No whole checkpoint is left."
         for path, faults in torn.items():
-            self._name(path, faults, action if fixes else self.settings.why_not(_SWITCH))
+            self._name(path, faults, action if fixes else self.settings.why_not(_SWITCH), fixes and bool(whole))
         if not torn or not fixes:
             return True
         if whole is None:
@@ -94,6 +94,8 @@ class TornCheckpoints(Part):
         own_optimizer = overrides("_save_optimizer_and_scheduler") or overrides("_load_optimizer_and_scheduler")
         return faults_of(path, self.trainer.args.save_only_model, overrides("_load_from_checkpoint"), own_optimizer)
 
-    def _name(self, path: Path, faults: list[str], action: str) -> None:
+    def _name(self, path: Path, faults: list[str], action: str, corrected: bool = False) -> None:
         message = f"{path.name} is not whole: {listed(faults)}."
-        self.say("checkpoint-incomplete", message, action, checkpoint=str(path), faults=faults[:20])
+        self.say(
+            "checkpoint-incomplete", message, action, corrected=corrected, checkpoint=str(path), faults=faults[:20]
+        )

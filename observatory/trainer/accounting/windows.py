@@ -125,6 +125,7 @@ class WholeWindows(Part):
                 f"{ledger.shape.accumulation}.",
                 "The last window of each pass is read whole, and is an update." if steps.corrects else steps.why_not(),
                 severity="info" if is_steered else None,
+                corrected=steps.corrects,
                 epoch=ledger.position.epoch + 1,
                 batches_per_epoch=ledger.promised,
             )

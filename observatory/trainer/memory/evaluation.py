@@ -217,6 +217,7 @@ class EvaluationRecovery(MemoryPart):
             self.what_happened(failure),
             action,
             advice=self.advice_for(failure, self._parts),
+            corrected=True,
             phase="evaluate",
             remedies=["reclaim", *(rung.switch for rung in self._rungs)] + ["split"] * (self._parts > 1),
             exact=self._parts == 1 and not (self._written or self._preprocessed_on_host),

@@ -260,5 +260,12 @@ class OomRecovery(MemoryPart):
             patches.wrap(optimizer, "load_state_dict", functools.partial(load_on_host, optimizer))
             call(*args, **kwargs)
         action = f"The checkpoint's optimizer state was loaded to the host. {UNAFFECTED}"
-        self.say("oom-recovered", self.what_happened(failure), action, advice=self.advice_for(failure), exact=True)
+        self.say(
+            "oom-recovered",
+            self.what_happened(failure),
+            action,
+            advice=self.advice_for(failure),
+            corrected=True,
+            exact=True,
+        )
         return None

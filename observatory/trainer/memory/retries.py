@@ -157,12 +157,20 @@ class Retries:
         if exact and first.phase != "optimizer" and (kept := self._moved_on(before)):
             effect += f" That is, unless they depend on {listed(kept)}, which was not rewound."
         if part.streaming in tried:
-            part.say("offload-fallback", part.what_happened(first), f"{STREAMED} {effect}", streamed=True, exact=exact)
+            part.say(
+                "offload-fallback",
+                part.what_happened(first),
+                f"{STREAMED} {effect}",
+                corrected=True,
+                streamed=True,
+                exact=exact,
+            )
         part.say(
             "oom-recovered",
             part.what_happened(first),
             f"{'Repeated the update' if first.phase == 'optimizer' else 'Replayed the step'} with {means}. {effect}",
             advice=part.advice_for(first, max(part.split.parts, 2)),
+            corrected=True,
             phase=first.phase,
             remedies=[rung.switch for rung in rungs] or ["reclaim"],
             exact=exact,

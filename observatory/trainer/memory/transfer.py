@@ -101,6 +101,7 @@ class BatchTransfer(MemoryPart):
                 self.what_happened(failure),
                 action,
                 advice=self.advice_for(failure),
+                corrected=True,
                 phase="data",
                 exact=True,
             )

@@ -138,6 +138,7 @@ class OffloadFallback(MemoryPart):
             message,
             action,
             advice=None if streams else "Load a model that is to train without device_map.",
+            corrected=True,
             streamed=streams,
             exact=paged and not self._renewed,
             weights_bytes=weights,

@@ -183,6 +183,7 @@ class GradientGuard(Part):
                 "The gradients were NaN or infinite.",
                 self._what_was_done(step),
                 step=step,
+                corrected=bool(self._skips or self.trainer.is_deepspeed_enabled),
                 occurrences=self._repeats.count,
             )
         if self._in_a_row == self.settings.max_skips + self._scaled * _SCALER_PATIENCE:

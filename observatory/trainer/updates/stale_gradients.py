@@ -140,6 +140,7 @@ class StaleGradients(Part):
                 f"A parameter of {counted(weight.numel(), 'element')} is in the optimizer but not in the model. "
                 "Trainer does not clear its gradient, so each update would get those of all steps so far.",
                 "Such gradients are cleared with each step." if clears else self.settings.why_not(_SWITCH),
+                corrected=clears,
                 shape=list(weight.shape),
             )
 
