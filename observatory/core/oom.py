@@ -3,18 +3,23 @@
 import re
 import weakref
 
-_HOST_MARKS = ("DefaultCPUAllocator", "std::bad_alloc")
+_HOST_MARKS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED")
 _DEVICE_MARKS = (
     "MPS backend out of memory",
+    "Invalid buffer size: ",  # MPS, of one block that is too large
     "CUDA out of memory",
     "CUDA error: out of memory",
+    "CUDA driver error: out of memory",
+    "[CUDA]: out of memory",  # Triton
     "HIP out of memory",
+    "HIP error: out of memory",
     "XPU out of memory",
     "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
 )
-_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) ?(bytes|[KMG]i?B)")
+_REQUEST = re.compile(r"(?:[Tt]ried to allocate|Invalid buffer size:) ([\d.]+) ?(bytes|[KMG]i?B)")
 _seen = weakref.WeakValueDictionary[int, BaseException]()  # by id
 _refusals_seen = 0
 
