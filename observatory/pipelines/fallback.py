@@ -30,7 +30,7 @@ class Fallback:
         self._pipe, self._settings, self._say = pipe, settings, say
         self._host = HostProbe(settings.host_memory_limit)
         self.allocator: AllocatorProbe | None = None
-        gauges = Gauges(self._used, self._host_room)
+        gauges = Gauges(self._used, self._host.room)
         self.offload = Offload(gauges, pipe)
         rungs = [VaeSlicing(gauges, pipe), self.offload]
         self._rungs: list[Rung] = [rung for rung in rungs if settings.allows(rung.switch)]
@@ -61,6 +61,11 @@ class Fallback:
 
     def reclaim(self) -> Reclaimed:
         return reclaim(self.allocator, self._host) if self._settings.allows("reclaim") else Reclaimed(0, 0, 0)
+
+    def can_offload(self, failure: Failure) -> bool:
+        if obstacle := self.offload.obstacle(failure):
+            self.ladder.obstacles[self.offload.switch] = obstacle
+        return not obstacle
 
     def climb(self, failure: Failure) -> Rung | None:
         self._need = None
@@ -178,8 +183,4 @@ class Fallback:
 
     def _room(self) -> int:
         memory = self.allocator and self.allocator.read(fresh=True)
-        return memory.capacity - memory.allocated if memory and memory.capacity is not None else self._host_room()
-
-    def _host_room(self) -> int:
-        host = self._host.read()
-        return host.limit - host.used
+        return memory.capacity - memory.allocated if memory and memory.capacity is not None else self._host.room()

@@ -166,7 +166,7 @@ class Watcher:
                     failure = fallback.failure_of(error, "move")
                     if self.settings.allows("replay") and not last_try and fallback.reclaim().garbage:
                         continue
-                    if self.settings.allows("replay") and not fallback.offload.obstacle(failure):
+                    if self.settings.allows("replay") and fallback.can_offload(failure):
                         call(pipe, "cpu", dtype=dtype, silence_dtype_warnings=True)
                         if fallback.climb(failure):
                             break

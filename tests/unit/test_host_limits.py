@@ -54,3 +54,25 @@ def test_the_limit_of_a_job_counts_for_its_unlimited_task(read):
 @pytest.mark.parametrize("groups", [{"": v1(9223372036854771712, MIB)}, {"": {"memory.limit_in_bytes": "junk"}}])
 def test_without_a_usable_limit_it_is_the_ram(read, groups):
     assert read("4:memory:/\n", "cgroup cgroup rw,memory", groups)[0] == "ram"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "ranks"),
+    [
+        ("LOCAL_WORLD_SIZE", "4", 4),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "2", 2),
+        ("SLURM_STEP_TASKS_PER_NODE", "8(x2),4", 8),
+        ("LOCAL_WORLD_SIZE", "0", 1),
+        ("LOCAL_WORLD_SIZE", "auto", 1),
+        ("WORLD_SIZE", "4", 1),
+    ],
+)
+def test_the_ranks_of_a_node_share_its_room(read, tmp_path, monkeypatch, name, value, ranks):
+    monkeypatch.setenv(name, value)
+    assert read("0::/\n", "cgroup2 cgroup2 rw", {"": v2(164 * MIB, 100 * MIB)}) == ("cgroup", 100, 164)
+    assert HostProbe(cgroups=CgroupProbe(tmp_path)).room() == 64 * MIB // ranks
+
+
+def test_a_limit_of_one_process_is_not_shared(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert HostProbe(HostProbe().private_bytes() + 32 * MIB).room() == pytest.approx(32 * MIB, rel=0.1)

@@ -46,8 +46,8 @@ class MemoryPart(Part):
         return memory.allocated if memory else run.host.private_bytes() if run.host else 0
 
     def host_room(self) -> int:
-        host = self.session.run.host and self.session.run.host.read()
-        return host.limit - host.used if host else 0
+        host = self.session.run.host
+        return host.room() if host else 0
 
     def room(self) -> int:
         """Free where the model computes."""

@@ -1,6 +1,5 @@
 """Before the first step: undoes an offload that would not train, and streams a model that does not fit."""
 
-import os
 from typing import Any, NoReturn
 
 from torch import nn
@@ -91,7 +90,6 @@ class OffloadFallback(MemoryPart):
                 + table.gradients
                 + (table.optimizer_state or 0)
             )
-        needed *= int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # the ranks of a node share its host
         if self.session.run.host and needed > (room := self.host_room()):
             self._refuse(
                 model, f"the host has {size(room)} free, which is {size(needed - room)} too little", needed - room
