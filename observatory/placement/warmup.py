@@ -12,6 +12,7 @@ from observatory.core.oom import is_oom, requested_bytes
 from observatory.core.patching import Call
 from observatory.core.text import size
 from observatory.placement import census, moves
+from observatory.probes import devices
 from observatory.runtime import ambient
 
 _PART = "Watching the allocator warmup"
@@ -58,8 +59,8 @@ def _explain(wanted: dict[torch.device, int], requested: int | None) -> None:
     device = min(largest, key=lambda device: largest[device] / wanted[device])
     requested, block = requested or wanted[device], largest[device]
     is_limit = _fits_in_blocks(device, requested, block)
-    torch.accelerator.empty_cache()
-    free, settings = torch.accelerator.get_memory_info(device)[0], ambient.settings()
+    devices.empty_cache(device)
+    free, settings = devices.free_bytes(device), ambient.settings()
     cause = (
         "Smaller blocks do add up to it, so this is a limit on one allocation, and the device is not full."
         if is_limit
@@ -103,4 +104,4 @@ def _allocates(device: torch.device, sizes: list[int]) -> bool:
             raise
         return False
     finally:
-        torch.accelerator.empty_cache()
+        devices.empty_cache(device)

@@ -7,8 +7,9 @@ import torch
 
 from observatory.core.oom import is_oom
 from observatory.probes.arriving import Arriving
+from observatory.probes.devices import is_metal
 from observatory.probes.shards import is_dtensor
-from observatory.probes.streams import recorded_event
+from observatory.probes.streams import DeviceEvent
 
 
 def local(tensor: Any) -> torch.Tensor | None:
@@ -19,7 +20,7 @@ def local(tensor: Any) -> torch.Tensor | None:
 
 
 class Scalars:
-    """Named sums. With no device that has events, what lives on a device stays unmeasured."""
+    """Named sums. What lives on a device without events stays unmeasured, except on MPS."""
 
     _latest: tuple[str, ...] = ()  # how the names begin whose numbers replace each other, and do not add up
 
@@ -55,7 +56,9 @@ class Scalars:
                 sums[name] = sums[name] + value if name in sums and not name.startswith(self._latest) else value
         return {name: total for name, total in sums.items() if name not in lost} if lost else sums
 
-    def _send(self, tensor: torch.Tensor) -> Arriving | None:
+    def _send(self, tensor: torch.Tensor) -> Arriving | float | None:
+        if is_metal(tensor.device):  # no other thread may read it later
+            return tensor.item()
         if self._device is None:
             return None
         try:
@@ -71,7 +74,7 @@ class LateFlag:
     """A device's yes or no, read once it has arrived."""
 
     def __init__(self, flag: torch.Tensor) -> None:
-        self.value, self._event = Arriving(flag), recorded_event(flag.device)
+        self.value, self._event = Arriving(flag), DeviceEvent(flag.device)
 
     def arrived(self) -> bool:
         return self._event.query()

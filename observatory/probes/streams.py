@@ -3,27 +3,70 @@
 import contextlib
 import ctypes
 import sys
+from collections import defaultdict, deque
+from typing import TypeVar
 
 import torch
+from torch.accelerator import device_index
 
+from observatory.probes.devices import is_metal
+
+T = TypeVar("T")
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_pools: defaultdict[tuple[str, int], deque[torch.Event]] = defaultdict(deque)
+
+
+def keep_forever(thing: T) -> T:
+    """For what calls the driver when it is freed, which is an error in a forked worker or after a device's fault."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+class DeviceEvent:
+    """An event that is recorded now, on the device's current stream. Any thread or forked worker may drop it.
+
+    torch's event goes back to a pool and is never destroyed. Each call selects the device first, since torch's own
+    way back to the current device creates a CUDA context there.
+    """
+
+    __slots__ = ("_event", "_index", "_pool")
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = index = torch.accelerator.current_device_index() if device.index is None else device.index
+        self._pool = _pools[device.type, index]
+        try:
+            self._event = self._pool.pop()
+        except IndexError:
+            self._event = keep_forever(torch.Event(device, enable_timing=True))
+        with device_index(index):
+            self._event.record(torch.accelerator.current_stream(index))
+
+    def query(self) -> bool:
+        with device_index(self._index):
+            return self._event.query()
+
+    def synchronize(self) -> None:
+        with device_index(self._index):
+            self._event.synchronize()
+
+    def seconds_until(self, end: "DeviceEvent") -> float:
+        with device_index(self._index):
+            return self._event.elapsed_time(end._event) / 1000
+
+    def __del__(self) -> None:
+        if hasattr(self, "_event"):
+            self._pool.append(self._event)
 
 
 def has_events(device: torch.device) -> bool:
-    if device.type in ("cpu", "meta", "xla"):
+    """Whether the background thread can read them."""
+    if device.type in ("cpu", "meta", "xla") or is_metal(device):
         return False
     try:
-        recorded_event(device).query()
+        DeviceEvent(device).query()
     except (RuntimeError, TypeError):
         return False
     return True
-
-
-def recorded_event(device: torch.device) -> torch.Event:
-    event, index = torch.Event(device, enable_timing=True), device.index
-    # The public call takes three times as long, to find the index.
-    event.record(torch.accelerator.current_stream() if index is None else torch._C._accelerator_getStream(index))
-    return event
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -35,8 +78,6 @@ def is_capturing(device: torch.device) -> bool:
 
 def adopt(device: torch.device) -> None:
     """Makes this thread fit to read the device's events."""
-    if device.index:  # a new thread starts on device 0, and timing an event from there would create a context on it
-        torch.accelerator.set_device_index(device.index)
     if device.type == "cuda" and not torch.version.hip:
         # Otherwise asking about any event makes a capture on another thread fail. torch has no call for this.
         with contextlib.suppress(OSError):

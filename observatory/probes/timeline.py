@@ -15,7 +15,7 @@ import torch
 
 from observatory.core.events import WAITING_PHASES, GcPause, GcTotal, Interval, Traffic
 from observatory.probes.collector import Cycle, GcProbe
-from observatory.probes.streams import has_events, recorded_event
+from observatory.probes.streams import DeviceEvent, has_events
 from observatory.probes.traffic import Tally
 from observatory.probes.work import Done, Work
 
@@ -94,13 +94,13 @@ class Timeline:
         self.gc.close()
         self.tally.close()
 
-    def _entering_event(self) -> torch.Event | None:
+    def _entering_event(self) -> DeviceEvent | None:
         phase, began, event = self.marks[-3:]
         return event if phase == "other" and perf_counter() - began < self.brief else self._event()
 
-    def _event(self) -> torch.Event | None:
+    def _event(self) -> DeviceEvent | None:
         try:
-            return recorded_event(self.device) if self.device else None
+            return DeviceEvent(self.device) if self.device else None
         except RuntimeError:
             self.device, self.times_events = None, False
             return None
@@ -167,7 +167,7 @@ class Pending(NamedTuple):
             return None
         try:
             pairs = itertools.pairwise(events)
-            return [0.0 if start is end else max(start.elapsed_time(end) / 1000, 0.0) for start, end in pairs]
+            return [0.0 if start is end else max(start.seconds_until(end), 0.0) for start, end in pairs]
         except RuntimeError:  # a back end whose events order work but keep no time
             self.timeline.times_events = False
             return None

@@ -6,10 +6,9 @@ import gc
 import sys
 from typing import Any, NamedTuple
 
-import torch
-
 from observatory.core.text import size
 from observatory.probes.allocator import AllocatorProbe
+from observatory.probes.devices import empty_cache
 from observatory.probes.host import HostProbe
 from observatory.remedies import gc_schedule
 
@@ -38,7 +37,7 @@ def reclaim(allocator: AllocatorProbe | None, host: HostProbe | None) -> Reclaim
         gc.collect()
     collected = measure()
     if allocator:
-        torch.accelerator.empty_cache()
+        empty_cache(allocator.device)
     cleared = measure()
     _trim_host_heap()
     freed = before[0] - collected[0], collected[1] - cleared[1], cleared[2] - measure()[2]

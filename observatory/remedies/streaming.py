@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.probes.allocator import AllocatorProbe
+from observatory.probes.devices import empty_cache, is_metal
 from observatory.remedies.host_weights import part_from_snapshots, put, put_buffers
 from observatory.remedies.inference_mode import outside_inference_mode
 from observatory.remedies.standing_in import IN_FUNCTIONS, stand_down, stand_in
@@ -92,6 +93,8 @@ class Streamer:
     @outside_inference_mode()
     def pin(self) -> None:
         """Only a copy from pinned memory overlaps with computing."""
+        if is_metal(self.device):
+            return
         with contextlib.suppress(RuntimeError):
             for weight in self.weights:
                 if weight.is_cpu and not weight.is_pinned():
@@ -174,7 +177,7 @@ class Streamer:
             self.most_allocated = max(self.most_allocated, memory.allocated)
             unused = (memory.reserved or 0) - memory.allocated
             if unused >= self._largest > _BULKY * (memory.capacity or math.inf):
-                torch.accelerator.empty_cache()  # before a small tensor splits the block that a bulky one has left
+                empty_cache(self.device)  # before a small tensor splits the block that a bulky one has left
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # tracing it never ends
     def _compute(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:

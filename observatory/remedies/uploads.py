@@ -7,6 +7,7 @@ from torch import nn
 
 from observatory.core.oom import is_oom
 from observatory.probes import traffic
+from observatory.probes.devices import is_metal
 from observatory.remedies.inference_mode import outside_inference_mode
 
 VIA = "weights"
@@ -21,6 +22,7 @@ class Uploads:
         self._expected: list[nn.Parameter] = []
         self._seen: list[nn.Parameter] | None = None
         self._ahead: tuple[nn.Parameter, torch.Tensor] | None = None
+        self._is_under_way = False
         self._exposed: set[int] = set()
 
     def begin_pass(self) -> None:
@@ -32,8 +34,11 @@ class Uploads:
         self._expected, self._seen = self._seen or [], None
 
     def forget_ahead(self) -> None:
-        """For when a weight may be written to."""
+        """Before the host writes to a weight. An upload reads its pinned source only when the device gets to it."""
         self._take_ahead()
+        if self._side and self._is_under_way:
+            self._is_under_way = False
+            self._side.synchronize()
 
     def expose(self, weight: nn.Parameter) -> None:
         """Someone has its `.data`, and may write to that at any time, unseen."""
@@ -76,6 +81,7 @@ class Uploads:
             return
         # The block is the computing stream's, whose earlier kernels may still be using it.
         self._side.wait_stream(torch.accelerator.current_stream(self.device))
+        self._is_under_way = True
         with self._side:
             copy.copy_(source, non_blocking=True)
         self._ahead = self._expected[index], copy
@@ -89,6 +95,6 @@ class Uploads:
 
 def _side_stream(device: torch.device) -> torch.Stream | None:
     try:
-        return None if device.type == "mps" else torch.Stream(device)
+        return None if is_metal(device) else torch.Stream(device)
     except RuntimeError:
         return None

@@ -10,6 +10,7 @@ from observatory.core.settings import Settings
 from observatory.core.text import size
 from observatory.placement import census
 from observatory.placement.census import is_offloaded
+from observatory.probes import devices
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.models import is_compiled
 from observatory.remedies.streamed_weights import SWITCH
@@ -75,7 +76,7 @@ def stream(model: nn.Module, device: torch.device) -> Streamer:
         streamer.take_on(model)
     else:
         streamer = Streamer(model, device)
-    torch.accelerator.empty_cache()
+    devices.empty_cache(device)
     return streamer
 
 

@@ -36,6 +36,7 @@ def install():
 
 def reset(capacity=4 << 30, max_alloc=None):
     """Starts the device afresh with this size and this largest single allocation."""
+    start_threads_on(0)
     gc.collect()
     resize(capacity, max_alloc)
     fail_allocation(0)
@@ -62,6 +63,21 @@ def set_events(lag_ms=0.0, stretch=1.0, keeps_time=True):
 def waits():
     """How often the host has done something that would wait for a real device."""
     return torch.ops.simdev.waits()
+
+
+def driver_calls():
+    """How often an event was recorded, read or destroyed, or the cache emptied."""
+    return torch.ops.simdev.driver_calls()
+
+
+def stray_calls():
+    """Those of `driver_calls` that were made with another device as the current one."""
+    return torch.ops.simdev.stray_calls()
+
+
+def start_threads_on(index):
+    """Sets the current device of each thread that has chosen none. Only device 0 holds tensors."""
+    torch.ops.simdev.start_threads_on(index)
 
 
 def allocations():

@@ -25,6 +25,18 @@ constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr auto kKey = c10::DispatchKey::PrivateUse1;
 const c10::Device kDevice(kType, 0);
 
+// A thread's current device can be one that holds nothing. A driver call made from there is a stray: on CUDA it
+// would create a context.
+struct Driver {
+  std::atomic<int64_t> calls = 0, strays = 0;
+  std::atomic<c10::DeviceIndex> start = 0;  // the device of a thread that has chosen none
+  static inline thread_local std::optional<c10::DeviceIndex> chosen;
+  static Driver& get() { static auto* self = new Driver; return *self; }
+  c10::DeviceIndex current() const { return chosen.value_or(start); }
+  void choose(c10::DeviceIndex index) { chosen = index == start ? std::nullopt : std::optional(index); }
+  void call() { calls++; strays += current() != kDevice.index(); }
+};
+
 // ---- Allocator: best fit, split and coalesce; only wholly free segments can be released.
 
 struct Allocator final : c10::DeviceAllocator {
@@ -141,7 +153,11 @@ struct Allocator final : c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
   bool initialized() override { return true; }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  void emptyCache(c10::MempoolId_t) override { std::lock_guard lock(mutex); release_idle_segments(); }
+  void emptyCache(c10::MempoolId_t) override {
+    Driver::get().call();
+    std::lock_guard lock(mutex);
+    release_idle_segments();
+  }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     std::lock_guard lock(mutex);
     return stats;
@@ -184,26 +200,41 @@ struct Clock {
 };
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
-  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  c10::Device getDevice() const override { return kDevice; }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const auto before = getDevice();
+    setDevice(device);
+    return before;
+  }
+  c10::Device getDevice() const override { return {kType, Driver::get().current()}; }
+  void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) Driver::get().choose(device.index());
+  }
   c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
   c10::Stream getDefaultStream(c10::Device d) const override { return getStream(d); }
   c10::Stream getNewStream(c10::Device d, int) const override { return getStream(d); }
   c10::Stream exchangeStream(c10::Stream s) const noexcept override { return s; }
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    Driver::get().call();
     if (!*event) *event = new double;
     *static_cast<double*>(*event) = Clock::now_ms();
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<double*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    Driver::get().call();
+    delete static_cast<double*>(event);
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    Driver::get().call();
     TORCH_CHECK(Clock::get().keeps_time, "Backend doesn't support elapsedTime.");
     return (*static_cast<double*>(end) - *static_cast<double*>(start)) * Clock::get().stretch;
   }
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void* event) const override {
+    Driver::get().call();
     return !event || Clock::now_ms() >= *static_cast<double*>(event) + Clock::get().lag_ms;
   }
   void synchronizeEvent(void*) const override { Clock::get().waits++; }
+  void synchronizeStream(const c10::Stream&) const override { Clock::get().waits++; }
   void synchronizeDevice(c10::DeviceIndex) const override { Clock::get().waits++; }
 };
 
@@ -402,6 +433,9 @@ TORCH_LIBRARY(simdev, m) {
     clock.keeps_time = keeps_time;
   });
   m.def("waits", []() -> int64_t { return Clock::get().waits; });
+  m.def("driver_calls", []() -> int64_t { return Driver::get().calls; });
+  m.def("stray_calls", []() -> int64_t { return Driver::get().strays; });
+  m.def("start_threads_on", [](int64_t index) { Driver::get().start = index; });
   m.def("get_rng_state", [] { return default_generator().get_state(); });
   m.def("set_rng_state", [](const Tensor& state) { at::Generator(default_generator()).set_state(state); });
 }

@@ -1,0 +1,55 @@
+"""Contexts, forks and pinned memory, which only the real driver has."""
+
+import os
+
+import pytest
+import torch
+
+from observatory import unwatch, watch
+from observatory.probes.timeline import Timeline
+from observatory.remedies.streaming import Streamer
+from tests.support import processes
+from tests.support.pipelines import generate, image_pipeline
+
+pytestmark = pytest.mark.gpu
+DEVICE = torch.device("cuda", 0)
+
+
+def has_context_on_the_first_device(watched):
+    second, pipe = torch.device("cuda", 1), image_pipeline()
+    generate((watch(pipe) if watched else pipe).to(second), second)
+    unwatch(pipe)
+    return torch._C._cuda_hasPrimaryContext(0)
+
+
+def test_a_pipeline_on_the_second_device_adds_no_context_on_the_first():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    stock, ours = (processes.apart(has_context_on_the_first_device, watched) for watched in (False, True))
+    assert ours == stock
+
+
+def test_a_forked_worker_drops_our_events_without_a_cuda_error(capfd):
+    timeline = Timeline(DEVICE, 0.0, times_gc=False)
+    timeline.enter("forward")
+    assert timeline.marks[-1] is not None
+    if (child := os.fork()) == 0:
+        timeline.marks.clear()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert "CUDA" not in capfd.readouterr().err
+
+
+def test_a_write_on_the_host_does_not_reach_an_upload_that_is_queued():
+    def fall_behind(*hook_arguments):
+        torch.cuda._sleep(300_000_000)
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(4)))
+    Streamer(model, DEVICE).pin()
+    x = torch.ones(256, device=DEVICE)
+    with torch.no_grad():
+        right = model(x)
+        model[0].register_forward_hook(fall_behind)
+        output = model(x)
+        model[3].weight.zero_()
+    assert torch.equal(output, right)
