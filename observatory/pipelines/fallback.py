@@ -141,13 +141,11 @@ class Fallback:
         names = [rung.describe() for rung in rungs]
         exact, effect = all(rung.exact for rung in rungs), "The output is that of a larger device."
         if not exact:
-            effect = "This is inexact: tiles change the pixels."
+            effect = f"This is inexact: {'; '.join(filter(None, (rung.caveat() for rung in rungs)))}."
         elif self.offload.is_uncompiled:
             exact, effect = False, "This is inexact: offload breaks fullgraph=True, so calls run uncompiled."
         elif self._silent_refusals():
             exact, effect = False, f"This is inexact: {kernels.CHANGED}."
-        elif VaeSlicing.label in names:
-            effect = "Each image is decoded alone, so the output is the same but for rounding."
         means = " and ".join(names) or "the memory that was reclaimed"
         code = "offload-fallback" if climbed else "oom-recovered"
         self._say(

@@ -44,6 +44,7 @@ class Offload(Rung):
 
     switch = "offload-weights"
     label = "offload"
+    exact = True
     helps_in = ("vae", "call", "move")
 
     def __init__(self, gauges: Gauges, pipe: Callable[[], Any]) -> None:

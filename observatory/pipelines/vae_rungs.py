@@ -10,6 +10,7 @@ from observatory.remedies.rung import Failure, Gauges, Rung
 class VaeSlicing(Rung):
     switch = "vae-slicing"
     label = "VAE slicing"
+    exact = False
     helps_in = ("vae",)
     _feature = "slicing"
 
@@ -26,6 +27,9 @@ class VaeSlicing(Rung):
             return "it is on already"
         return "it decodes one image" if self._feature == "slicing" and failure.rows == 1 else None
 
+    def caveat(self) -> str:
+        return "images that are decoded one by one may round differently"
+
     def engage(self) -> None:
         vae = self._pipe().vae
         self._vaes.add(vae)
@@ -41,3 +45,6 @@ class VaeTiling(VaeSlicing):
     label = "VAE tiling"
     exact = False
     _feature = "tiling"
+
+    def caveat(self) -> str:
+        return "tiles change the pixels"

@@ -24,6 +24,7 @@ _WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rou
 class Checkpointing(Rung):
     switch = "checkpointing"
     label = "activation checkpointing"
+    exact = True
 
     def __init__(self, gauges: Gauges, model: nn.Module, buffers: BufferBackup) -> None:
         super().__init__(gauges)

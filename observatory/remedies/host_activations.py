@@ -25,6 +25,7 @@ class _OnHost(NamedTuple):
 class HostActivations(Rung):
     switch = "offload-activations"
     label = "activations on the host"
+    exact = True
 
     def __init__(self, gauges: Gauges, model: nn.Module) -> None:
         super().__init__(gauges)

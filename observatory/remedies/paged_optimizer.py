@@ -46,6 +46,7 @@ _Slot = tuple[dict[str, Any], str]
 class PagedOptimizer(Rung):
     switch = "offload-optimizer"
     label = "optimizer state on the host"
+    exact = True
     helps_in = ("data", "forward", "backward", "clipping", "optimizer")
 
     def __init__(self, gauges: Gauges, optimizer: Any, device: torch.device) -> None:

@@ -41,8 +41,12 @@ class Gauges:
 class Rung:
     switch: ClassVar[str]
     label: ClassVar[str]
-    exact: ClassVar[bool] = True
+    exact: ClassVar[bool]  # whether the results are those of a larger device, bit for bit
     helps_in: ClassVar[tuple[str, ...]] = ("forward", "backward")
+
+    def __init_subclass__(cls) -> None:
+        if not isinstance(vars(cls).get("exact"), bool):
+            raise TypeError(f"{cls.__name__} must set `exact`. A remedy does not inherit it.")
 
     def __init__(self, gauges: Gauges) -> None:
         self.gauges = gauges
@@ -68,7 +72,7 @@ class Rung:
         return contextlib.nullcontext()
 
     def caveat(self) -> str | None:
-        """To its being exact."""
+        """Why it is inexact, or a limit on its exactness that applies to this model."""
         return None
 
     def describe(self) -> str:

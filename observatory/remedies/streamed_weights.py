@@ -21,6 +21,7 @@ _PAGE_COPIES = 6  # a weight, its gradient, two states and scratch
 class StreamedWeights(Rung):
     switch = SWITCH
     label = "weights streamed from the host"
+    exact = True
     helps_in = _ANY_PHASE
 
     def __init__(

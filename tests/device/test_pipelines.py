@@ -101,6 +101,7 @@ def test_a_batch_that_does_not_fit_the_decoder_is_sliced():
     pipe = watch(build().to(DEVICE))
     assert torch.allclose(generate(pipe, DEVICE, **options), right, atol=1e-5)
     assert (remedies(), unwatch(pipe).vae.use_slicing) == (["VAE slicing"], False)
+    assert not findings("offload-fallback")[-1]["evidence"]["exact"]
 
 
 def test_tiling_is_opt_in_and_inexact():
