@@ -1,7 +1,19 @@
 """The errors that Observatory raises on purpose. Any other fault of ours stays out of training."""
 
 
-class ObservatoryError(Exception):
+class OwnError(Exception):
+    """One whose text we wrote, and so may show. A traceback leaves out the error that was being handled."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.__suppress_context__ = True
+
+
+class BadValue(OwnError, ValueError):
+    """Says what was expected, for whoever knows the name of the setting."""
+
+
+class ObservatoryError(OwnError):
     """Base of the errors below."""
 
 

@@ -30,9 +30,13 @@ def users_line() -> str:
     return "an unknown line"
 
 
+def trail(error: BaseException) -> list[str]:
+    """The places of its traceback, the innermost last."""
+    return [_place(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+
+
 def origin(error: BaseException) -> str:
-    frames = list(traceback.walk_tb(error.__traceback__))
-    return _place(*frames[-1]) if frames else "an unknown line"
+    return (trail(error) or ["an unknown line"])[-1]
 
 
 def stack(frame: FrameType, most: int = 30) -> list[str]:
