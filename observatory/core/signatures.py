@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
+from observatory.core.errors import OwnError
+
 _STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-class UnexpectedTarget(Exception):
+class UnexpectedTarget(OwnError):
     """What was to be patched is missing or has another signature."""
 
 
@@ -18,9 +20,12 @@ def check(owner: object, name: str, takes: int = 0, read: Sequence[Parameter] = 
         (signature := inspect.signature(getattr(owner, name))).bind_partial(*[None] * takes)
         for given in (_definitions(owner, name) or [_named(signature)]) if read else []:
             _check_places(read, given)
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, OwnError) as error:
         label = getattr(owner, "__name__", type(owner).__name__)
-        raise UnexpectedTarget(f"{label}.{name} is not as expected: {error}") from None
+        cause = "it is missing" if isinstance(error, AttributeError) else "it takes other arguments"
+        raise UnexpectedTarget(
+            f"{label}.{name} is not as expected: {error if isinstance(error, OwnError) else cause}"
+        ) from None
     return signature
 
 
@@ -58,7 +63,7 @@ def _check_places(read: Sequence[Parameter], given: list[Parameter]) -> None:
     places = {parameter.name: place for place, parameter in enumerate(given)}
     for place, parameter in enumerate(read):
         if places.get(parameter.name, place) != place:
-            raise TypeError(f"{parameter.name} is not argument {place + 1}")
+            raise OwnError(f"{parameter.name} is not argument {place + 1}")
 
 
 def _is_alike(ours: Parameter, its: Parameter) -> bool:

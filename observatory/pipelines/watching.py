@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 import torch
 
 from observatory.core.patching import Call, Patches, Shared
+from observatory.core.privacy import describe
 from observatory.core.signals import reraise_if_signalled
 from observatory.runtime import ambient, installed
 
 try:
     from diffusers import DiffusionPipeline  # noqa: F401
 except ImportError as error:
-    raise ImportError(f"observatory.watch() needs the extra `diffusers` of trainer-observatory: {error}") from error
+    raise ImportError(
+        f"observatory.watch() needs the extra `diffusers` of trainer-observatory: {describe(error)}"
+    ) from None
 
 from observatory.pipelines import call_trace, components, group_offload
 from observatory.pipelines.watcher import Watcher

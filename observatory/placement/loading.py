@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from observatory.core.patching import Call, Patches
+from observatory.core.privacy import redacted
 from observatory.placement import census, moves, warmup
 from observatory.runtime import ambient
 
@@ -63,7 +64,7 @@ def _from_pretrained(call: Call, kind: type, /, *args: Any, **kwargs: Any) -> An
 
 def _shown(source: object) -> str:
     """A URL can carry a token."""
-    return Path(str(source).partition("?")[0]).name if "://" in str(source) else str(source)
+    return Path(redacted(str(source)).partition("?")[0]).name if "://" in str(source) else str(source)
 
 
 def _loaded(kind: type, source: str, loaded: Any, began: float, error: BaseException | None) -> None:

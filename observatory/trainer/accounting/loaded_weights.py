@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from observatory.core.errors import CheckpointError
+from observatory.core.errors import CheckpointError, OwnError
 from observatory.core.patching import Call
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import counted, describe, listed
@@ -77,7 +77,7 @@ class LoadedWeights(Part):
         finally:
             random.restore()
         if absent := sorted(missed.keys() & set(loading["missing_keys"])):
-            raise KeyError(f"from_pretrained does not find {listed(absent)} either")
+            raise OwnError(f"from_pretrained does not find {listed(absent)} either")
         converted = twin.state_dict()
         return {name: converted[name] for name in missed}
 
