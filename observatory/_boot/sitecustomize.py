@@ -26,8 +26,15 @@ def _install() -> None:
             importlib.import_module("observatory.autoload").install()
             return
     except Exception as error:
-        problem = f"cannot start in {sys.executable} ({type(error).__name__}: {error})"
+        problem = f"cannot start in {sys.executable} ({_describe(error)})"
     print(f"observatory: {problem}, so this process runs without it.", file=sys.stderr)
+
+
+def _describe(error: Exception) -> str:
+    try:
+        return str(importlib.import_module("observatory.core.privacy").describe(error))
+    except Exception:  # as in a Python that is too old for us
+        return type(error).__name__
 
 
 _boot()

@@ -12,6 +12,7 @@ import typer
 
 from observatory.core import parsing
 from observatory.core.errors import ObservatoryError
+from observatory.core.privacy import describe, quoted, redacted
 from observatory.core.record_format import plain
 from observatory.core.text import printable
 from observatory.core.version import VERSION
@@ -128,7 +129,7 @@ def _parsed(option: str, parse: Callable[[object], float], value: str) -> float:
     try:
         return parse(value)
     except ValueError as error:
-        raise ObservatoryError(f"{option} {value!r}: {error}.") from None
+        raise ObservatoryError(f"{option} {quoted(value)}: {describe(error)}.") from None
 
 
 def _print(text: str, blank_line: bool = False) -> None:
@@ -159,5 +160,5 @@ def main() -> None:
     try:
         app(prog_name="observatory")
     except ObservatoryError as error:
-        print(f"observatory: {printable(str(error))}", file=sys.stderr)
+        print(f"observatory: {printable(redacted(str(error)))}", file=sys.stderr)
         sys.exit(2)

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from packaging.specifiers import SpecifierSet
 
+from observatory.core.privacy import server_of
 from observatory.core.settings import Settings
 from observatory.core.text import describe, printable, size
 from observatory.core.version import VERSION
@@ -103,17 +104,18 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], object]]]:
     if file := settings.prometheus_textfile:
         yield f"Prometheus text file {file}", lambda: _writable(file if file.is_dir() else file.parent)
     if gateway := settings.pushgateway_url:
-        yield f"Pushgateway at {_without_login(gateway)}", lambda: _answers(f"{_without_login(gateway)}/-/ready")
+        yield f"Pushgateway at {server_of(gateway)}", lambda: _answers(f"{_without_login(gateway)}/-/ready")
     for signal in otlp_settings.SIGNALS:
         if otlp_settings.wants_otlp(signal):
-            url = _without_login(otlp_settings.endpoint(signal))
-            yield f"OTLP {signal.lower()} at {url}", partial(_takes_otlp, signal, url)
+            url = otlp_settings.endpoint(signal)
+            yield f"OTLP {signal.lower()} at {server_of(url)}", partial(_takes_otlp, signal, _without_login(url))
     if settings.wandb:
         yield "wandb installed", lambda: metadata.version("wandb")
 
 
 def _takes_otlp(signal: otlp_settings.Signal, url: str) -> None:
     otlp_settings.check_exporters(signal)
+    otlp_settings.check_headers(signal)
     if otlp_settings.protocol(signal) == "grpc":
         _connects(url)
     else:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from observatory.core.errors import ObservatoryError
+from observatory.core.privacy import HIDDEN
 from observatory.core.settings import OPTIONS, PREFIX, Settings
 
 _BOOT = Path(__file__).parents[1] / "_boot"
@@ -49,10 +50,11 @@ def _resolved(command: list[str]) -> list[str]:
 def _why_not_found(word: str) -> str:
     if os.path.exists(word):
         return f"{word} is not executable. Name what runs it, as in `observatory run bash train.sh`."
-    if re.match(r"\w+=", word):
-        return f"{word} is no program. Set a variable before `observatory run`."
+    if assignment := re.match(r"\w+=", word):
+        return f"{assignment[0]}{HIDDEN} is no program. Set a variable before `observatory run`."
     cause = "does not exist" if word.endswith(".py") else "is neither a .py file nor a program on the PATH"
-    return f"{word} {cause}." + " If it is a whole command, write it without quotes." * (" " in word)
+    shown = re.sub(r"\s.*", " ...", word, flags=re.DOTALL)  # a command's arguments may hold a token
+    return f"{shown} {cause}." + " If it is a whole command, write it without quotes." * (" " in word)
 
 
 def _why_not_started(program: str, error: OSError) -> str | None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from observatory.core.privacy import redacted
+
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 
@@ -340,6 +342,7 @@ def finding(
     """
     kind = CATALOG[code]
     measured = {name: value for name, value in evidence.items() if value is not None}
+    message, action = redacted(message), redacted(action)
     return Finding(code, severity or kind.severity, step, message, measured, action, advice or kind.advice, corrected)
 
 

@@ -1,5 +1,6 @@
-"""Setting values as people type them. Each parser raises ValueError with what it expected."""
+"""Setting values as people type them. Each parser raises BadValue with what it expected."""
 
+import contextlib
 import difflib
 import math
 import os
@@ -7,6 +8,9 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
+
+from observatory.core.errors import BadValue
+from observatory.core.privacy import quoted, redacted
 
 _TRUE = ("true", "yes", "on", "y", "1")
 _FALSE = ("false", "no", "off", "n", "0")
@@ -24,7 +28,7 @@ _TIME_UNITS = {
 def flag(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in _TRUE + _FALSE:
-        raise ValueError("expected true or false")
+        raise BadValue("expected true or false")
     return word in _TRUE
 
 
@@ -36,43 +40,47 @@ def unquoted(variable: str) -> str:
 
 def text(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError("expected text")
+        raise BadValue("expected text")
     return value.strip()
+
+
+def label(value: object) -> str:
+    return redacted(text(value))
 
 
 def path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
-        raise ValueError("expected a path")
+        raise BadValue("expected a path")
     _refuse_switch(value, "a path")
-    if re.match(r"\s*\w{2,}://", str(value)):
-        raise ValueError("expected a path on a mounted disk, not an address")
+    if re.match(r"\s*(\w{2,}://|[^/\\]*:[^\\]*@)", str(value)):
+        raise BadValue("expected a path on a mounted disk, not an address")
     # An env file, or a job's YAML, passes $HOME on as it is.
     return Path(os.path.abspath(os.path.expanduser(os.path.expandvars(str(value).strip()))))
 
 
 def positive(value: object) -> float:
     if isinstance(value, str) and "," in value:
-        raise ValueError("a comma can mean decimals or thousands; write 1.5 or 1500")
+        raise BadValue("a comma can mean decimals or thousands; write 1.5 or 1500")
     try:
         number = float(str(value))
     except ValueError:
-        raise ValueError("expected a number") from None
+        raise BadValue("expected a number") from None
     if not 0 < number < math.inf:
-        raise ValueError("expected a number above 0")
+        raise BadValue("expected a number above 0")
     return number
 
 
 def count(value: object) -> int:
     number = positive(value)
     if not number.is_integer():
-        raise ValueError("expected a whole number")
+        raise BadValue("expected a whole number")
     return int(number)
 
 
 def port(value: object) -> int:
     number = count(value)
     if number > 65535:
-        raise ValueError("expected a port from 1 to 65535")
+        raise BadValue("expected a port from 1 to 65535")
     return number
 
 
@@ -81,7 +89,7 @@ def share(value: object) -> float:
     number = positive(word[:-1]) / 100 if word.endswith("%") else positive(value)
     if number > 1:
         hint = f"; for a percentage write '{word}%'" if number <= 100 and not word.endswith("%") else ""
-        raise ValueError(f"expected a share of at most 1, such as 0.85 or 85%{hint}")
+        raise BadValue(f"expected a share of at most 1, such as 0.85 or 85%{hint}")
     return number
 
 
@@ -95,10 +103,10 @@ def growth(value: object) -> float:
 def factor(value: object) -> float:
     word = str(value).strip().lower()
     if word.endswith("%"):
-        raise ValueError("a percentage can mean 'as long' or 'longer'; write a factor, such as 1.5 or 2x")
+        raise BadValue("a percentage can mean 'as long' or 'longer'; write a factor, such as 1.5 or 2x")
     number = positive(word.removesuffix("x").removesuffix("\N{MULTIPLICATION SIGN}"))
     if number < 1:
-        raise ValueError("expected a factor of at least 1, such as 1.5 or 2x")
+        raise BadValue("expected a factor of at least 1, such as 1.5 or 2x")
     return number
 
 
@@ -106,17 +114,17 @@ def seconds(value: object) -> float:
     number, unit = _split_unit(value)
     scale = next((scale for scale, names in _TIME_UNITS.items() if (unit or "s") in names.split()), None)
     if scale is None:
-        raise ValueError("expected a time, such as 5, 500ms, 5s, 2 min or 1h")
+        raise BadValue("expected a time, such as 5, 500ms, 5s, 2 min or 1h")
     return min(number * scale, _NEVER)
 
 
 def byte_count(value: object) -> int:
     number, unit = _split_unit(value)
     if not unit and number < 1 << 20:
-        raise ValueError(f"a unit is missing; write {number:g}GiB or {number:g}MiB")
+        raise BadValue(f"a unit is missing; write {number:g}GiB or {number:g}MiB")
     match = re.fullmatch(f"(?:([{_PREFIXES}])(i?))?b?", unit)
     if not match:
-        raise ValueError("expected a size, such as 8GiB or 500 MB")
+        raise BadValue("expected a size, such as 8GiB or 500 MB")
     power = _PREFIXES.index(match[1]) + 1 if match[1] else 0
     return _whole(number * (1024 if match[2] else 1000) ** power)
 
@@ -124,27 +132,36 @@ def byte_count(value: object) -> int:
 def flops(value: object) -> float:
     number, unit = _split_unit(value)
     if not unit and number < 1e6:
-        raise ValueError(f"a unit is missing; write '{number:g} TFLOPS'")
+        raise BadValue(f"a unit is missing; write '{number:g} TFLOPS'")
     match = re.fullmatch(f"([{_PREFIXES}]?)(?:flops?(?:/s)?)?", unit)
     if not match:
-        raise ValueError("expected a rate, such as 312e12 or '312 TFLOPS'")
+        raise BadValue("expected a rate, such as 312e12 or '312 TFLOPS'")
     return float(_whole(number * 1000 ** (_PREFIXES.index(match[1]) + 1 if match[1] else 0)))
 
 
 def _refuse_switch(value: object, expected: str) -> None:
     if isinstance(value, str) and value.strip().lower() in ("true", "false", "yes", "no", "on", "off", "none", "null"):
-        raise ValueError(f"expected {expected}, not a switch; leave it empty for the default")
+        raise BadValue(f"expected {expected}, not a switch; leave it empty for the default")
 
 
 def url(value: object) -> str:
     _refuse_switch(address := text(value), "an address")
     if address.isdecimal():
-        raise ValueError(f"a port alone is no address; write localhost:{address}")
+        raise BadValue(f"a port alone is no address; write localhost:{address}")
     address = address if "://" in address else f"http://{address}"
-    parts = urlsplit(address)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("expected an address, such as localhost:9091 or https://gateway.example")
-    return address.rstrip("/")
+    if re.search(r"://[^/?#]*[/?#].*@", address):  # a part of the password would pass for the host
+        raise BadValue("percent-encode each /, ? and # of a password, and each @ after the host")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return address.rstrip("/")
+    raise BadValue("expected an address, such as localhost:9091 or https://gateway.example")
+
+
+def host(value: object) -> str:
+    if re.search(r"[/@?#=]", name := text(value)):
+        raise BadValue("expected a host name or an IP address, such as 0.0.0.0")
+    return name
 
 
 def one_of(valid: Collection[str]) -> Callable[[object], str]:
@@ -152,7 +169,7 @@ def one_of(valid: Collection[str]) -> Callable[[object], str]:
         word = str(value).strip().lower().replace("_", "-")
         if word not in valid:
             guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, list(valid), n=1))
-            raise ValueError(f"{word!r} is unknown.{guess} Valid: {', '.join(valid)}")
+            raise BadValue(f"{quoted(word)} is unknown.{guess} Valid: {', '.join(valid)}")
         return word
 
     return parse
@@ -170,7 +187,7 @@ def some_of(valid: Collection[str]) -> Callable[[object], frozenset[str]]:
 def having(method: str) -> Callable[[object], object]:
     def parse(value: object) -> object:
         if not callable(getattr(value, method, None)):
-            raise ValueError(f"expected an OpenTelemetry provider, which has a {method}() method")
+            raise BadValue(f"expected an OpenTelemetry provider, which has a {method}() method")
         return value
 
     return parse
@@ -184,5 +201,5 @@ def _split_unit(value: object) -> tuple[float, str]:
 
 def _whole(number: float) -> int:
     if not 1 <= number < math.inf:
-        raise ValueError("the amount is out of range")
+        raise BadValue("the amount is out of range")
     return int(number)

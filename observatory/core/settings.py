@@ -9,6 +9,7 @@ from typing import Any
 
 from observatory.core import parsing
 from observatory.core.errors import SettingsError
+from observatory.core.privacy import HIDDEN, describe, quoted
 from observatory.core.text import nearest
 
 PREFIX = "OBSERVATORY_"
@@ -40,8 +41,10 @@ SWITCHES = {
 _INEXACT = ("split", "vae-slicing")
 
 
-def _setting(default: object, parse: Callable[[object], object], meaning: str, *, variable: bool = True) -> Any:
-    return field(default=default, metadata={"parse": parse, "help": meaning, "variable": variable})
+def _setting(
+    default: object, parse: Callable[[object], object], meaning: str, *, variable: bool = True, secret: bool = False
+) -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse, "help": meaning, "variable": variable})
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Settings:
     )
     dir: Path | None = _setting(None, parsing.path, "The folder of records. Default: `_observatory` in `output_dir`.")
     run_name: str | None = _setting(
-        None, parsing.text, "The `run` label. Default: Trainer's `run_name`, else the last part of `output_dir`."
+        None, parsing.label, "The `run` label. Default: Trainer's `run_name`, else the last part of `output_dir`."
     )
     summary: bool = _setting(True, parsing.flag, "Print a summary to standard error when a run ends.")
     sample_interval: float = _setting(5.0, parsing.seconds, "Seconds between readings of the host and of NVML.")
@@ -73,11 +76,11 @@ class Settings:
         None, parsing.flops, "One device's peak FLOP/s, for MFU. Known for common data-centre GPUs in 16 bits."
     )
     prometheus_port: int | None = _setting(None, parsing.port, "Serve `/metrics` on this port plus the local rank.")
-    prometheus_host: str = _setting("127.0.0.1", parsing.text, "The address that the endpoint listens on.")
+    prometheus_host: str = _setting("127.0.0.1", parsing.host, "The address that the endpoint listens on.")
     prometheus_textfile: Path | None = _setting(
         None, parsing.path, "Write metrics to this `.prom` file, or into this folder, for node_exporter."
     )
-    pushgateway_url: str | None = _setting(None, parsing.url, "Push metrics to this Pushgateway.")
+    pushgateway_url: str | None = _setting(None, parsing.url, "Push metrics to this Pushgateway.", secret=True)
     traces_per_second: float = _setting(20.0, parsing.positive, "Above this many steps a second, traces are sampled.")
     rank_stride: int = _setting(
         1, parsing.count, "Only every nth rank exports traces and all metrics. The others export the core metrics."
@@ -86,10 +89,10 @@ class Settings:
         None, parsing.flag, "Log to the active wandb run. Default: when Trainer reports to wandb."
     )
     tracer_provider: Any = _setting(
-        None, parsing.having("get_tracer"), "Your OpenTelemetry provider for spans.", variable=False
+        None, parsing.having("get_tracer"), "Your OpenTelemetry provider for spans.", variable=False, secret=True
     )
     meter_provider: Any = _setting(
-        None, parsing.having("get_meter"), "Your OpenTelemetry provider for metrics.", variable=False
+        None, parsing.having("get_meter"), "Your OpenTelemetry provider for metrics.", variable=False, secret=True
     )
     given: frozenset[str] = frozenset()  # the names that came as keywords
 
@@ -154,4 +157,5 @@ def _parse(name: str, source: str, value: object) -> Any:
     try:
         return OPTIONS[name].metadata["parse"](value)
     except ValueError as error:
-        raise SettingsError(f"{source}={value!r}: {error}.") from None
+        cause = describe(error)
+    raise SettingsError(f"{source}={quoted(value) if OPTIONS[name].repr else HIDDEN}: {cause}.")

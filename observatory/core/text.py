@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from observatory.core.privacy import describe as describe
+
 
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
@@ -36,7 +38,3 @@ def printable(text: str) -> str:
 
 def nearest(word: str, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")

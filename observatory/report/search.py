@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from observatory.core.errors import RecordError
+from observatory.core.privacy import redacted
 from observatory.core.process import is_same_process
 from observatory.core.record_format import FILE_PATTERN
 from observatory.report.rank_file import RankFile
@@ -20,7 +21,7 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[a-z]+-[0-9a-f]{6}")
 def find_run(path: Path) -> Path:
     """Returns a file of the run."""
     if not path.exists():
-        raise RecordError(f"{path} does not exist.")
+        raise RecordError(f"{redacted(str(path))} does not exist.")
     if path.is_file():
         if not (path.match(FILE_PATTERN) or head_of(path)):
             raise RecordError(f"{path} is no Observatory record. Name the folder of a run, or one above it.")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from observatory.core.events import RunInfo
+from observatory.core.privacy import redacted
 from observatory.core.settings import Settings
 from observatory.core.version import VERSION
 from observatory.runtime import ranks
@@ -57,7 +58,9 @@ def open_run(
     versions = {"observatory": VERSION} | {
         m.__name__: str(m.__version__) for m in libraries if m and hasattr(m, "__version__")
     }
-    info = RunInfo(run_id, str(settings.run_name or name), kind, started, *seat, str(device), settings.mode, versions)
+    info = RunInfo(
+        run_id, redacted(str(settings.run_name or name)), kind, started, *seat, str(device), settings.mode, versions
+    )
     return Run(info, settings, (settings.dir or output_dir.absolute() / FOLDER) / run_id, device, uses_wandb)
 
 

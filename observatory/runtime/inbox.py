@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from observatory.core.errors import ObservatoryError
 from observatory.core.events import Event, RunEnd
 from observatory.core.findings import Finding, finding
-from observatory.core.frames import origin
+from observatory.core.frames import trail
 from observatory.core.oom import is_oom
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
@@ -73,6 +73,6 @@ class Inbox:
 
 
 def failure_of(part: str, error: Exception) -> Finding:
-    logger.debug("%s failed", part, exc_info=error)
-    message = f"{part} failed: {describe(error)} ({origin(error)})."
+    logger.debug("%s failed, through %s", part, ", ".join(trail(error)))
+    message = f"{part} failed: {describe(error)}."
     return finding("probe-failed", None, message, "It is off for the rest of this run.", part=part)

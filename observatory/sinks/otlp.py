@@ -2,9 +2,8 @@
 
 import logging
 import os
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -14,19 +13,23 @@ from opentelemetry.sdk.metrics import (
     MeterProvider,
     TraceBasedExemplarFilter,
 )
-from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.export import MetricExportResult, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 
+from observatory.core.errors import BadValue, OwnError
 from observatory.core.events import RunInfo
+from observatory.core.findings import FirstTime
 from observatory.core.patching import Call
-from observatory.sinks import otlp_settings
+from observatory.core.privacy import describe, quoted
+from observatory.sinks import otlp_logs, otlp_settings
 from observatory.sinks.base import OnFailure
 from observatory.sinks.otel_histograms import Histograms
 from observatory.sinks.otel_isolation import keep_jitter_apart, without_grpc_fork_handlers, without_sdk_fork_handlers
-from observatory.sinks.otlp_rejections import report_rejections
 from observatory.sinks.otlp_settings import Signal
+
+logger = logging.getLogger("observatory")
 
 _QUEUE_LENGTH, _BATCH_LENGTH = 2048, 512
 _A_YEAR_IN_MS = 365 * 86_400_000
@@ -35,22 +38,7 @@ _EXEMPLAR_FILTERS: dict[str, Call] = {
     "always_on": AlwaysOnExemplarFilter,
     "always_off": AlwaysOffExemplarFilter,
 }
-
-
-class _Complaints(logging.Filter, threading.local):
-    """Takes the exporter's warnings about our exports out of the log: they would repeat every few seconds."""
-
-    listening = False
-    last = ""
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not self.listening or record.levelno < logging.WARNING:
-            return True
-        self.last = record.getMessage()
-        return False
-
-
-_complaints = _Complaints()
+_is_new_complaint = FirstTime()
 
 
 class _CountingProcessor(BatchSpanProcessor):
@@ -84,6 +72,18 @@ class _CountingProcessor(BatchSpanProcessor):
             super().on_end(span)
 
 
+@contextmanager
+def _reading_variables() -> Iterator[None]:
+    """The SDK quotes the values that it passes over. Its complaints are logged without them."""
+    otlp_logs.cover_loggers()
+    with otlp_logs.captured() as complaints:
+        yield
+    otlp_logs.cover_loggers()
+    for text in filter(_is_new_complaint, map(otlp_logs.without_values, complaints)):
+        logger.warning("Observatory: OpenTelemetry passed over a part of an OTEL_* variable: %s", text)
+
+
+@_reading_variables()
 @without_sdk_fork_handlers()
 def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvider, Callable[[], int]]:
     """With the count of its unsent spans."""
@@ -92,10 +92,11 @@ def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvide
     return provider, processor.unsent
 
 
+@_reading_variables()
 @without_sdk_fork_handlers()
 def meter_provider(info: RunInfo, on_failure: OnFailure) -> tuple[MeterProvider, Histograms | None]:
     if not (exemplars := _EXEMPLAR_FILTERS.get(asked := otlp_settings.exemplar_filter())):
-        raise ValueError(f"OTEL_METRICS_EXEMPLAR_FILTER={asked!r} is none of {', '.join(_EXEMPLAR_FILTERS)}")
+        raise BadValue(f"OTEL_METRICS_EXEMPLAR_FILTER={quoted(asked)} is none of {', '.join(_EXEMPLAR_FILTERS)}")
     exporter = _exporter("METRICS", on_failure)
     histograms = Histograms(info) if otlp_settings.wants_plain_histograms() else None
     if histograms:
@@ -118,36 +119,38 @@ def _resource(info: RunInfo) -> Resource:
 
 def _exporter(signal: Signal, on_failure: OnFailure) -> Any:
     otlp_settings.check_exporters(signal)
+    otlp_settings.check_headers(signal)
     protocol = otlp_settings.protocol(signal)
     transport = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}.get(protocol)
     if transport is None:
-        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL={protocol!r} is neither http/protobuf nor grpc")
+        raise BadValue(f"OTEL_EXPORTER_OTLP_PROTOCOL={quoted(protocol)} is neither http/protobuf nor grpc")
     module, name = ("trace", "OTLPSpanExporter") if signal == "TRACES" else ("metric", "OTLPMetricExporter")
     package = f"opentelemetry.exporter.otlp.proto.{transport}"
     try:
         kind = getattr(import_module(f"{package}.{module}_exporter"), name)
-        with without_grpc_fork_handlers() if transport == "grpc" else nullcontext():
-            exporter = kind(endpoint=otlp_settings.endpoint(signal))  # the SDK would keep white space and quotes
     except ImportError as error:
-        raise ImportError(f"{error}; OTLP over gRPC needs the extra `grpc`" if transport == "grpc" else error) from None
+        raise OwnError(describe(error) + "; OTLP over gRPC needs the extra `grpc`" * (transport == "grpc")) from None
+    otlp_logs.cover_loggers()
+    with without_grpc_fork_handlers() if transport == "grpc" else nullcontext():
+        exporter = kind(endpoint=otlp_settings.endpoint(signal))  # the SDK would keep white space and quotes
     for name in (f"{package}.{module}_exporter", f"{package}.exporter", "opentelemetry.exporter.otlp.common.http"):
-        logging.getLogger(name).addFilter(_complaints)
         keep_jitter_apart(name)
-    report_rejections(exporter, signal, on_failure)
-    exporter.export = _reporting(exporter.export, on_failure)
+    refusal = SpanExportResult.FAILURE if signal == "TRACES" else MetricExportResult.FAILURE
+    exporter.export = _reporting(exporter.export, refusal, on_failure)
     return exporter
 
 
-def _reporting(export: Call, on_failure: OnFailure) -> Call:
+def _reporting(export: Call, refusal: object, on_failure: OnFailure) -> Call:
     def reporting(*args: Any, **kwargs: Any) -> Any:
-        _complaints.listening, _complaints.last = True, "the collector refused the data"
-        try:
-            result = export(*args, **kwargs)
-        finally:
-            _complaints.listening = False
-        if result.name != "SUCCESS":
+        with otlp_logs.captured() as complaints:
+            try:
+                result, cause = export(*args, **kwargs), otlp_logs.cause_in(complaints)
+            except Exception as error:  # the SDK would log its traceback
+                result, cause = refusal, describe(error)
+        if result is refusal:
             # Metrics are cumulative, so the next export makes up for them.
-            on_failure(_complaints.last, len(args[0]) if isinstance(args[0], Sequence) else 0)
+            lost = len(args[0]) if isinstance(args[0], Sequence) else 0
+            on_failure(cause or "the collector did not take the data", lost)
         return result
 
     return reporting

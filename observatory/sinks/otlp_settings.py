@@ -1,10 +1,14 @@
 """What the standard OTEL_* variables ask for. Reading them needs no OpenTelemetry."""
 
 import os
+import re
 from importlib import metadata
 from typing import Literal
+from urllib.parse import unquote
 
+from observatory.core.errors import BadValue
 from observatory.core.parsing import unquoted
+from observatory.core.privacy import quoted
 
 Signal = Literal["TRACES", "METRICS"]
 SIGNALS: tuple[Signal, ...] = ("TRACES", "METRICS")
@@ -22,7 +26,18 @@ def wants_otlp(signal: Signal) -> bool:
 
 def check_exporters(signal: Signal) -> None:
     if (names := _exporters(signal)) and not any(name.startswith("otlp") for name in names):
-        raise ValueError(f"OTEL_{signal}_EXPORTER={','.join(names)!r} names an unknown exporter; ours is otlp")
+        raise BadValue(f"OTEL_{signal}_EXPORTER={quoted(','.join(names))} names an unknown exporter; ours is otlp")
+
+
+def check_headers(signal: Signal) -> None:
+    """No request can carry such a header, and the client would quote it. gRPC does so past Python's logging."""
+    own = f"OTEL_EXPORTER_OTLP_{signal}_HEADERS"
+    variable = own if _as_typed(own) else "OTEL_EXPORTER_OTLP_HEADERS"
+    for name, value in re.findall(r"([^,=]*)=([^,]*)", _as_typed(variable)):
+        if re.search(r"[\r\n]", unquote(value).strip()):
+            raise BadValue(f"a header in {variable} has a line break in its value")
+        if protocol(signal) == "grpc" and not re.fullmatch(r"[\w.-]+", unquote(name).strip(), re.ASCII):
+            raise BadValue(f"a header in {variable} has a name that gRPC refuses; write name=value")
 
 
 def wants_plain_histograms() -> bool:

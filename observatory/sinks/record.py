@@ -91,7 +91,7 @@ class RecordSink:
                     del self._unwritten[:end]
                 self._size = file.tell()
         except OSError as error:
-            self._on_failure(describe(error))
+            self._on_failure(f"{describe(error)}, for {self._path}")
 
     def _count_again(self) -> None:
         """An earlier copy may have been put in its place. Or the size lags, as on some mounts of cloud storage."""
