@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from packaging.specifiers import SpecifierSet
 
-from observatory.core.privacy import server_of
+from observatory.core.privacy import shown_address
 from observatory.core.settings import Settings
 from observatory.core.text import describe, printable, size
 from observatory.core.version import VERSION
@@ -104,11 +104,11 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], object]]]:
     if file := settings.prometheus_textfile:
         yield f"Prometheus text file {file}", lambda: _writable(file if file.is_dir() else file.parent)
     if gateway := settings.pushgateway_url:
-        yield f"Pushgateway at {server_of(gateway)}", lambda: _answers(f"{_without_login(gateway)}/-/ready")
+        yield f"Pushgateway at {shown_address(gateway)}", lambda: _answers(f"{_without_login(gateway)}/-/ready")
     for signal in otlp_settings.SIGNALS:
         if otlp_settings.wants_otlp(signal):
             url = otlp_settings.endpoint(signal)
-            yield f"OTLP {signal.lower()} at {server_of(url)}", partial(_takes_otlp, signal, _without_login(url))
+            yield f"OTLP {signal.lower()} at {shown_address(url)}", partial(_takes_otlp, signal, _without_login(url))
     if settings.wandb:
         yield "wandb installed", lambda: metadata.version("wandb")
 

@@ -16,7 +16,7 @@ _MOST_CAUSES = 16
 # A Path keeps one slash of the two.
 _LOGIN = re.compile(r"(?<=:/)(/?)\S*@")
 _QUERY = re.compile(r"(:/[^\s?#]*[?#])\S+")
-_SERVER = re.compile(r"(?:[a-z][\w+.-]*://)?(?:.*@)?([\w.-]+|\[[\w:.%]+\])(:\d+)?([/?#][^@]*)?", re.DOTALL | re.I)
+_ADDRESS = re.compile(r"(\w+://)?(?:.*@)?((?:[\w.-]+|\[[\w:.%]+\])(?::\d+)?)([/?#][^@]*)?", re.DOTALL)
 
 
 def describe(error: BaseException) -> str:
@@ -38,11 +38,13 @@ def redacted(text: str) -> str:
     return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(rf"\1{HIDDEN}@", text))
 
 
-def server_of(url: str) -> str:
-    """The host and the port. A token can be in any other part, and anywhere in a malformed address."""
-    found = _SERVER.fullmatch(url)
-    is_sure = found and not re.search(r"[?#].*@", url, re.DOTALL)  # which may end a password, or lie in a query
-    return f"{found[1]}{found[2] or ''}" if found and is_sure else HIDDEN
+def shown_address(url: str) -> str:
+    """The scheme, the server and OTLP's own path. A token can be in any other part, and anywhere if it is malformed."""
+    found = _ADDRESS.fullmatch(url)
+    if not found or re.search(r"[?#].*@", url, re.DOTALL):  # which may end a password, or lie in a query
+        return HIDDEN
+    scheme, server, rest = found.groups("")
+    return scheme + server + (rest if rest in ("", "/v1/traces", "/v1/metrics") else f"/{HIDDEN}")
 
 
 def quoted(value: object) -> str:

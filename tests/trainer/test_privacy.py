@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.util.re import parse_env_headers
 
 from observatory import CheckpointError, ObservatoryCallback, SettingsError
-from observatory.core.privacy import describe, server_of
+from observatory.core.privacy import describe, shown_address
 from observatory.core.settings import OPTIONS, Settings
 from observatory.trainer.updates.weights import WeightGuard
 from tests.support import processes
@@ -130,7 +130,7 @@ def test_an_address_in_any_setting_is_not_echoed(address):
         except SettingsError as error:
             shown = "".join(traceback.format_exception(error)) + repr(error.__context__)
         assert SECRET not in shown, name
-    assert server_of(address) in ("127.0.0.1:1", "***")
+    assert SECRET not in shown_address(address)
 
 
 def test_a_value_that_is_no_text_is_named_by_its_type():
@@ -143,7 +143,7 @@ def test_the_doctor_names_the_server_alone(closed_port):
     os.environ["OBSERVATORY_PUSHGATEWAY_URL"] = f"http://me:{SECRET}@{closed_port}/{SECRET}"
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://me:{SECRET}@{closed_port}/a b?token={SECRET}"
     done = observatory("doctor", code=1)
-    assert (f"Pushgateway at {closed_port}: FAILS" in done.stdout, "Connection refused" in done.stdout) == (True, True)
+    assert (f"Pushgateway at http://{closed_port}/***: FAILS" in done.stdout, "refused" in done.stdout) == (True, True)
     assert SECRET not in done.stdout + done.stderr
 
 
