@@ -1,6 +1,5 @@
 """Frees the ranks that wait in a collective for this one, which has failed but may live on."""
 
-import contextlib
 import json
 import time
 from datetime import timedelta
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from observatory.runtime import ranks
 
 _UNUSED_TAG = 0x0B5E
 _PATIENCE = 2.0  # seconds in which no collective ends
@@ -19,8 +20,7 @@ def release_other_ranks() -> None:
     if "gloo" in dist.get_backend():
         _let_collectives_end()
         _close_connections(group)
-    with contextlib.suppress(RuntimeError):
-        group.abort()
+    ranks.briefly(group.abort)  # under NCCL it can block, and the error must still reach the script
 
 
 def _close_connections(group: Any) -> None:
