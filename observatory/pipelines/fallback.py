@@ -55,7 +55,7 @@ class Fallback:
         self.ladder, self._need = Ladder(self._rungs, _PATIENCE), None
 
     def failure_of(self, error: BaseException, phase: str, rows: int = 0, elements: int = 0) -> Failure:
-        memory = self.allocator.read(fresh=True) if self.allocator else None
+        memory = self.allocator.read_at(error) if self.allocator else None
         traceback.clear_frames(error.__traceback__)
         return Failure(phase, is_host_oom(error) or memory is None, requested_bytes(error), memory, elements, rows=rows)
 

@@ -1,6 +1,7 @@
 """The device allocator's statistics. Reading these host-side counters waits for nothing, and resets nothing."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ import torch
 from observatory.core.events import DeviceMemory
 from observatory.core.oom import refusals_seen
 from observatory.probes.pacing import Paced
+
+_AMOUNT = r"([\d.]+) (bytes|[KMG]iB) is "
+_IN_MESSAGE = re.compile(f"{_AMOUNT}allocated by PyTorch"), re.compile(f"{_AMOUNT}reserved by PyTorch but unallocated")
 
 
 class AllocatorProbe:
@@ -41,6 +45,19 @@ class AllocatorProbe:
             max(stats["num_alloc_retries"] - self._retries, 0),
             max(stats["num_ooms"] - self._ooms, 0),
         )
+
+    def read_at(self, error: BaseException) -> DeviceMemory | None:
+        """As it was when this out-of-memory error was raised.
+
+        Only its message says so: by now autograd has freed the tensors of a backward pass, and they look like cache.
+        """
+        if (memory := self.read(fresh=True)) is None:
+            return None
+        found = (pattern.search(str(error)) for pattern in _IN_MESSAGE)
+        amounts = [round(float(match[1]) * 1024 ** "bKMG".index(match[2][0])) for match in found if match]
+        if len(amounts) < len(_IN_MESSAGE):
+            return memory._replace(reserved=None)
+        return memory._replace(allocated=amounts[0], reserved=sum(amounts))
 
     def unseen_refusals(self) -> int:
         """Those of this run that reached none of our handlers as an error."""

@@ -15,7 +15,7 @@ class Failure:
     phase: str  # data, forward, backward, clipping, optimizer or evaluate; in a pipeline move, call or vae
     on_host: bool
     requested: int | None
-    memory: DeviceMemory | None  # while the failed attempt still held its tensors
+    memory: DeviceMemory | None  # when the allocation failed. `reserved` is None unless the error says.
     elements: int = 0  # of the batch
     gradients: int = 0  # bytes
     rows: int = 0

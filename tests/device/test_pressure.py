@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import default_data_collator
 
-from observatory import GcCallback
+from observatory import GcCallback, ObservatoryCallback
 from tests.device.test_recovery import DEVICE, PLAN, hold, roomy, run
 from tests.support import simdev
 from tests.support.toys import (
@@ -74,12 +74,34 @@ def test_reserved_bytes_are_not_pressure():
 
 
 @pytest.mark.newest_only
-def test_reclaiming_backs_off_when_it_frees_nothing():
+def test_a_full_device_whose_use_is_steady_is_named_and_nothing_is_collected():
     simdev.reset(100 * MIB)
     held = hold(93 * MIB)
-    trained(llama(1, 16), text(8, 8), max_steps=100)
-    assert (full_collections(), len(held)) == (4, 20)
+    trained(llama(1, 16), text(8, 8), max_steps=30)
+    assert (full_collections(), len(held)) == (0, 20)
     assert [found["code"] for found in report()["findings"] if "memory" in found["code"]] == ["memory-pressure"]
+    assert " 0 B" not in finding("memory-pressure")["message"]
+
+
+@pytest.mark.newest_only
+def test_reclaiming_backs_off_when_it_frees_nothing():
+    simdev.reset(100 * MIB)
+    held = hold(91 * MIB)
+    grow = AfterStep(lambda step, _: step <= 12 and held.extend(hold(MIB / 8)))
+    trained(llama(1, 16), text(8, 8), grow, max_steps=30)
+    assert 1 <= full_collections() <= 3
+
+
+def test_a_small_earlier_model_is_no_reason_to_collect():
+    def collections():
+        before = gc.get_stats()[2]["collections"]
+        ObservatoryCallback()
+        return gc.get_stats()[2]["collections"] - before
+
+    earlier = trained(llama(), text(2, 8))
+    assert collections() == 0
+    simdev.resize(40 * earlier.model.num_parameters())
+    assert collections() == 1
 
 
 @pytest.mark.parametrize("per_step", [MIB // 4, MIB // 50])

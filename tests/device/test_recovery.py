@@ -413,6 +413,33 @@ def test_a_fatal_error_leaves_a_checkpoint_of_the_last_whole_step(tmp_path, mode
     assert distance(run(out=tmp_path, resume=True, **options), right) == 0
 
 
+def test_a_fatal_error_leaves_the_checkpoints_of_an_earlier_run(tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.glob("checkpoint-*/*")}
+
+    options = {"model": lambda: llama(1, 16), "data": text(64, 8), "max_steps": 4, "out": tmp_path}
+    run(save_steps=2, ours=False, **options | {"learning_rate": 0.5})
+    right, before = run(ours=False, **options), files()
+    for parent in ("_emergency-1", "_emergency-2"):
+        starve = AfterStep(lambda step, _: step == 2 and (torch.accelerator.empty_cache(), simdev.resize(0)))
+        with pytest.raises(torch.OutOfMemoryError):
+            run(starve, ours=only(), save_total_limit=1, **options)
+        assert (files() == before, f"{parent}/checkpoint-2" in finding("oom-fatal")["action"]) == (True, True)
+        simdev.reset()
+    assert distance(run(resume=tmp_path / "_emergency-1/checkpoint-2", **options), right) == 0
+
+
+def test_a_full_device_is_not_called_fragmented_once_autograd_has_freed_the_activations():
+    options = {"model": lambda: llama(2, vocab=4096), "accumulate": 1, "max_steps": 1}
+    _, peak = roomy(**options)
+    simdev.reset(0.9 * peak)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(ours=only(), **options)
+    evidence = finding("oom-fatal")["evidence"]
+    assert (evidence["phase"], evidence["fragmented"]) == ("backward", False)
+    assert evidence["activations_bytes"] > 0.5 * peak > evidence["cache_bytes"]
+
+
 def test_a_half_applied_update_is_not_retried_and_not_saved(tmp_path):
     class InTheUpdate(TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):

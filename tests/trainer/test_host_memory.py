@@ -75,7 +75,18 @@ def leak_towards_a_limit(out):
     trained(Toy(), rows(4))
     limit = HostProbe().private_bytes() + 400 * MIB
     leak = AfterStep(lambda *_: held.append(torch.ones(MIB)))
-    trained(Toy(), rows(8), leak, max_steps=98, out=out, ours={"host_memory_limit": limit})
+    trained(Toy(), rows(8), leak, max_steps=98, out=out, save_total_limit=1, ours={"host_memory_limit": limit})
+
+
+@pytest.mark.newest_only
+def test_a_checkpoint_before_the_limit_leaves_those_of_an_earlier_run(tmp_path):
+    earlier = [tmp_path / f"checkpoint-{step}" for step in range(1, 99)]
+    for folder in earlier:
+        folder.mkdir()
+    apart(leak_towards_a_limit, tmp_path)
+    assert not any(any(folder.iterdir()) for folder in earlier)
+    [saved] = tmp_path.glob("_emergency-1/*/trainer_state.json")
+    assert str(saved.parent) in findings("memory-pressure")[-1]["action"]
 
 
 @pytest.mark.newest_only
@@ -119,6 +130,7 @@ def test_a_leak_is_seen_where_steps_are_too_quick_to_look_at_each():
 def test_garbage_on_the_host_is_reclaimed_under_pressure():
     apart(host_garbage)
     assert finding("memory-reclaimed")["evidence"]["freed_bytes"] == pytest.approx(200 * MIB, rel=0.1)
+    assert " 0 B" not in finding("memory-reclaimed")["message"]
 
 
 def activations_near_a_limit():

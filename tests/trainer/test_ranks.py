@@ -1,6 +1,7 @@
 """Several ranks are one run, and nothing that one rank does strands another."""
 
 import os
+import threading
 import time
 
 import pytest
@@ -325,6 +326,23 @@ def test_a_later_oom_ends_all_ranks_and_names_the_one(world, tmp_path):
     assert on_ranks(late_oom, tmp_path, world=world)[1] is torch.OutOfMemoryError
     named = sorted((found["ranks"], found["evidence"]["rank"]) for found in findings("oom-fatal"))
     assert named == [([0, *range(2, world)], 1), ([1], 1)]
+
+
+def oom_with_an_abort_that_blocks():
+    def abort(group):
+        written.append([found["ranks"] for found in findings("oom-fatal")])
+        threading.Event().wait()
+
+    written = []
+    dist.ProcessGroup.abort = abort  # as NCCL's can
+    model = failing(llama(), "model.embed_tokens", "backward", (3,))
+    with pytest.raises(RuntimeError):
+        trained(model, text(32, 16), ddp_bucket_cap_mb=1e-6, ddp_find_unused_parameters=False, **DDP)
+    return written
+
+
+def test_an_abort_that_blocks_holds_back_neither_the_finding_nor_the_error():
+    assert [1] in on_ranks(oom_with_an_abort_that_blocks)[1][0]
 
 
 def oom_with_a_transfer_under_way(folder):

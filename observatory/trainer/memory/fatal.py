@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from observatory.core.oom import is_oom
-from observatory.core.patching import Call, temporarily
+from observatory.core.patching import Call
 from observatory.core.text import describe, listed, size
 from observatory.probes.shards import own_part
 from observatory.remedies.optimizer_state import tensors_of
@@ -15,6 +15,7 @@ from observatory.remedies.rung import Failure
 from observatory.runtime import ranks
 from observatory.runtime.releasing import release_other_ranks
 from observatory.trainer import adapter
+from observatory.trainer.memory.emergency import EmergencyCheckpoint
 from observatory.trainer.memory.evaluation import EvaluationRecovery
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, noted_failure
@@ -41,7 +42,6 @@ class FatalOom(MemoryPart):
         if not is_oom(error):
             noted_failure(error)
             if args.world_size > 1 and (rank := ranks.briefly(lambda: ranks.look_up(key))):
-                release_other_ranks()  # in a ring, most wait for a neighbour and not for the one that failed
                 message = f"Rank {rank} ran out of memory and could not recover."
                 self.say(
                     "oom-fatal",
@@ -50,13 +50,25 @@ class FatalOom(MemoryPart):
                     advice=f"See the finding of rank {rank}.",
                     rank=int(rank),
                 )
+                self._release_other_ranks()  # in a ring, most wait for a neighbour and not for the one that failed
             return
         failure = noted_failure(error) or self.failure_of(error, "other")
         noted_failure(error)
         if args.world_size > 1:
             ranks.briefly(lambda: ranks.agree(key, str(args.process_index)))
-            release_other_ranks()
-        holders = self._holders(failure)
+        try:
+            self._explain(failure)
+        finally:
+            if args.world_size > 1:
+                self._release_other_ranks()
+
+    def _release_other_ranks(self) -> None:
+        """The finding is written first: an abort can block, and the launcher kills all ranks once one has ended."""
+        self.session.run.flush()
+        release_other_ranks()
+
+    def _explain(self, failure: Failure) -> None:
+        args, holders = self.trainer.args, self._holders(failure)
         held = ", ".join(f"{name.replace('_', ' ')} {size(amount)}" for name, amount in holders.items())
         evidence: dict[str, Any] = {f"{name}_bytes": amount for name, amount in holders.items()}
         self.say(
@@ -87,7 +99,8 @@ class FatalOom(MemoryPart):
         }
         if failure.memory and allocator and not failure.on_host:
             holders["activations"] = max(failure.memory.allocated - sum(holders.values()), 0)
-            holders["cache"] = max((failure.memory.reserved or 0) - failure.memory.allocated, 0)
+            if failure.memory.reserved is not None:
+                holders["cache"] = max(failure.memory.reserved - failure.memory.allocated, 0)
             if (others := allocator.held_by_others()) is not None:
                 holders["other_processes"] = others
         return holders
@@ -127,7 +140,7 @@ class FatalOom(MemoryPart):
         folder = Path(trainer._get_output_dir(self.session.loop and self.session.loop.trial)) / f"checkpoint-{step}"
         in_window = self.session.in_step
         if trainer.args.world_size > 1:
-            return "The other ranks were told to stop. One rank cannot save a checkpoint alone."
+            return "The other ranks are told to stop. One rank cannot save a checkpoint alone."
         if in_window and (not recovery or not recovery.update or recovery.update.is_half_applied):
             return "No checkpoint was saved, since the weights may hold part of an update."
         if (folder / "trainer_state.json").exists() and self._saved_step == step:
@@ -140,11 +153,11 @@ class FatalOom(MemoryPart):
                 recovery.window.before_fetch.restore()
                 how = self._how_whole(recovery.window, recovery.retries.left_changed)
             self.reclaim()
-            with temporarily(trainer.args, save_total_limit=None, push_to_hub=False, save_only_model=False):
-                trainer._save_checkpoint(trainer.model_wrapped, self.session.loop and self.session.loop.trial)
+            checkpoint = EmergencyCheckpoint(self, step)
+            checkpoint.save()
         except Exception as error:
             return f"Saving a checkpoint failed too ({describe(error)})."
-        return f"Step {step} was saved {how}: resume from {folder}."
+        return f"Step {step} was saved {how}: resume from {checkpoint.folder}."
 
     def _how_whole(self, window: Window, left_changed: list[str]) -> str:
         if window.has_gradient_hooks:

@@ -11,6 +11,7 @@ from observatory.diagnosis.pressure import Backoff, Demand
 from observatory.probes.pacing import Paced
 from observatory.remedies.rung import UNAFFECTED, Failure
 from observatory.trainer import adapter
+from observatory.trainer.memory.emergency import EmergencyCheckpoint
 from observatory.trainer.memory.recovery import OomRecovery
 from observatory.trainer.memory.scene import MemoryPart, smaller_batch
 
@@ -19,6 +20,7 @@ _LEAST_HOST_LEAK = 32 << 20
 _LAST_STEPS = 10  # from this far before a limit that kills, a checkpoint is saved
 _PLENTY = 0.6  # of the threshold. Above it, and for a while after use has grown, every step is sampled.
 _ALERT_STEPS = 32
+_NOTABLE = 0.001  # of the capacity
 
 
 class _Level(NamedTuple):
@@ -34,6 +36,8 @@ class _Memory:
         self.demand, self.backoff, self.repeats = Demand(), Backoff(), Repeats()
         self.leaks: LeakDetector | None = LeakDetector(least_leak)
         self.may_grow_until = 0  # a step
+        self.lowest: float = math.inf  # in use after an update, since the last reclaiming
+        self.was_reclaimed = False
 
 
 class PressureWatch(MemoryPart):
@@ -47,7 +51,8 @@ class PressureWatch(MemoryPart):
         self._computing = self._device if run.allocator else self._host
         self._host_limit = Paced(self._read_host_limit)
         self._ooms: int | None = None
-        self._checkpoint_due, self._states = False, 0
+        self._checkpoint: EmergencyCheckpoint | None = None  # due after this step
+        self._states = 0
         self._looked_at, self._alert_until = -1, 0  # in updates
 
     def before_backward(self) -> None:
@@ -59,10 +64,13 @@ class PressureWatch(MemoryPart):
             return
         if memory := self.session.meter.memory:
             self._device.demand.end_step(memory.allocated, memory.peak, had_oom=memory.ooms != self._ooms)
+            self._device.lowest = min(self._device.lowest, memory.allocated)
         elif self._computing is self._host:
-            self._host.demand.end_step(self.used(), None, had_oom=False)
-        if self._checkpoint_due:
-            self._checkpoint_due, self.trainer.control.should_save = False, True
+            self._host.demand.end_step(used := self.used(), None, had_oom=False)
+            self._host.lowest = min(self._host.lowest, used)
+        if self._checkpoint:
+            self._checkpoint.request()
+            self._checkpoint = None
 
     def boundary(self) -> None:
         updates = self.session.ledger.updates
@@ -100,6 +108,8 @@ class PressureWatch(MemoryPart):
     def _check(self, memory: _Memory, level: _Level, peak: int | None) -> None:
         step = self.session.step or 0
         memory.demand.begin_step(level.own, peak)
+        if self._looked_at:
+            memory.lowest = min(memory.lowest, level.own)
         has_grown = level.own > memory.highest + memory.least_leak // _ALERT_STEPS
         if has_grown or self._looked_at >= self._alert_until:  # so an old peak hides no later growth
             memory.highest = level.own
@@ -108,12 +118,17 @@ class PressureWatch(MemoryPart):
         if leak := step >= memory.may_grow_until and memory.leaks and memory.leaks.add(level.own, self._steps_since):
             self._name_leak(memory, level, leak)
         elif memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
-            if memory.backoff.is_due(step, level.used, level.capacity):
+            if self._may_hold_garbage(memory, level) and memory.backoff.is_due(step, level.used, level.capacity):
                 need = memory.demand.need(level.used)
                 level = level._replace(used=level.used - self._reclaim_for(memory, level, "That is near the limit"))
                 memory.backoff.note(step, level.used, level.capacity, relief=need - memory.demand.need(level.used))
             if memory.demand.need(level.used) >= self.settings.pressure_threshold * level.capacity:
                 self._under_pressure(memory, level)
+
+    def _may_hold_garbage(self, memory: _Memory, level: _Level) -> bool:
+        """Steady use that has fitted will fit again. A limit that kills gives no second try, so it gets one anyway."""
+        kills = memory is self._host and level.source not in ("ram", "rlimit")
+        return level.own - memory.lowest > _NOTABLE * level.capacity or (kills and not memory.was_reclaimed)
 
     def _reclaim_for(self, memory: _Memory, level: _Level, reason: str) -> int:
         if not self.settings.allows("reclaim"):
@@ -128,7 +143,8 @@ class PressureWatch(MemoryPart):
         self._host_limit(fresh=True)
         freed = reclaimed.garbage if memory is self._computing else 0
         freed += reclaimed.host_heap if memory is self._host else 0
-        if freed >= 0.001 * level.capacity and memory.repeats.speaks():
+        memory.lowest, memory.was_reclaimed = level.own - freed, True
+        if freed >= _NOTABLE * level.capacity and memory.repeats.speaks():
             self.say(
                 "memory-reclaimed",
                 f"{self._describe(memory, level)}. {reason}.",
@@ -153,12 +169,13 @@ class PressureWatch(MemoryPart):
             doomed = memory.demand.growth and memory.demand.need(level.used, _LAST_STEPS) >= level.capacity
             alone = self.trainer.args.world_size == 1  # one rank cannot save alone
             if doomed and alone and self.settings.allows("last-checkpoint") and self.first_time("checkpoint"):
-                self._checkpoint_due = True
+                self._checkpoint = EmergencyCheckpoint(self, self.trainer.state.global_step + 1)
                 actions.append(
-                    "At this rate the process will soon be killed, so a checkpoint is saved after this step."
+                    "At this rate the process will soon be killed, so a checkpoint is saved after this step, in "
+                    f"{self._checkpoint.folder}."
                 )
         if self.first_time(memory.kind) or actions:
-            tried = "Reclaiming did not relieve it, and is now tried less often."
+            tried = "Reclaiming did not relieve it." if memory.was_reclaimed else "Garbage is collected if that grows."
             # A full device raises an error that can be recovered from, and other processes may be what fills the RAM.
             grave = self.settings.mode == "watch" or (memory is self._host and level.source != "ram") or actions
             self.say(
@@ -169,7 +186,7 @@ class PressureWatch(MemoryPart):
                 advice=smaller_batch(self.trainer.args, 2) if memory is self._computing else _HOST_ADVICE,
                 memory=memory.kind,
                 used_bytes=level.used,
-                transient_bytes=memory.demand.transient,
+                transient_bytes=memory.demand.transient or None,
                 capacity_bytes=level.capacity,
             )
 
@@ -214,10 +231,8 @@ class PressureWatch(MemoryPart):
 
     def _describe(self, memory: _Memory, level: _Level) -> str:
         limit = f" ({level.source})" if memory is self._host else ""
-        return (
-            f"On {self._place(memory)}, {size(level.used)} was in use and a step needs {size(memory.demand.transient)} "
-            f"more, of {size(level.capacity)}{limit}"
-        )
+        text = f"On {self._place(memory)}, {size(level.used)} of {size(level.capacity)}{limit} was in use"
+        return f"{text}, and a step needs {size(memory.demand.transient)} more" if memory.demand.transient else text
 
 
 _HOST_ADVICE = "Lower dataloader_num_workers, keep the dataset memory-mapped, or raise the job's memory limit."

@@ -2,19 +2,21 @@
 
 import gc
 import weakref
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 import torch
 
 from observatory.core.settings import Settings
 from observatory.core.text import counted, size
+from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.holders import path_to
+from observatory.probes.host import HostProbe
 from observatory.remedies.optimizer_state import tensors_of
 from observatory.trainer import adapter
 from observatory.trainer.memory.scene import MemoryPart
 
-_LEAST_ON_HOST = 64 << 20
+_WORTH_COLLECTING = 0.05  # of what is free
 _NOTABLE, _GRAVE = 0.02, 0.25  # of the capacity
 _MOST_NAMED = 3
 
@@ -29,10 +31,8 @@ class EarlierRuns(MemoryPart):
     def before_run(cls, settings: Settings) -> None:
         """Building the callback is the last we hear before Trainer() moves the next model to the device."""
         if settings.allows("reclaim"):
-            tensors = [tensor for owner in _alive() for tensor in _tensors(owner)]
-            worth_it = any(not t.is_cpu for t in tensors) or sum(t.nbytes for t in tensors) >= _LEAST_ON_HOST
-            del tensors
-            if worth_it:
+            held = _bytes_by_device()
+            if any(amount >= _WORTH_COLLECTING * _room_on(device, settings) for device, amount in held.items()):
                 gc.collect()
 
     def attach(self) -> None:
@@ -78,6 +78,21 @@ class EarlierRuns(MemoryPart):
 
 def _alive() -> list[Any]:
     return [owner for reference in list(_earlier) if (owner := reference()) is not None]
+
+
+def _bytes_by_device() -> Counter[torch.device]:
+    held: Counter[torch.device] = Counter()
+    for owner in _alive():
+        for tensor in _tensors(owner):
+            held[tensor.device] += tensor.nbytes
+    return held
+
+
+def _room_on(device: torch.device, settings: Settings) -> int:
+    if (allocator := AllocatorProbe.of(device)) is None:
+        return HostProbe(settings.host_memory_limit).room()
+    memory = allocator.read()
+    return memory.capacity - memory.allocated if memory and memory.capacity else 0
 
 
 def _tensors(owner: Any) -> list[torch.Tensor]:

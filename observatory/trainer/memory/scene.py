@@ -26,7 +26,7 @@ class MemoryPart(Part):
     def failure_of(self, error: BaseException, phase: str, elements: int = 0) -> Failure:
         """Measures what the failed attempt holds, then lets go of it: the traceback keeps its activations alive."""
         allocator = self.session.run.allocator
-        memory = allocator.read(fresh=True) if allocator else None
+        memory = allocator.read_at(error) if allocator else None
         gradients = (own_part(weight.grad) for weight in self.trainer.model.parameters() if weight.grad is not None)
         held = sum(
             gradient.nbytes for gradient in gradients if not gradient.is_sparse and gradient.is_cpu == (memory is None)

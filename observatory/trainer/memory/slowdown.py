@@ -3,6 +3,7 @@
 from observatory.core.text import duration, size
 from observatory.runtime import ranks
 from observatory.trainer.memory.costs import Cost, Costs
+from observatory.trainer.memory.emergency import EmergencyCheckpoint
 from observatory.trainer.memory.scene import MemoryPart, smaller_batch
 
 
@@ -49,14 +50,18 @@ class Slowdown:
         key, distributed = f"stop/{self._part.session.run.info.id}", trainer.args.world_size > 1
         if self._stop_at is None and too_slow and step + distributed < trainer.state.max_steps:
             self._stop_at = int(ranks.agree(key, str(step + distributed)))
+            self._checkpoint = EmergencyCheckpoint(self._part, self._stop_at)
             self._part.say(
                 "slowdown-limit",
                 f"Memory remedies make a step {too_slow.slowdown:.2f} times as long, and max_slowdown is {limit:g}.",
-                f"The run stops after step {self._stop_at} of {trainer.state.max_steps}, with a checkpoint.",
+                f"The run stops after step {self._stop_at} of {trainer.state.max_steps}, with a checkpoint in "
+                f"{self._checkpoint.folder}.",
                 slowdown=too_slow.slowdown,
                 stopped_at=self._stop_at,
             )
         elif self._stop_at is None and distributed and (agreed := ranks.look_up(key)):
             self._stop_at = int(agreed)
+            self._checkpoint = EmergencyCheckpoint(self._part, self._stop_at)
         if step == self._stop_at:
-            trainer.control.should_save = trainer.control.should_training_stop = True
+            self._checkpoint.request()
+            trainer.control.should_training_stop = True
