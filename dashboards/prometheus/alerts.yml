@@ -3,7 +3,8 @@ groups:
 - name: observatory
   rules:
   - alert: ObservatoryStalled
-    expr: max by (run) (observatory_stalled) == 1
+    expr: max by (run) (observatory_stalled and (observatory_running == 1 unless time() - observatory_heartbeat_timestamp_seconds
+      > 180)) == 1
     for: 2m
     labels:
       severity: critical
@@ -11,10 +12,22 @@ groups:
       summary: Run {{ $labels.run }} has stopped making steps.
       description: '`observatory report` on the run''s folder shows each thread''s stack. Among ranks, look for
         the one that is not in a collective. If it does not move again, end the job and resume from its last checkpoint.'
+  - alert: ObservatorySilent
+    expr: max by (run) (observatory_running == 1 and time() - observatory_heartbeat_timestamp_seconds > 180 < 3600)
+      unless on (run) time() - observatory_heartbeat_timestamp_seconds <= 180
+    for: 0m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ $labels.run }} has stopped reporting, and has not ended.
+      description: It was killed, its node is down, or it cannot export. `observatory report` on the run's folder
+        says where it was last, and whether memory was short. If it is dead, resume from its last checkpoint.
   - alert: ObservatoryNonFiniteLoss
-    expr: max by (run) ((observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}
-      > observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"} offset 10m) or (observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}
-      > 0 unless observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"} offset 10m))
+    expr: max by (run) ((last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[10m])
+      > 0 unless last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[10m])
+      == last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[5m]
+      offset 10m)) or increase(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[10m])
+      > 0)
     for: 0m
     labels:
       severity: warning
@@ -25,10 +38,11 @@ groups:
   - alert: ObservatoryMemoryRunningOut
     expr: max by (run, rank) (((observatory_host_memory_used_bytes > 0.95 * observatory_host_memory_limit_bytes
       or (predict_linear(observatory_host_memory_used_bytes[30m], 3600) > observatory_host_memory_limit_bytes and
-      observatory_host_memory_used_bytes > 0.7 * observatory_host_memory_limit_bytes)) and observatory_running ==
-      1) or ((observatory_device_memory_allocated_bytes > 0.95 * observatory_device_memory_capacity_bytes or (predict_linear(observatory_device_memory_allocated_bytes[30m],
+      observatory_host_memory_used_bytes > 0.7 * observatory_host_memory_limit_bytes)) and (observatory_running
+      == 1 unless time() - observatory_heartbeat_timestamp_seconds > 180)) or ((observatory_device_memory_allocated_bytes
+      > 0.95 * observatory_device_memory_capacity_bytes or (predict_linear(observatory_device_memory_allocated_bytes[30m],
       3600) > observatory_device_memory_capacity_bytes and observatory_device_memory_allocated_bytes > 0.7 * observatory_device_memory_capacity_bytes))
-      and observatory_running == 1))
+      and (observatory_running == 1 unless time() - observatory_heartbeat_timestamp_seconds > 180)))
     for: 5m
     labels:
       severity: critical
@@ -37,9 +51,9 @@ groups:
       description: Look for `memory-leak` in the report. The host's limit kills without an error, so make sure of
         a recent checkpoint, then lower dataloader_num_workers or raise the job's limit.
   - alert: ObservatoryRepeatedOom
-    expr: max by (run) (increase(observatory_findings_total{code=~"oom-recovered"}[30m]) >= 3 or ((observatory_findings_total{code=~"oom-fatal"}
-      > observatory_findings_total{code=~"oom-fatal"} offset 10m) or (observatory_findings_total{code=~"oom-fatal"}
-      > 0 unless observatory_findings_total{code=~"oom-fatal"} offset 10m)))
+    expr: max by (run) (increase(observatory_findings_total{code=~"oom-recovered"}[30m]) >= 3 or ((last_over_time(observatory_findings_total{code=~"oom-fatal"}[10m])
+      > 0 unless last_over_time(observatory_findings_total{code=~"oom-fatal"}[10m]) == last_over_time(observatory_findings_total{code=~"oom-fatal"}[5m]
+      offset 10m)) or increase(observatory_findings_total{code=~"oom-fatal"}[10m]) > 0))
     for: 0m
     labels:
       severity: warning
@@ -48,8 +62,19 @@ groups:
       description: 'Each replay costs a step. The finding names a batch size and an accumulation that fit: resume
         with those. Check also whether another process shares the device.'
   - alert: ObservatoryStraggler
-    expr: rate(observatory_wait_seconds_total[5m]) < on (run) group_left () 0.25 * (quantile by (run) (0.9, rate(observatory_wait_seconds_total[5m]))
-      > 0.2)
+    expr: ((observatory_wait_seconds_total - (observatory_wait_seconds_total offset 5m or 0 * observatory_wait_seconds_total))
+      / ((observatory_wall_seconds_total - (observatory_wall_seconds_total offset 5m or 0 * observatory_wall_seconds_total))
+      > 0) >= 0 or (((observatory_wait_seconds_total - (observatory_wait_seconds_total offset 15m or 0 * observatory_wait_seconds_total))
+      / ((observatory_wall_seconds_total - (observatory_wall_seconds_total offset 15m or 0 * observatory_wall_seconds_total))
+      > 0) >= 0 or observatory_wait_seconds_total / (observatory_wall_seconds_total > 0) >= 0) and ((observatory_running
+      == 1 unless time() - observatory_heartbeat_timestamp_seconds > 180) unless observatory_stalled == 1))) < on
+      (run) group_left () 0.25 * (quantile by (run) (0.9, ((observatory_wait_seconds_total - (observatory_wait_seconds_total
+      offset 5m or 0 * observatory_wait_seconds_total)) / ((observatory_wall_seconds_total - (observatory_wall_seconds_total
+      offset 5m or 0 * observatory_wall_seconds_total)) > 0) >= 0 or (((observatory_wait_seconds_total - (observatory_wait_seconds_total
+      offset 15m or 0 * observatory_wait_seconds_total)) / ((observatory_wall_seconds_total - (observatory_wall_seconds_total
+      offset 15m or 0 * observatory_wall_seconds_total)) > 0) >= 0 or observatory_wait_seconds_total / (observatory_wall_seconds_total
+      > 0) >= 0) and ((observatory_running == 1 unless time() - observatory_heartbeat_timestamp_seconds > 180) unless
+      observatory_stalled == 1)))) > 0.2)
     for: 10m
     labels:
       severity: warning
@@ -58,10 +83,11 @@ groups:
       description: The report names the phase in which that rank is slow. For `data`, check its storage and CPUs.
         For `forward` or `backward`, check its GPU for throttling, or take its node out of the job.
   - alert: ObservatoryStepsOffPlan
-    expr: max by (run) ((observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}
-      > observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"} offset 10m) or
-      (observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"} > 0 unless observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}
-      offset 10m))
+    expr: max by (run) ((last_over_time(observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}[10m])
+      > 0 unless last_over_time(observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}[10m])
+      == last_over_time(observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}[5m]
+      offset 10m)) or increase(observatory_findings_total{code=~"steps-off-plan|dataset-length-wrong|batch-size-restart"}[10m])
+      > 0)
     for: 0m
     labels:
       severity: warning

@@ -92,10 +92,13 @@ COMPONENT_SECONDS = _define("component_seconds_total", "counter", "s", "Time in 
 COMPONENT_PEAK = _define("component_peak_bytes", "gauge", "By", "Device memory while a component ran.", "component")
 FINDINGS = _define("findings_total", "counter", "{finding}", "Findings.", "code", "severity")
 DROPPED = _define("dropped_events_total", "counter", "{event}", "Events lost to a full queue, disk or exporter.")
+HEARTBEAT = _define("heartbeat_timestamp_seconds", "gauge", "s", "Unix time of the run's last sign of life.")
+WALL_SECONDS = _define("wall_seconds_total", "counter", "s", "Wall time so far. It advances with the steps' counters.")
 
 # Findings whose series start at 0, so that increase() sees the first one.
 ALERTED = ("nonfinite-loss", "oom-recovered")
 # What every rank exports, whatever `rank_stride` is: enough for totals and for the alerts.
 CORE = frozenset(
     {RUNNING, STEPS, SAMPLES, TOKENS, WAIT_SECONDS, STALLED, ALLOCATED, CAPACITY, HOST_USED, HOST_LIMIT, FINDINGS}
+    | {HEARTBEAT, WALL_SECONDS}
 )

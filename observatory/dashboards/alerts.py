@@ -3,7 +3,11 @@
 from typing import Any, NamedTuple
 
 from observatory.core import metrics as m
-from observatory.dashboards.queries import rose
+from observatory.dashboards.queries import SILENT_AFTER, live, rate, rose
+
+_LIVE = live(chosen="")
+_WAITING = rate(m.WAIT_SECONDS, "5m", chosen="")
+_SILENCE = f"time() - {m.HEARTBEAT.name}"
 
 
 class Alert(NamedTuple):
@@ -21,20 +25,28 @@ def _found(codes: str) -> str:
 
 def _runs_out(used: m.Metric, limit: m.Metric) -> str:
     in_an_hour = f"predict_linear({used.name}[30m], 3600) > {limit.name} and {used.name} > 0.7 * {limit.name}"
-    return f"({used.name} > 0.95 * {limit.name} or ({in_an_hour})) and {m.RUNNING.name} == 1"
+    return f"({used.name} > 0.95 * {limit.name} or ({in_an_hour})) and {_LIVE}"
 
-
-_WAITING = f"rate({m.WAIT_SECONDS.name}[5m])"
 
 ALERTS = (
     Alert(
         "ObservatoryStalled",
-        f"max by (run) ({m.STALLED.name}) == 1",
+        f"max by (run) ({m.STALLED.name} and {_LIVE}) == 1",
         "2m",
         "critical",
         "Run {{ $labels.run }} has stopped making steps.",
         "`observatory report` on the run's folder shows each thread's stack. Among ranks, look for the one that is not "
         "in a collective. If it does not move again, end the job and resume from its last checkpoint.",
+    ),
+    Alert(
+        "ObservatorySilent",
+        f"max by (run) ({m.RUNNING.name} == 1 and {_SILENCE} > {SILENT_AFTER} < 3600) "
+        f"unless on (run) {_SILENCE} <= {SILENT_AFTER}",
+        "0m",
+        "critical",
+        "Run {{ $labels.run }} has stopped reporting, and has not ended.",
+        "It was killed, its node is down, or it cannot export. `observatory report` on the run's folder says where it "
+        "was last, and whether memory was short. If it is dead, resume from its last checkpoint.",
     ),
     Alert(
         "ObservatoryNonFiniteLoss",

@@ -15,6 +15,7 @@ _HEADER = "# Written by `observatory dashboards`.\n"
 
 def files() -> dict[str, str]:
     boards = {f"grafana/{key}.json": grafana.dashboard(key, title, rows) for (key, title), rows in DASHBOARDS.items()}
+    boards["grafana/trace.json"] = grafana.trace_dashboard()
     settings = {
         "compose.yaml": _compose(),
         "prometheus/prometheus.yml": _prometheus(),
@@ -86,7 +87,10 @@ def _prometheus() -> dict[str, Any]:
 
 
 def _datasources() -> dict[str, Any]:
-    to_traces = [{"name": "trace_id", "datasourceUid": "observatory-tempo"}]
+    # Provisioning takes a single $ for an environment variable.
+    to_traces = [
+        {"name": "trace_id", "url": grafana.TRACE_URL + "$${__value.raw}", "urlDisplayLabel": "Open the trace"}
+    ]
     return {
         "apiVersion": 1,
         "datasources": [

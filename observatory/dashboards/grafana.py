@@ -11,6 +11,8 @@ from observatory.dashboards.queries import by, of, rose
 
 _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _GRID = 24
+_TRACE_UID = "observatory-trace"
+TRACE_URL = f"/d/{_TRACE_UID}?var-trace="
 
 
 def dashboard(key: str, title: str, rows: Rows) -> dict[str, Any]:
@@ -46,8 +48,8 @@ def dashboard(key: str, title: str, rows: Rows) -> dict[str, Any]:
                     "datasource": _SOURCE,
                     "enable": True,
                     "iconColor": "orange",
-                    "expr": by("max", "run, code, severity", rose(of(m.FINDINGS), "30s")),
-                    "step": "30s",
+                    # It is evaluated once an interval, which grows with the time range.
+                    "expr": by("max", "run, code, severity", rose(of(m.FINDINGS), "$__interval")),
                     "titleFormat": "{{code}}",
                     "textFormat": "{{run}}",
                     "tagKeys": "severity",
@@ -55,6 +57,34 @@ def dashboard(key: str, title: str, rows: Rows) -> dict[str, Any]:
             ]
         },
         "panels": [panel | {"id": number} for number, panel in enumerate(_laid_out(rows), 1)],
+    }
+
+
+def trace_dashboard() -> dict[str, Any]:
+    """Where an exemplar leads. Grafana's own link opens Explore, which a Viewer may not use."""
+    source = {"type": "tempo", "uid": "${tempo}"}
+    return {
+        "uid": _TRACE_UID,
+        "title": "Observatory / Trace",
+        "schemaVersion": 39,
+        "editable": True,
+        "templating": {
+            "list": [
+                {"type": "datasource", "name": "tempo", "label": "Data source", "query": "tempo"},
+                {"type": "textbox", "name": "trace", "label": "Trace ID", "query": ""},
+            ]
+        },
+        "panels": [
+            {
+                "id": 1,
+                "type": "traces",
+                "title": "Trace",
+                "description": "One step, with its phases and findings.",
+                "datasource": source,
+                "gridPos": {"x": 0, "y": 0, "w": _GRID, "h": 20},
+                "targets": [{"refId": "A", "datasource": source, "queryType": "traceql", "query": "${trace}"}],
+            }
+        ],
     }
 
 
@@ -109,10 +139,16 @@ def _panel(panel: Panel) -> dict[str, Any]:
             "mode": "absolute",
             "steps": [{"color": "green" if bad else "blue", "value": None}, *bad],
         }
-        if panel.words:
-            defaults["mappings"] = [{"type": "value", "options": {str(n): {"text": w} for n, w in panel.words.items()}}]
+        if panel.states:
+            states = {str(value): {"text": text, "color": color} for value, (text, color) in panel.states.items()}
+            defaults["mappings"] = [{"type": "value", "options": states}]
+        else:  # "No data" would take the first colour, which is that of health
+            nothing = {"match": "null", "result": {"text": "none", "color": "transparent"}}
+            defaults["mappings"] = [{"type": "special", "options": nothing}]
         options = {"reduceOptions": {"calcs": ["lastNotNull"]}}
         options |= {"colorMode": "background"} if panel.kind == "stat" else {"orientation": "horizontal"}
+    # One number is asked for at the end of the time range. Over the range, Grafana would keep a dead job's last.
+    how = {"instant": not is_series, "range": is_series, "exemplar": panel.exemplars}
     return {
         "type": panel.kind,
         "title": panel.title,
@@ -121,7 +157,7 @@ def _panel(panel: Panel) -> dict[str, Any]:
         "fieldConfig": {"defaults": defaults, "overrides": []},
         "options": options,
         "targets": [
-            {"refId": letter, "datasource": _SOURCE, "expr": query, "legendFormat": legend, "exemplar": panel.exemplars}
+            {"refId": letter, "datasource": _SOURCE, "expr": query, "legendFormat": legend} | how
             for letter, (legend, query) in zip(string.ascii_uppercase, panel.queries.items(), strict=False)
         ],
     }

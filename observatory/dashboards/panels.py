@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from observatory.core import metrics as m
 from observatory.core.metrics import Metric
-from observatory.dashboards.queries import by, of, quantile, rate
+from observatory.dashboards.queries import by, last, live, mean, of, progressing, quantile, rate
 
 _UNITS = {"s": "s", "By": "bytes", "W": "watt", "J": "joule", "Cel": "celsius"}
 
@@ -19,7 +19,7 @@ class Panel:
     stacked: bool = False
     exemplars: bool = False
     bad_from: float | None = None  # the value from which a stat is red
-    words: dict[int, str] = field(default_factory=dict)
+    states: dict[int, tuple[str, str]] = field(default_factory=dict)  # the text and the colour of a value
 
 
 Rows = dict[str, list[Panel]]
@@ -36,13 +36,16 @@ def _legend(labels: str) -> str:
 def plain(title: str, metric: Metric, operation: str = "max", extra: str = "", kind: str = "timeseries") -> Panel:
     """A metric as it is, with the catalog's unit and help."""
     labels = ", ".join(filter(None, ("run", *metric.labels, extra)))
-    return Panel(title, metric.help, unit_of(metric), {_legend(labels): by(operation, labels, of(metric))}, kind)
+    query = by(operation, labels, of(metric) if kind == "timeseries" else last(metric))
+    return Panel(title, metric.help, unit_of(metric), {_legend(labels): query}, kind)
 
 
 def per_second(title: str, metric: Metric, unit: str, operation: str = "sum", extra: str = "") -> Panel:
     labels = ", ".join(filter(None, ("run", *metric.labels, extra)))
     queries = {_legend(labels): by(operation, labels, rate(metric))}
-    return Panel(title, f"{metric.help} As a rate.", unit, queries, stacked=bool(metric.labels))
+    return Panel(
+        title, f"{metric.help} As a rate, over the latest steps or calls.", unit, queries, stacked=bool(metric.labels)
+    )
 
 
 def together(title: str, description: str, **metrics: Metric) -> Panel:
@@ -54,15 +57,12 @@ def together(title: str, description: str, **metrics: Metric) -> Panel:
     return Panel(title, description, unit_of(next(iter(metrics.values()))), queries)
 
 
-def _stat(
-    title: str, description: str, query: str, unit: str = "short", bad_from: float | None = None, **words: str
-) -> Panel:
-    named = {int(number.removeprefix("_")): word for number, word in words.items()}
-    return Panel(title, description, unit, {"{{run}}": query}, "stat", bad_from=bad_from, words=named)
+def _stat(title: str, description: str, query: str, unit: str = "short", bad_from: float | None = None) -> Panel:
+    return Panel(title, description, unit, {"{{run}}": query}, "stat", bad_from=bad_from)
 
 
 def _findings(title: str, codes: str) -> Panel:
-    query = by("max", "run, code", of(m.FINDINGS, f'code=~"{codes}"'))
+    query = by("max", "run, code", last(m.FINDINGS, f'code=~"{codes}"'))
     return Panel(
         title,
         "How often each was named. `observatory report` has the evidence.",
@@ -73,25 +73,35 @@ def _findings(title: str, codes: str) -> Panel:
 
 
 def _count(severity: str) -> str:
-    counted = by("sum", "run", by("max", "run, code", of(m.FINDINGS, f'severity="{severity}"')))
-    return f"{counted} or 0 * {by('max', 'run', of(m.RUNNING))}"
+    counted = by("sum", "run", by("max", "run, code", last(m.FINDINGS, f'severity="{severity}"')))
+    return f"{counted} or 0 * {by('max', 'run', last(m.RUNNING))}"
 
 
 _FULLEST = " or ".join(
-    f'label_replace({of(used)} / {of(limit)}, "memory", "{name}", "", "")'
+    f'label_replace({of(used)} / {of(limit)} and {live()}, "memory", "{name}", "", "")'
     for name, used, limit in (("device", m.ALLOCATED, m.CAPACITY), ("host", m.HOST_USED, m.HOST_LIMIT))
 )
-_STEP_SECONDS = f"{rate(m.STEP_DURATION, suffix='_sum')} / {rate(m.STEP_DURATION, suffix='_count')}"
+_STATES = {0: ("ended", "blue"), 1: ("running", "green"), 2: ("stalled", "red"), 3: ("silent", "orange")}
+# With no rank alive, the process that was heard last tells: either it said that it had ended, or it did not.
+_STATE = " or ".join(
+    by("max", "run", query)
+    for query in (
+        f"{live()} + {of(m.STALLED)} or {live()}",
+        f"3 * {last(m.RUNNING)} and topk by (run) (1, {last(m.HEARTBEAT)})",
+    )
+)
+_PACE = (
+    f"(rate({of(m.WALL_SECONDS)}[1h]) / (rate({of(m.STEPS)}[1h]) > 0) or {of(m.WALL_SECONDS)} / ({of(m.STEPS)} > 0))"
+)
 
 HEALTH = [
-    _stat(
+    Panel(
         "State",
-        "Whether the run goes on, has ended, or hangs.",
-        by("max", "run", f"{of(m.RUNNING)} + {of(m.STALLED)}"),
-        bad_from=2,
-        _0="ended",
-        _1="running",
-        _2="stalled",
+        "A silent run has died, cannot be reached, or exited before its end was scraped.",
+        "short",
+        {"{{run}}": _STATE},
+        "stat",
+        states=_STATES,
     ),
     _stat("Errors", "Findings that ended the run, or spoil its result.", _count("error"), bad_from=1),
     _stat("Warnings", "Faults that were corrected, or that cost time.", _count("warning"), bad_from=1),
@@ -105,13 +115,13 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
             _stat(
                 "Progress",
                 "The step, of the planned steps.",
-                by("min", "run", f"{of(m.GLOBAL_STEP)} / {of(m.PLANNED_STEPS)}"),
+                by("min", "run", f"{last(m.GLOBAL_STEP)} / {last(m.PLANNED_STEPS)}"),
                 "percentunit",
             ),
             _stat(
                 "Time left",
-                "At the present pace.",
-                by("max", "run", f"({of(m.PLANNED_STEPS)} - {of(m.GLOBAL_STEP)}) / ({rate(m.STEPS)} > 0)"),
+                "At the pace of the last hour, evaluations and checkpoints included.",
+                by("max", "run", f"({of(m.PLANNED_STEPS)} - {of(m.GLOBAL_STEP)}) * {_PACE} and {progressing()}"),
                 "s",
             ),
         ],
@@ -126,11 +136,12 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
         "Speed": [
             Panel(
                 "Step time",
-                "A dot is one step: follow it to its trace.",
+                "A dot is one step: follow it to its trace. The percentiles are only as fine as the histogram.",
                 "s",
                 {
                     "{{run}} median": quantile(0.5, m.STEP_DURATION),
                     "{{run}} 99th percentile": quantile(0.99, m.STEP_DURATION),
+                    "{{run}} mean": by("avg", "run", mean(m.STEP_DURATION)),
                 },
                 exemplars=True,
             ),
@@ -189,11 +200,11 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
     ("ranks", "Ranks"): {
         "Is it healthy?": [
             *HEALTH,
-            _stat("Ranks running", "Those that are scraped.", by("sum", "run", of(m.RUNNING))),
+            _stat("Ranks running", "Those that still report.", by("sum", "run", live())),
             _stat(
                 "Waiting",
                 "The mean share of time in which ranks wait for each other.",
-                by("avg", "run", rate(m.WAIT_SECONDS)),
+                by("avg", "run", f"{rate(m.WAIT_SECONDS)} and {live()}"),
                 "percentunit",
                 0.25,
             ),
@@ -209,7 +220,7 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
                 "Step time",
                 "It is alike on all ranks, since they wait for each other.",
                 "s",
-                {"{{run}} {{rank}}": f"topk(10, {_STEP_SECONDS})"},
+                {"{{run}} {{rank}}": f"topk(10, {mean(m.STEP_DURATION)})"},
             ),
             Panel(
                 "Time by phase",

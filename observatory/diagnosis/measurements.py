@@ -1,7 +1,8 @@
 """Events as metric points. A batch of events gives one point a series, except for histograms."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -38,8 +39,8 @@ _Series = tuple[Metric, tuple[str, ...]]
 
 
 class Measurements:
-    def __init__(self, core_only: bool = False) -> None:
-        self._core_only = core_only
+    def __init__(self, core_only: bool = False, clock: Callable[[], float] = time.time) -> None:
+        self._core_only, self._clock = core_only, clock
         self._moved: dict[_Series, float] = defaultdict(float)
         self._values: dict[_Series, float] = defaultdict(float)
         self._observations: list[Point] = []
@@ -63,6 +64,7 @@ class Measurements:
             elif isinstance(event, Plan):
                 self._set(m.PLANNED_STEPS, event.last_step)
                 self._add(m.STEPS, 0)
+                self._add(m.WALL_SECONDS, 0)
             elif isinstance(event, Move):
                 self._move(event)
             elif isinstance(event, Placement):
@@ -75,6 +77,7 @@ class Measurements:
                 self._ended, final_epochs = True, event.epochs
         if not self._ended:  # each time, since a run of the same name may have ended inside this one
             self._set(m.RUNNING, 1)
+        self._set(m.HEARTBEAT, self._clock())
         if steps:
             self._steps(steps)
         self._set(m.EPOCHS, final_epochs)
@@ -84,6 +87,7 @@ class Measurements:
         return [point for point in points if point.metric in m.CORE] if self._core_only else points
 
     def _interval(self, interval: Interval) -> None:
+        self._add(m.WALL_SECONDS, interval.duration)
         for phase, seconds in interval.seconds.items():
             self._values[m.PHASE_SECONDS, (phase,)] += seconds
         if interval.traffic:

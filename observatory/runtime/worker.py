@@ -31,6 +31,7 @@ _SETTLED_AFTER = 3.0  # seconds. Then it wakes half as often, since each time th
 _DEVICE_WAIT = 0.5
 _FLUSH_WAIT = 1.0
 _DIAGNOSE_EVERY = 60.0
+_HEARTBEAT_EVERY = 30.0  # seconds, however long a step or `sample_interval` is
 _NOTABLE_GROWTH = 0.02  # of the host's limit
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _OF_OUR_OWN = ("export-failed", "probe-failed")
@@ -62,6 +63,7 @@ class Worker:
         self._nvml_asked = False
         self._last_reading: Reading | None = None
         self._private_then = 0
+        self._heartbeat_due = _HEARTBEAT_EVERY
         self._diagnosed: set[str] = set()
         self._diagnosis_due = _DIAGNOSE_EVERY
         self._wake, self._is_nudged = threading.Event(), False
@@ -209,7 +211,8 @@ class Worker:
                 self.watchdog.patience.note(event)
 
     def _deliver(self, events: Sequence[Event]) -> None:
-        if events:
+        if events or self._now() >= self._heartbeat_due:
+            self._heartbeat_due = self._now() + _HEARTBEAT_EVERY
             self.delivery.write(events)
         for event in events:
             if isinstance(event, Finding):

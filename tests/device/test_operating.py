@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import re
 import time
 
 import pytest
@@ -57,26 +58,27 @@ WIDTHS = [4, *[1024] * 17, 4]
 
 
 def two_ranks(port):
-    trained(Toy(slowly(0.1)), rows(200), ours={"prometheus_port": port, "run_name": "ranks"}, **processes.DDP)
+    trained(Toy(slowly(0.1)), rows(2000), ours={"prometheus_port": port, "run_name": "ranks"}, **processes.DDP)
 
 
 def queries():
     """Each with the title of its panel, and with its variables filled in."""
-    for file in sorted(ROOT.glob("dashboards/grafana/*.json")):
+    for file in sorted(set(ROOT.glob("dashboards/grafana/*.json")) - {ROOT / "dashboards/grafana/trace.json"}):
         board = json.loads(file.read_text())
         titled = [(note["name"], note) for note in board["annotations"]["list"]]
         titled += [(panel["title"], target) for panel in board["panels"] for target in panel.get("targets", ())]
         for title, target in titled:
-            yield title, target["expr"].replace("$run", ".*").replace("$rank", ".*").replace("$__rate_interval", "5m")
+            yield title, re.sub(r"\$__\w+", "5m", re.sub(r"\$(run|rank)", ".*", target["expr"]))
 
 
+SILENT = 3
 # By panel and run, from what the jobs below do and what the stand-in for NVML answers.
 SHOWN = {
     ("State", "late"): 0,
+    ("State", "ranks"): 1,
     ("Errors", "late"): 0,
     ("Warnings", "late"): 1,
     ("Progress", "large"): 1,
-    ("Time left", "large"): 0,
     ("Dropped events", "large"): 0,
     ("Utilization", "large"): 0.87,
     ("Clock", "large"): 0.9,
@@ -96,6 +98,9 @@ def test_every_query_of_every_panel_returns_data(nvml_stub, tmp_path):
             if step == 2:
                 eventually(lambda: query('observatory_gc_pause_seconds_count{run="large"}'))
 
+        def by_run(title, **when):
+            return {labels["run"]: value for labels, value in query(dict(queries())[title], **when)}
+
         os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
         llama(8, 128).save_pretrained(tmp_path / "model")
         observatory.install(prometheus_port=port, peak_flops="1 TFLOPS", run_name="large")
@@ -106,12 +111,18 @@ def test_every_query_of_every_panel_returns_data(nvml_stub, tmp_path):
         trained(model, data, AfterStep(once_scraped), ours=False, batch=1, **options)
         observatory.install(prometheus_port=port, run_name="images")
         generate(image_pipeline().to("npu"), "npu")
-        processes.on_ranks(two_ranks, rank_port)
         trained(Toy(nan_at(2)), rows(8), ours={"prometheus_port": port, "run_name": "late"})
-
-        time.sleep(1.5)
-        answers = {(title, expression): query(expression) for title, expression in queries()}
-        exemplars = query("observatory_step_duration_seconds_bucket", "query_exemplars")
+        _, ranks = processes.start(two_ranks, rank_port, world=2)
+        try:
+            eventually(lambda: by_run("Time left") and by_run("Waiting") and by_run("Ranks running")["ranks"] == 2)
+            answers = {(title, expression): query(expression) for title, expression in queries()}
+            exemplars = query("observatory_step_duration_seconds_bucket", "query_exemplars")
+            assert by_run("State", time=time.time() + 200)["ranks"] == SILENT, "its heartbeat is then too old"
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.join()
+        eventually(lambda: by_run("State")["ranks"] == SILENT)
     assert len(answers) > 50
     assert [asked for asked, series in answers.items() if not any(math.isfinite(value) for _, value in series)] == []
     shown = [((title, at.get("run")), value) for (title, _), series in answers.items() for at, value in series]

@@ -6,6 +6,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'observatory_stalled{run="a",rank="0"}', values: '0 1 0 0 1x10'}
+      - {series: 'observatory_running{run="a",rank="0"}', values: '1x14'}
+      - {series: 'observatory_heartbeat_timestamp_seconds{run="a",rank="0"}', values: '0+60x14'}
     promql_expr_test:
       - expr: &firing count by (alertname, run, rank) (ALERTS{alertstate="firing"})
         eval_time: 3m
@@ -72,6 +74,8 @@ tests:
     input_series:
       - {series: 'observatory_wait_seconds_total{run="a",rank="0"}', values: '0+2x20 70+30x30'}
       - {series: 'observatory_wait_seconds_total{run="a",rank="1"}', values: '0+2x20 41+1x30'}
+      - {series: 'observatory_wall_seconds_total{run="a",rank="0"}', values: '0+60x51'}
+      - {series: 'observatory_wall_seconds_total{run="a",rank="1"}', values: '0+60x51'}
     promql_expr_test:
       - expr: *firing
         eval_time: 20m
@@ -91,3 +95,65 @@ tests:
       - expr: *firing
         eval_time: 7m
         exp_samples: [{labels: '{alertname="ObservatoryStepsOffPlan",run="a"}', value: 1}]
+  - name: a rank that the other waits for, in steps of eight minutes
+    interval: 1m
+    input_series:
+      - {series: 'observatory_wait_seconds_total{run="a",rank="0"}', values: '0x7 200x7 400x7 600x7 800x7'}
+      - {series: 'observatory_wait_seconds_total{run="a",rank="1"}', values: '0x7 1x7 2x7 3x7 4x7'}
+      - {series: 'observatory_wall_seconds_total{run="a",rank="0"}', values: &wall '0x7 480x7 960x7 1440x7 1920x7'}
+      - {series: 'observatory_wall_seconds_total{run="a",rank="1"}', values: *wall}
+      - {series: 'observatory_running{run="a",rank="0"}', values: '1x39'}
+      - {series: 'observatory_running{run="a",rank="1"}', values: '1x39'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="ObservatoryStraggler",run="a",rank="1"}', value: 1}]
+  - name: a job that was killed stalled and full, whose last values a Pushgateway keeps
+    interval: 1m
+    input_series:
+      - {series: 'observatory_running{run="a",rank="0"}', values: '1x90'}
+      - {series: 'observatory_stalled{run="a",rank="0"}', values: '0x9 1x80'}
+      - {series: 'observatory_heartbeat_timestamp_seconds{run="a",rank="0"}', values: '0+60x10 600x79'}
+      - {series: 'observatory_host_memory_used_bytes{run="a",rank="0"}', values: '100x9 990x80'}
+      - {series: 'observatory_host_memory_limit_bytes{run="a",rank="0"}', values: '1000x90'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="ObservatorySilent",run="a"}', value: 1}]
+      - expr: *firing
+        eval_time: 80m
+        exp_samples: []
+  - name: no silence where a job has ended, has exited unscraped, or goes on with fewer ranks
+    interval: 1m
+    input_series:
+      - {series: 'observatory_running{run="ended",rank="0"}', values: '1 0x20'}
+      - {series: 'observatory_heartbeat_timestamp_seconds{run="ended",rank="0"}', values: '0 60x20'}
+      - {series: 'observatory_running{run="exited",rank="0"}', values: '1x15 stale'}
+      - {series: 'observatory_heartbeat_timestamp_seconds{run="exited",rank="0"}', values: '0+60x15 stale'}
+      - {series: 'observatory_running{run="shrunk",rank="0"}', values: '1x20'}
+      - {series: 'observatory_heartbeat_timestamp_seconds{run="shrunk",rank="0"}', values: '0+60x20'}
+      - {series: 'observatory_running{run="shrunk",rank="1"}', values: '1x20'}
+      - {series: 'observatory_heartbeat_timestamp_seconds{run="shrunk",rank="1"}', values: '0x20'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: []
+  - name: a fatal error outlasts its job
+    interval: 1m
+    input_series:
+      - {series: 'observatory_findings_total{run="a",rank="0",code="oom-fatal"}', values: '_x5 1 stale'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="ObservatoryRepeatedOom",run="a"}', value: 1}]
+  - name: a failed scrape does not make an old finding new
+    interval: 1m
+    input_series:
+      - {series: 'observatory_findings_total{run="a",rank="0",code="nonfinite-loss"}', values: '1x19 stale 1x20'}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []

@@ -73,6 +73,16 @@ def test_grafanas_own_models_know_every_field(name):
     assert set(lost(BOARDS[name], again)) == set()
 
 
+def test_an_exemplar_leads_to_a_dashboard_which_a_viewer_may_open():
+    prometheus, tempo = yaml.safe_load((FOLDER / "provisioning/datasources/observatory.yml").read_text())["datasources"]
+    [link], [panel] = prometheus["jsonData"]["exemplarTraceIdDestinations"], BOARDS["trace"]["panels"]
+    assert "datasourceUid" not in link, "that opens Explore"
+    uid, variable = re.fullmatch(r"/d/(.+)\?var-(\w+)=\$\$\{__value\.raw\}", link["url"]).groups()
+    assert uid == BOARDS["trace"]["uid"]
+    assert variable in [each["name"] for each in BOARDS["trace"]["templating"]["list"]]
+    assert (panel["targets"][0]["query"], panel["datasource"]["type"]) == (f"${{{variable}}}", tempo["type"])
+
+
 def test_the_compose_file_mounts_what_exists_and_listens_on_loopback():
     compose = yaml.safe_load((FOLDER / "compose.yaml").read_text())
     for service in compose["services"].values():

@@ -61,9 +61,16 @@ def pushgateway():
 
 
 @contextlib.contextmanager
-def prometheus(**targets):
-    """Scrapes each `job=address`, and yields a function from PromQL to a list of (labels, value)."""
+def prometheus(history=None, **targets):
+    """Scrapes each `job=address`, and yields a function from PromQL to a list of (labels, value).
+
+    `history` is lines of OpenMetrics with timestamps, which it starts with.
+    """
     folder = Path(tempfile.mkdtemp())
+    if history:
+        (folder / "history").write_text("\n".join([*history, "# EOF\n"]))
+        backfill = [program("promtool"), "tsdb", "create-blocks-from", "--max-block-duration=500h", "openmetrics"]
+        subprocess.run([*backfill, folder / "history", folder / "data"], check=True, stdout=subprocess.DEVNULL)
     jobs = [
         {"job_name": job, "honor_labels": True, "static_configs": [{"targets": [address]}]}
         for job, address in targets.items()
@@ -72,8 +79,9 @@ def prometheus(**targets):
     command = [program("prometheus"), f"--config.file={folder}/config.yml", f"--storage.tsdb.path={folder}/data"]
     with _serving([*command, "--enable-feature=exemplar-storage"]) as address:
 
-        def query(expression, route="query"):
-            answer = json.loads(get(f"http://{address}/api/v1/{route}?{urllib.parse.urlencode({'query': expression})}"))
+        def query(expression, route="query", **parameters):
+            asked = urllib.parse.urlencode({"query": expression, **parameters})
+            answer = json.loads(get(f"http://{address}/api/v1/{route}?{asked}"))
             if route != "query":
                 return answer["data"]
             return [(entry["metric"], float(entry["value"][1])) for entry in answer["data"]["result"]]

@@ -11,7 +11,8 @@ datasources:
     timeInterval: 5s
     exemplarTraceIdDestinations:
     - name: trace_id
-      datasourceUid: observatory-tempo
+      url: /d/observatory-trace?var-trace=$${__value.raw}
+      urlDisplayLabel: Open the trace
 - name: Tempo
   uid: observatory-tempo
   type: tempo
