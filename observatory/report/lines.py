@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import orjson
 
@@ -15,6 +15,8 @@ from observatory.core.errors import RecordError
 MAX_LINE_BYTES = 1 << 20
 MAX_DEPTH = 32
 _CHUNK = 1 << 16
+_LINE_ENDS = (b"\n", b"\r")
+_PIECES = re.compile(rb"\x00+|[^\x00\r\n]*[\r\n]|[^\x00\r\n]+")
 _STRINGS = re.compile(rb'"(?:[^"\\]|\\.)*"?')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -27,25 +29,41 @@ class Lines:
         self.offset = 0
 
     def read(self) -> Iterator[Line | None]:
-        """Yields None for a damaged line. A torn last line is what a killed writer leaves, and is passed over."""
+        """Yields None for a damaged line, or for a stretch of zero bytes that has lines after it.
+
+        A killed writer leaves a torn last line, and a crashed node a tail of zeros. Those are passed over, and the next
+        reading begins before them, since a network file system may yet fill them in.
+        """
         with open(self.file, "rb") as stream:
-            start = stream.read(3)
-            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise RecordError(f"{self.file} was converted to UTF-16. Save it as UTF-8, or copy it again unchanged.")
-            self.offset = max(self.offset, 3 * (start == codecs.BOM_UTF8))
-            stream.seek(self.offset)
-            rest = b""
-            while chunk := stream.read(_CHUNK):
-                whole = (rest + chunk).splitlines(keepends=True)
-                rest = b"" if whole[-1].endswith((b"\n", b"\r")) else whole.pop()
-                self._check_size(rest)
-                for raw in whole:
-                    self.offset += len(raw)
-                    if not raw.isspace():
-                        yield self._parse(raw)
-            if rest and (last := self._parse(rest)):
-                self.offset += len(rest)
-                yield last
+            position = self.offset = max(self.offset, 3 * (stream.read(3) == codecs.BOM_UTF8))
+            stream.seek(position)
+            has_gap = False
+            for raw in self._pieces(stream):
+                position += len(raw)
+                if not raw[0]:
+                    has_gap = True
+                    continue
+                line = None if raw.isspace() else self._parse(raw)
+                if line is None and not raw.endswith(_LINE_ENDS):
+                    continue
+                self.offset = position
+                if has_gap or (line is None and not raw.isspace()):
+                    has_gap = False
+                    yield None
+                if line is not None:
+                    yield line
+
+    def _pieces(self, stream: BinaryIO) -> Iterator[bytes]:
+        """Lines with their ends, runs of zeros, and what stands before such a run or at the end."""
+        rest = b""
+        while chunk := stream.read(_CHUNK):
+            text = rest + chunk
+            pieces = _PIECES.findall(text) if b"\0" in chunk else text.splitlines(keepends=True)
+            rest = b"" if text.endswith((*_LINE_ENDS, b"\0")) else pieces.pop()
+            self._check_size(rest)
+            yield from pieces
+        if rest:
+            yield rest
 
     def _parse(self, raw: bytes) -> Line | None:
         if len(raw) > 400 or not raw.startswith(b'{"step"'):

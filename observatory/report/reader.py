@@ -36,7 +36,10 @@ class Record:
             for file in self._paths():
                 self._files[file] = self._files.get(file) or RankFile.open(file)
             if not (files := _one_for_each_rank(self._files.values())):
-                raise RecordError(f"The files in {self.folder} do not begin as Observatory records do.")
+                raise RecordError(
+                    f"The files in {self.folder} do not begin as Observatory records do. A crash may have left them "
+                    "empty or all zeros, or a copy may have changed their encoding from UTF-8."
+                )
             self.ranks = [file.catch_up() for file in files]
             if self._earlier is None and self.ranks[0].plan:
                 self._earlier = _resumed_runs(self.folder, self.ranks[0])

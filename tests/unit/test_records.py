@@ -20,6 +20,7 @@ from observatory.report.reader import Record
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
 RECORD = (FIXTURE / "record/rank-0.jsonl").read_bytes()
+ZEROS = bytes(2 * MAX_LINE_BYTES)
 EXPECTED = json.loads((FIXTURE / "summary.json").read_text())
 
 
@@ -50,14 +51,53 @@ def test_a_damaged_line_is_counted_and_a_later_kind_of_line_is_passed_over(tmp_p
     [
         (RECORD + b"x" * (MAX_LINE_BYTES + 1), "bytes"),
         (RECORD + b"[" * (MAX_DEPTH + 1) + b"\n", "deep"),
-        (RECORD.decode().encode("utf-16"), "UTF-16"),
+        (RECORD.decode().encode("utf-16"), "UTF-8"),
         (b"", "do not begin as"),
+        (ZEROS, "all zeros"),
     ],
-    ids=["size", "depth", "UTF-16", "empty"],
+    ids=["size", "depth", "UTF-16", "empty", "zeros"],
 )
 def test_what_is_no_record_is_refused_with_its_cause(content, cause, tmp_path):
     with pytest.raises(RecordError, match=cause):
         summary_of(content, tmp_path)
+
+
+THIRD_STEP, FOURTH_STEP = (RECORD.index(b'{"step":%d,' % step) for step in (3, 4))
+
+
+@pytest.mark.parametrize("zeros", [bytes(1), bytes(4096), ZEROS], ids=len)
+@pytest.mark.parametrize("cut", [FOURTH_STEP, FOURTH_STEP + 20, RECORD.index(b"\n", THIRD_STEP)])
+def test_a_tail_of_zeros_loses_only_the_tail(zeros, cut, tmp_path):
+    summary = summary_of(RECORD[:cut] + zeros, tmp_path)
+    assert (summary["steps"], summary["damaged_lines"]) == (3, 0)
+    without = summary_of(RECORD[:cut], tmp_path)
+    assert all(summary[key] == without[key] for key in ("verdict", "samples", "loss", "findings"))
+
+
+@pytest.mark.parametrize("zeros", [bytes(1), ZEROS], ids=len)
+@pytest.mark.parametrize(("cut", "goes_on", "lost"), [(0, 0, 0), (20, 0, 0), (20, 40, 1)])
+def test_lines_after_zeros_are_read(zeros, cut, goes_on, lost, tmp_path):
+    summary = summary_of(RECORD[: FOURTH_STEP + cut] + zeros + RECORD[FOURTH_STEP + goes_on :], tmp_path)
+    assert (summary["steps"], summary["status"], summary["damaged_lines"]) == (EXPECTED["steps"] - lost, "finished", 1)
+
+
+@pytest.mark.parametrize(
+    ("later", "damaged"),
+    [(RECORD, 0), (RECORD[:FOURTH_STEP] + ZEROS + RECORD[FOURTH_STEP:], 1)],
+    ids=["filled in", "appended to"],
+)
+def test_a_live_reader_goes_on_after_a_tail_of_zeros(later, damaged, tmp_path):
+    (file := tmp_path / "rank-0.jsonl").write_bytes(RECORD[:FOURTH_STEP] + ZEROS)
+    record = Record(tmp_path)
+    assert [record.summary()["steps"] for _ in range(2)] == [3, 3]
+    file.write_bytes(later)
+    assert [record.summary()[key] for key in ("steps", "damaged_lines")] == [EXPECTED["steps"], damaged]
+
+
+def test_a_rank_that_is_all_zeros_leaves_the_others_readable(tmp_path):
+    (tmp_path / "rank-1.jsonl").write_bytes(RECORD.replace(b'"rank":0', b'"rank":1'))
+    summary = summary_of(ZEROS, tmp_path)
+    assert (summary["ranks"], summary["steps"], summary["damaged_lines"]) == ([1], EXPECTED["steps"], 1)
 
 
 def test_the_newest_run_is_found_from_above(tmp_path):
