@@ -2,8 +2,6 @@
 
 import atexit
 import contextlib
-import functools
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -16,6 +14,7 @@ import torch
 from observatory.core.events import DeviceMemory, Event, RunEnd, RunInfo
 from observatory.core.findings import Finding, finding
 from observatory.core.frames import origin
+from observatory.core.patching import Patches
 from observatory.core.settings import Settings
 from observatory.diagnosis.summary import summarize
 from observatory.probes.allocator import AllocatorProbe
@@ -23,7 +22,7 @@ from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Timeline
 from observatory.probes.work import Work
 from observatory.report.terminal import render
-from observatory.runtime import sigterm
+from observatory.runtime import child_process, sigterm
 from observatory.runtime.inbox import Inbox
 from observatory.runtime.worker import Worker
 
@@ -55,8 +54,9 @@ class Run:
             inbox.end = RunEnd(0.0, "failed", type(error).__name__, None, None)  # for a thread that has started
             self.timeline.close()
             raise
+        self._patches = Patches()
         _open.append(self)
-        _end_with_a_child_process(self._pid)
+        child_process.hear_exit(_exit_with, self._patches)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
             inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)
 
@@ -109,6 +109,7 @@ class Run:
             self.probe("The last interval", self.last_interval)
         self.last_interval, self.step = None, lambda: None
         timeline.close()
+        self._patches.undo()
         _finishing[:] = [each for each in _finishing if each[0].is_alive()]
         _finishing.append((self.worker.thread, time.monotonic() + _CLOSE_WAIT))
         self.worker.finish(RunEnd(time.perf_counter() - timeline.origin, status, cause, epochs, phase))
@@ -175,13 +176,6 @@ def _before_sigterm(is_fatal: bool) -> None:
 def _at_exit() -> None:
     # An interactive interpreter keeps its last error too, and lives on.
     _exit_with(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-
-
-@functools.cache
-def _end_with_a_child_process(pid: int) -> None:
-    """One that multiprocessing has forked leaves without atexit."""
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, lambda: _exit_with(sys.exc_info()[1]), exitpriority=0)
 
 
 def _exit_with(error: BaseException | None) -> None:

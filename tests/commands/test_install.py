@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 
 import pytest
 import torch
@@ -155,9 +156,31 @@ def serve_twice():
     return [(in_a_fork(keep_a_pipeline, fails), report()["status"]) for fails in (False, True)]
 
 
-@pytest.mark.xfail(sys.version_info >= (3, 13), reason="the error is gone when a child's finalizers run", strict=True)
 def test_a_pipeline_in_a_forked_process_ends_with_it():
     assert processes.apart(serve_twice) == [(0, "finished"), (1, "failed")]
+
+
+def step_and_raise(is_caught):
+    product.install()
+    take_steps()
+    try:
+        raise KeyError
+    except KeyError:
+        if not is_caught:
+            raise
+        traceback.print_exc()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize(("is_caught", "ending"), [(False, (1, "failed", "KeyError")), (True, (0, "finished", ""))])
+def test_the_error_that_ends_a_child_process_is_recorded(method, is_caught, ending):
+    assert processes.apart(ending_of_a_child, method, is_caught) == ending
+
+
+def ending_of_a_child(method, is_caught):
+    (child := multiprocessing.get_context(method).Process(target=step_and_raise, args=(is_caught,))).start()
+    child.join()
+    return child.exitcode, report()["status"], (report()["error"] or "").partition(" ")[0]
 
 
 def test_the_report_finds_the_folder_by_the_variable_as_it_was_typed():
