@@ -26,6 +26,7 @@ CODES = frozenset(
     | {code for code, _, _ in _PHASES.values()}
 )
 _LEAST_PER_CHECKPOINT = 0.05
+_GC_OUTLIERS = 3
 _WINDOW = 7
 
 
@@ -53,9 +54,17 @@ def _phases(rank: RankTotals) -> Iterator[Finding]:
     total = sum(steady.seconds.values())
     for phase, (code, least_share, doing) in _PHASES.items():
         lost = steady.own(phase)
-        if _is_notable(lost, steady.steps) and lost >= least_share * total:
+        recurring = _recurring_gc(rank) if phase == "gc" else lost
+        if _is_notable(recurring, steady.steps) and recurring >= least_share * total:
             message = f"{doing} took {duration(lost / steady.steps)} a step, {lost / total:.0%} of the steps' time."
             yield _named(code, message, lost, phase=phase, share=lost / total)
+
+
+def _recurring_gc(rank: RankTotals) -> float:
+    """Any run has a few full collections, and a busy machine makes them long. Their steps count as average ones."""
+    stretches = sorted(rank.history.stretches[1:], key=lambda stretch: stretch.seconds.get("gc", 0))[:-_GC_OUTLIERS]
+    seconds, steps = sum(s.seconds.get("gc", 0) for s in stretches), sum(s.steps for s in stretches)
+    return min(seconds / steps * rank.steady.steps, rank.steady.own("gc")) if steps else 0.0
 
 
 def _checkpoints(rank: RankTotals) -> Iterator[Finding]:

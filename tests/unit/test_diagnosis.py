@@ -75,6 +75,17 @@ def test_one_slow_checkpoint_is_no_bottleneck(saves, is_named):
     assert [found.code for found in diagnose([totals])] == ["slow-checkpointing"] * is_named
 
 
+@pytest.mark.parametrize(
+    ("steps", "pauses", "is_named"), [(24, 1, False), (6, 2, False), (400, 3, False), (24, 8, True), (2000, 20, True)]
+)
+def test_a_few_long_collections_are_no_bottleneck(steps, pauses, is_named):
+    totals = RankTotals(RunInfo("id", "name", "train", 0.0))
+    for step in range(1, steps + 1):
+        pause = 1.5 if step % (steps // pauses) == 0 else 0.0001
+        totals.add(Interval("step", step, seconds={"forward": 0.02, "gc": pause}))
+    assert ("gc-bound" in [found.code for found in diagnose([totals])]) == is_named
+
+
 def test_all_the_ranks_of_a_slow_node_are_named():
     ranks = [RankTotals(RunInfo("id", "name", "train", 0.0, rank, rank % 2, 6)) for rank in range(6)]
     for totals, data in zip(ranks, (0.0, 0.0, 0.5, 0.6, 0.0, 0.0), strict=True):
