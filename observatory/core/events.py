@@ -23,6 +23,7 @@ class RunInfo:
     device: str = "cpu"
     mode: str = "fix"
     versions: dict[str, str] = field(default_factory=dict)
+    checks: dict[str, str] | None = None  # what is checked, and by which part. Older records do not say.
 
     @property
     def is_evaluation(self) -> bool:

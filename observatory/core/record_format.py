@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from typing import Any, TypeVar
 
 from observatory.core.events import (
@@ -266,5 +267,5 @@ def _host(rss: int, used: int, limit: int, source: str) -> HostMemory:
 
 def _known(kind: type[Any], body: dict[str, Any]) -> dict[str, Any]:
     known = {field.name: field.type for field in fields(kind) if field.name in body}
-    casts: dict[object, Any] = {int: _count, float: _amount}
+    casts: dict[object, Any] = {int: _count, float: _amount, dict[str, str] | None: partial(_optional, dict)}
     return {name: casts.get(kind, kind)(body[name]) for name, kind in known.items()}

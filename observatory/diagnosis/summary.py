@@ -6,14 +6,14 @@ from typing import Any
 
 from observatory.core.events import Placement
 from observatory.core.findings import Finding
-from observatory.diagnosis import bottlenecks
+from observatory.diagnosis import bottlenecks, coverage
 from observatory.diagnosis.totals import RankTotals
 from observatory.diagnosis.verdict import likely_cause, verdict
 
 Summary = dict[str, Any]
 
 
-def summarize(ranks: Sequence[RankTotals], earlier: Sequence[RankTotals] = ()) -> Summary:
+def summarize(ranks: Sequence[RankTotals], earlier: Sequence[RankTotals] = (), damaged_lines: int = 0) -> Summary:
     """Counts are summed over the ranks. Times, losses and memory are those of the lowest rank.
 
     `earlier` are the runs that this one resumed, the oldest first.
@@ -22,6 +22,7 @@ def summarize(ranks: Sequence[RankTotals], earlier: Sequence[RankTotals] = ()) -
     samples, tokens = (_total(rank.counts.get(name) for rank in ranks) for name in ("samples", "tokens"))
     findings, death = _merged_findings(ranks), likely_cause(ranks)
     costly = [found for found in findings if found["code"] in bottlenecks.CODES and found["severity"] != "info"]
+    costly.sort(key=lambda found: -found["evidence"].get("seconds_lost", 0))
     summary: Summary = {
         "run": first.info.id,
         "name": first.info.name,
@@ -73,6 +74,8 @@ def summarize(ranks: Sequence[RankTotals], earlier: Sequence[RankTotals] = ()) -
         "components": {name: use._asdict() for name, use in first.components.items()},
         "by_rank": [_rank(rank) for rank in ranks],
         "dropped_events": sum(rank.dropped for rank in ranks),
+        "damaged_lines": damaged_lines,
+        "unchecked": coverage.unchecked(first),
         "findings": findings,
     }
     return {"verdict": verdict(summary)} | summary
@@ -137,7 +140,9 @@ def _merged_findings(ranks: Sequence[RankTotals]) -> list[dict[str, Any]]:
         _entry(found, [found.evidence["rank"]] if found.code == "straggler" else everyone)
         for found in bottlenecks.diagnose(ranks)
     ]
-    return sorted(merged.values(), key=lambda entry: entry["step"] or 0) + diagnosed
+    in_turn = [*merged.values(), *(entry for entry in diagnosed if entry["step"])]
+    of_the_whole_run = [entry for entry in diagnosed if not entry["step"]]
+    return sorted(in_turn, key=lambda entry: entry["step"] or 0) + of_the_whole_run
 
 
 def _entry(found: Finding, ranks: list[int]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""The first sentences of a report: how the run ended, what is wrong with it, and what cost the most time."""
+"""The first sentences of a report: how the run ended, what was wrong, corrected and unchecked, and what cost time."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,16 +41,35 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
 
 
 def verdict(summary: Mapping[str, Any]) -> str:
-    findings = summary["findings"]
-    parts = []
-    for severity in reversed(SEVERITIES[1:]):
-        if codes := [found["code"] for found in findings if found["severity"] == severity]:
-            parts.append(f"{counted(len(codes), severity)} ({', '.join(dict.fromkeys(codes))})")
-    outcome = _outcome(summary)
-    if not parts:
-        return f"{outcome}." if summary["death"] else f"{outcome}, healthy."
+    faults = [found for found in summary["findings"] if found["severity"] != "info"]
+    counts = []
+    for severity in reversed(SEVERITIES):
+        if codes := [found["code"] for found in faults if found["severity"] == severity]:
+            counts.append(f"{counted(len(codes), severity)} ({', '.join(dict.fromkeys(codes))})")
+    outcome, unseen = _outcome(summary), "" if summary["death"] else _unseen(summary)
+    if counts:
+        outcome += f", with {' and '.join(counts)}"
+    elif not summary["death"]:
+        outcome += ", with no warning" if unseen else ", healthy"
     ranked = ", then ".join(f"{duration(seconds)} to {code}" for code, seconds in summary["time_lost"].items())
-    return f"{outcome}, with {' and '.join(parts)}." + (f" It lost {ranked}." if ranked else "")
+    sentences = (outcome, _corrected(faults, summary["mode"]), ranked and f"It lost {ranked}", unseen)
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)
+
+
+def _corrected(faults: Sequence[Mapping[str, Any]], mode: str) -> str:
+    found = Counter(fault["code"] for fault in faults)
+    corrected = Counter(fault["code"] for fault in faults if fault.get("corrected"))
+    if not corrected:
+        return 'Nothing was corrected, because mode="watch"' if faults and mode == "watch" else ""
+    names = (code if n == found[code] else f"{code} ({n} of {found[code]})" for code, n in corrected.items())
+    return f"Corrected: {', '.join(names)}"
+
+
+def _unseen(summary: Mapping[str, Any]) -> str:
+    if summary["unchecked"] is None:
+        return "This older record does not say what was checked or corrected"
+    names = summary["unchecked"] + ["the damaged part of the record"] * bool(summary["damaged_lines"])
+    return f"Not checked: {', '.join(names)}" if names else ""
 
 
 def _outcome(summary: Mapping[str, Any]) -> str:

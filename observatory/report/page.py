@@ -51,4 +51,6 @@ def _tone(summary: Summary) -> str:
     severities = {found["severity"] for found in summary["findings"]}
     if summary["death"] or summary["stalled"] or "error" in severities:
         return "error"
-    return "warning" if "warning" in severities else "healthy"
+    if "warning" in severities:
+        return "warning"
+    return "healthy" if summary["verdict"].endswith("healthy.") else "info"

@@ -44,7 +44,7 @@ class Record:
             if self._earlier is None and self.ranks[0].plan:
                 self._earlier = _resumed_runs(self.folder, self.ranks[0])
         damaged = sum(file.damaged if file else 1 for file in self._files.values())
-        return summarize(self.ranks, self._earlier or ()) | {"path": str(self.folder), "damaged_lines": damaged}
+        return summarize(self.ranks, self._earlier or (), damaged) | {"path": str(self.folder)}
 
     def _paths(self) -> list[Path]:
         return list(dict.fromkeys([self._first, *rank_files(self.folder)]))

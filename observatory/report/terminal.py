@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from observatory.core.text import counted, listed, printable
@@ -13,18 +13,29 @@ _WIDTH = 110
 _BRIEF_PER_CODE = 2
 
 
-def render(summary: Summary, *, brief: bool = False) -> str:
+def render(summary: Summary, *, brief: bool = False, logged: Collection[tuple[str, str]] = ()) -> str:
+    """`logged` has the code and severity of the findings that were shown as they happened. Each gets a short line."""
     lines = [_wrapped(f"Observatory: {summary['verdict']}", "", "  ")]
     lines += [_wrapped(value, f"  {label:<8}", " " * 10) for label, value in facts(summary)]
     shown: Counter[str] = Counter()
+    follows_a_reminder = False
     for found in summary["findings"]:
         shown[found["code"]] += 1
-        if not brief or shown[found["code"]] <= _BRIEF_PER_CODE:
+        if brief and shown[found["code"]] > _BRIEF_PER_CODE:
+            continue
+        if (found["code"], found["severity"]) in logged:
+            lines += [""] * (not follows_a_reminder) + [printable(_reminder(found, len(summary["ranks"])))]
+        else:
             lines += ["", render_finding(found, len(summary["ranks"]))]
             lines += [] if brief else [f"    {printable(line)}" for line in stack_lines(found)]
+        follows_a_reminder = (found["code"], found["severity"]) in logged
     if brief and (hidden := sum(max(count - _BRIEF_PER_CODE, 0) for count in shown.values())):
         lines += ["", f"{counted(hidden, 'more finding')} of the same kinds: see `observatory report`."]
     return "\n".join(lines)
+
+
+def _reminder(found: Mapping[str, Any], ranks: int) -> str:
+    return f"{title_of(found, ranks)}: {'corrected, ' * bool(found.get('corrected'))}see the log"
 
 
 def render_finding(found: Mapping[str, Any], ranks: int) -> str:

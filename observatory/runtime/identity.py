@@ -47,6 +47,7 @@ def open_run(
     seat: Seat,
     output_dir: Path = Path(),
     uses_wandb: bool = False,
+    checks: dict[str, str] | None = None,
 ) -> Run:
     """`name` and `output_dir` give way to the settings."""
     started = time.time()
@@ -59,7 +60,15 @@ def open_run(
         m.__name__: str(m.__version__) for m in libraries if m and hasattr(m, "__version__")
     }
     info = RunInfo(
-        run_id, redacted(str(settings.run_name or name)), kind, started, *seat, str(device), settings.mode, versions
+        run_id,
+        redacted(str(settings.run_name or name)),
+        kind,
+        started,
+        *seat,
+        str(device),
+        settings.mode,
+        versions,
+        checks or {},
     )
     return Run(info, settings, (settings.dir or output_dir.absolute() / FOLDER) / run_id, device, uses_wandb)
 

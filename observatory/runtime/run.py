@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -133,8 +134,9 @@ class Run:
         worth_it = self.info.kind == "train" or any(found.severity != "info" for found in news)
         if self.settings.summary and self.info.rank == 0 and worth_it:
             path = {"path": str(self.folder)} if self.folder.exists() else {}
+            logged = {(found.code, found.severity) for found in totals.findings if _is_logged(found)}
             with contextlib.suppress(OSError, ValueError):  # a closed pipe, or an ASCII terminal
-                print(render(summarize([totals]) | path, brief=True), file=sys.stderr, flush=True)
+                print(render(summarize([totals]) | path, brief=True, logged=logged), file=sys.stderr, flush=True)
 
 
 def open_runs() -> list[Run]:
@@ -143,6 +145,10 @@ def open_runs() -> list[Run]:
 
 def was_forked_in_a_run() -> bool:
     return any(run._pid != os.getpid() for run in _open)
+
+
+def _is_logged(found: Finding) -> bool:
+    return logging.getLogger("observatory").isEnabledFor(getattr(logging, found.severity.upper()))
 
 
 def _until(deadline: float) -> float:

@@ -8,6 +8,7 @@ from observatory.core.settings import Settings
 from observatory.runtime import ambient
 from observatory.runtime.identity import Seat, open_run
 from observatory.runtime.run import Run
+from observatory.trainer.members import wanted_parts
 
 
 def start_run(trainer: Any, kind: str, settings: Settings) -> Run:
@@ -20,4 +21,5 @@ def start_run(trainer: Any, kind: str, settings: Settings) -> Run:
         for callback in trainer.callback_handler.callbacks
         for ancestor in type(callback).__mro__
     )
-    return ambient.begin(partial(open_run, kind, name, settings, args.device, seat, output_dir, uses_wandb))
+    checks = {part.checks: part.title for part in wanted_parts(trainer) if part.checks}
+    return ambient.begin(partial(open_run, kind, name, settings, args.device, seat, output_dir, uses_wandb, checks))

@@ -19,6 +19,7 @@ class WeakTrainer:
 
 class Part:
     title: ClassVar[str]
+    checks: ClassVar[str] = ""  # what the verdict calls unchecked without this part
     trainer: Any = WeakTrainer()
     # Parts attach, and hear events, in the order of their depth. So a low one's hooks lie closest to Trainer's code.
     depth: ClassVar[int] = 50

@@ -12,6 +12,7 @@ from observatory.trainer.part import Part
 
 class Audit(Part):
     title = "Auditing the ledger"
+    checks = "step count"
     depth = 90
 
     def attach(self) -> None:

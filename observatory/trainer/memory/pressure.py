@@ -42,6 +42,7 @@ class _Memory:
 
 class PressureWatch(MemoryPart):
     title = "Watching memory pressure"
+    checks = "memory growth"
     depth = 5
     only_when_sampled = ("boundary", "step_end")
 

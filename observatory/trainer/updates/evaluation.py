@@ -12,6 +12,7 @@ from observatory.trainer.part import Part
 
 class EvaluationLosses(Part):
     title = "Checking evaluation losses"
+    checks = "evaluation loss"
     in_evaluation = True
 
     def attach(self) -> None:

@@ -23,6 +23,7 @@ _RANK_LAG = 2
 
 class GradientGuard(Part):
     title = "The gradient guard"
+    checks = "gradients"
     depth = 30
 
     def begin(self) -> None:
@@ -221,11 +222,12 @@ class GradientGuard(Part):
         self._unavailable(f"Non-finite gradients cannot be seen, because {cause}.")
 
     def _unavailable(self, message: str) -> None:
-        if self.settings.mode == "fix" and self.first_time("reach"):
+        if self.first_time("reach"):
             self.say(
                 "correction-unavailable",
                 message,
                 "A non-finite loss is still named.",
                 severity="info",
                 advice="Nothing needs to change.",
+                unchecked=self.checks,
             )

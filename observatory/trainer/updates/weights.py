@@ -24,6 +24,7 @@ class WeightGuard(Part):
     """Such a checkpoint is saved aside rather than not at all, so that every rank still makes the same collectives."""
 
     title = "The checkpoint guard"
+    checks = "weights"
     depth = 85
 
     def begin(self) -> None:
