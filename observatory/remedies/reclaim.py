@@ -10,7 +10,6 @@ from observatory.core.text import size
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.devices import empty_cache
 from observatory.probes.host import HostProbe
-from observatory.remedies import gc_schedule
 
 
 class Reclaimed(NamedTuple):
@@ -26,14 +25,14 @@ class Reclaimed(NamedTuple):
         return {f"{name}_bytes": freed for name, freed in self._asdict().items()}
 
 
-def reclaim(allocator: AllocatorProbe | None, host: HostProbe | None) -> Reclaimed:
+def reclaim(allocator: AllocatorProbe | None, host: HostProbe | None, collect: bool = True) -> Reclaimed:
     def measure() -> tuple[int, int, int]:
         memory = allocator.read() if allocator else None
         private = host.private_bytes() if host else 0
         return (memory.allocated, memory.reserved or 0, private) if memory else (private, 0, private)
 
     before = measure()
-    with gc_schedule.thawed():
+    if collect:
         gc.collect()
     collected = measure()
     if allocator:

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import time
 
 import pytest
 import torch
@@ -150,36 +149,28 @@ def test_growth_that_the_first_epoch_will_not_survive_is_a_warning_at_once():
     assert warnings() == ["memory-leak"]
 
 
-@pytest.mark.parametrize(("accumulate", "outlives_its_step"), [(16, False), (1, True)])
 @pytest.mark.newest_only
-def test_cycles_that_hold_tensors_do_not_pile_up_under_a_schedule(accumulate, outlives_its_step):
-    def leave_a_cycle(model, x, loss):
-        cycle = [torch.empty(MIB // 4, device=DEVICE)]
-        cycle.append(cycle)
-        model.last = cycle if outlives_its_step else None
-        del cycle
-        model.kept = [[] for _ in range(5000)]  # so the interpreter collects in each pass
+def test_cycles_made_within_a_step_do_not_pile_up_once_objects_are_frozen():
+    def search(model, x, loss):
+        for _ in range(20):
+            tree = [torch.empty(MIB // 4, device=DEVICE)]
+            tree.append(tree)
+            del tree
+            model.kept = [*getattr(model, "kept", ())[-19:], [[] for _ in range(5000)]]
         return loss
 
-    def slow_down(phase, _):
-        if gc.get_threshold() == thresholds:
-            time.sleep(0.001)
+    def peak(*callbacks):
+        simdev.reset()
+        trained(Toy(search), rows(60), *callbacks, ours=False)
+        return torch.accelerator.max_memory_allocated()
 
-    thresholds = gc.get_threshold()
-    simdev.reset(14 * MIB)
-    gc.callbacks.append(slow_down)
+    gc.unfreeze()
     try:
-        trained(
-            Toy(leave_a_cycle),
-            rows(256),
-            GcCallback(),
-            ours=False,
-            accumulate=accumulate,
-            batch=1 if accumulate > 1 else 4,
-        )
+        assert peak(GcCallback()) <= peak() + MIB
     finally:
-        gc.callbacks.remove(slow_down)
-    assert finding("gc-scheduled")["step"] < 12
+        gc.collect()
+        gc.freeze()
+    assert finding("gc-scheduled")["corrected"]
 
 
 def test_fifty_trainers_in_a_row_end_with_the_memory_of_the_second():

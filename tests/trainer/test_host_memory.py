@@ -1,10 +1,10 @@
 """The host's memory and garbage collector."""
 
+import contextlib
 import ctypes
 import gc
 import resource
 import signal
-import time
 import weakref
 
 import psutil
@@ -13,8 +13,6 @@ import torch
 
 from observatory import GcCallback
 from observatory.probes.host import HostProbe
-from observatory.trainer.memory import gc_pacing
-from observatory.trainer.session import Session
 from tests.support.processes import apart
 from tests.support.toys import (
     MIB,
@@ -26,13 +24,11 @@ from tests.support.toys import (
     findings,
     llama,
     pictures,
-    recorded,
     report,
     rows,
     text,
     trained,
     trainer,
-    warnings,
 )
 
 M_MMAP_THRESHOLD = -3
@@ -170,192 +166,134 @@ def makes_garbage(model, x, loss):
     return loss
 
 
-def gc_heavy_run(mode, fails):
-    def note(step, _):
-        states.append((gc.get_threshold(), gc.get_freeze_count() > 1000))
-        if step == 29 and fails:
-            raise KeyError
+def is_frozen():
+    return gc.get_freeze_count() > 1000
+
+
+def gc_heavy(act=lambda step: None, steps=40, **settings):
+    """Returns for each step whether objects were frozen after it."""
+
+    def after(step, _):
+        act(step)
+        frozen.append(is_frozen())
 
     gc.unfreeze()
-    states, before = [], (gc.get_threshold(), False)
-    try:
-        trained(Toy(makes_garbage), rows(60), AfterStep(note), GcCallback(mode=mode), ours=False)
-    except KeyError:
-        assert fails
-    note(0, None)
-    return states[-2] != before, states[-1] == before
+    frozen = []
+    trained(Toy(makes_garbage), rows(2 * steps), AfterStep(after), GcCallback(**settings), ours=False)
+    return frozen
+
+
+def gc_heavy_run(mode, fails):
+    def note(step):
+        states.append((gc.get_threshold(), is_frozen()))
+        if step == 39 and fails:
+            raise KeyError
+
+    states, thresholds, collect = [], gc.get_threshold(), gc.collect
+    with pytest.raises(KeyError) if fails else contextlib.nullcontext():
+        gc_heavy(note, mode=mode)
+    assert ({state[0] for state in states}, gc.collect) == ({thresholds}, collect)
+    return states[-1][1], is_frozen()
 
 
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.newest_only
-def test_costly_collections_move_to_step_boundaries_and_the_settings_come_back(fails):
-    assert apart(gc_heavy_run, "fix", fails) == (True, True)
-    moved = finding("gc-scheduled")
-    assert moved["evidence"]["share"] > 0.01
-    assert [cycles[:3] for cycles in recorded("step")[25]["gc"]] == [[1, "other", 1]]
+def test_what_costly_collections_keep_walking_is_frozen_until_the_run_ends(fails):
+    assert apart(gc_heavy_run, "fix", fails) == (True, False)
+    assert finding("gc-scheduled")["evidence"]["share"] > 0.01
 
 
 @pytest.mark.newest_only
 def test_watching_names_costly_collections_and_leaves_them():
-    assert apart(gc_heavy_run, "watch", False) == (False, True)
+    assert apart(gc_heavy_run, "watch", False) == (False, False)
     assert len(findings("gc-scheduled")) == 1
 
 
-def interrupted_while_taking_over():
-    def press_ctrl_c(phase, info):
-        if gc.get_threshold() != before:
-            gc.callbacks.remove(press_ctrl_c)
-            signal.setitimer(signal.ITIMER_REAL, 0.005)  # within this collection, which takes far longer
+def interrupted_while_freezing():
+    def freeze_and_press_ctrl_c(freeze=gc.freeze):
+        freeze()
+        signal.raise_signal(signal.SIGINT)
 
-    gc.unfreeze()
-    before = gc.get_threshold()
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    gc.callbacks.append(press_ctrl_c)
+    collect, gc.freeze = gc.collect, freeze_and_press_ctrl_c
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        trained(Toy(makes_garbage), rows(60))
-    return gc.get_threshold() == before, gc.get_freeze_count() < 1000
+        gc_heavy()
+    return gc.collect is collect, is_frozen()
 
 
 @pytest.mark.newest_only
-def test_the_settings_come_back_after_a_ctrl_c_in_the_first_scheduled_collection():
-    assert apart(interrupted_while_taking_over) == (True, True)
+def test_a_ctrl_c_just_after_the_freeze_leaves_nothing_frozen():
+    assert apart(interrupted_while_freezing) == (True, False)
 
 
-def manage_gc_under_a_schedule():
-    def act(step, _):
-        if step < 20:
-            makes_garbage(model, None, None)
-        if step == 20:
-            assert gc.get_freeze_count() > 1000
+def drop_a_frozen_teacher():
+    def act(step):
+        if step == 35:
+            assert is_frozen()
             teachers.clear()
-            gc.set_threshold(5000, 20, 20)
-        if step >= 20:
-            freed.append(teacher() is None)
             gc.collect()
+            freed.append(teacher() is None)
 
-    gc.unfreeze()
-    model, teachers, freed = Toy(), [Toy()], []
+    teachers, freed = [Toy()], []
     teacher = weakref.ref(teachers[0])
     teacher().cycle = teacher().forward
-    trained(model, rows(60), AfterStep(act), eval_strategy="steps", eval_steps=25, init={"eval_dataset": rows(2)})
-    return freed[:2], gc.get_threshold()
+    gc_heavy(act)
+    return freed
 
 
 @pytest.mark.newest_only
-def test_the_users_own_collection_and_thresholds_hold_under_a_schedule():
-    assert apart(manage_gc_under_a_schedule) == ([False, True], (5000, 20, 20))
-    full = [sum(each[2] for each in line["gc"] if each[0] == 2) for line in recorded("step")[21:]]
-    assert full == [1] * 9, "only the first of the user's collections is followed by one of ours"
+def test_the_users_own_collection_frees_what_was_frozen_at_once():
+    assert apart(drop_a_frozen_teacher) == [True]
 
 
-def disable_and_freeze_under_a_schedule():
-    def act(step, _):
-        if step < 20:
-            makes_garbage(model, None, None)
-        if step == 20:
-            assert gc.get_freeze_count() > 1000
-            gc.collect()
+def grow_while_frozen():
+    def act(step):
+        if is_frozen() and not held:
+            held.extend((step, torch.ones(16 * MIB)))
+
+    held = []
+    frozen = gc_heavy(act, host_memory_limit="4 GiB")
+    return frozen[held[0] - 1 : held[0] + 1]
+
+
+@pytest.mark.newest_only
+def test_all_is_thawed_when_memory_grows():
+    assert apart(grow_while_frozen) == [True, False]
+
+
+def freeze_too():
+    def act(step):
+        if step == 35:
+            assert is_frozen()
             gc.freeze()
-            gc.disable()
-        counts.append(sum(generation["collections"] for generation in gc.get_stats()))
+
+    gc_heavy(act)
+    return is_frozen()
+
+
+@pytest.mark.newest_only
+def test_the_users_own_freeze_stays():
+    assert apart(freeze_too)
+
+
+def collect_in_each_step():
+    gc.unfreeze()
+    trained(Toy(), rows(40), AfterStep(lambda step, _: step <= 5 and gc.collect()))
+
+
+def one_automatic_collection():
+    def act(step, _):
+        before = gc.get_stats()[2]["collections"]
+        while step == 2 and gc.get_stats()[2]["collections"] == before:
+            heap.append([[] for _ in range(1000)])
 
     gc.unfreeze()
-    model, counts = Toy(), []
-    trained(model, rows(60), AfterStep(act), GcCallback(), ours=False, accumulate=2, max_steps=25)
-    return counts[-1] - counts[19], gc.get_freeze_count() > 1000
+    heap = []
+    trained(Toy(), rows(40), AfterStep(act))
 
 
+@pytest.mark.parametrize("run", [collect_in_each_step, one_automatic_collection])
 @pytest.mark.newest_only
-def test_the_users_own_disabling_and_freezing_hold_under_a_schedule():
-    assert apart(disable_and_freeze_under_a_schedule) == (0, True)
-
-
-@pytest.mark.newest_only
-def test_collections_in_callbacks_count_too():
-    model = Toy()
-    trained(model, rows(80), AfterStep(lambda *_: makes_garbage(model, None, None)))
-    assert finding("gc-scheduled")["evidence"]["share"] > 0.01
-
-
-def test_cheap_collections_are_left_alone():
-    trained(Toy(), rows(100))
-    assert (findings("gc-scheduled"), warnings()) == ([], [])
-
-
-def sampled_under_a_schedule():
-    def act(step, _):
-        if step < 30:
-            makes_garbage(built.model, None, None)
-        sampled.append(Session.of(built).is_sampled)
-
-    sampled, built = [], trainer(Toy(), rows(400), AfterStep(act))
-    built.train()
-    return sum(sampled[100:])
-
-
-@pytest.mark.newest_only
-def test_scheduled_collections_come_at_every_step_although_few_are_sampled():
-    assert apart(sampled_under_a_schedule) < 80
-    assert all(any(each[:2] == [1, "other"] for each in line["gc"]) for line in recorded("step")[100:])
-
-
-def full_collections(leaves_old_garbage):
-    """The heap is frozen already, so the objects that are made here are not, and a full collection is slow."""
-
-    def act(step, _):
-        if step < 30:
-            makes_garbage(model, None, None)
-        if leaves_old_garbage:
-            model.cycle = []
-            model.cycle.append(model.cycle)
-
-    model = Toy()
-    model.heap = [[] for _ in range(1_000_000)]
-    trained(model, rows(1620), AfterStep(act))
-
-
-@pytest.mark.parametrize("leaves_old_garbage", [False, True])
-@pytest.mark.newest_only
-def test_slow_full_collections_become_rarer_unless_they_find_garbage(leaves_old_garbage):
-    apart(full_collections, leaves_old_garbage)
-    full = [line["step"] - 1 for line in recorded("step") if any(each[0] == 2 for each in line.get("gc", ()))]
-    assert (700 in full, 800 in full) == (leaves_old_garbage, True)
-
-
-def pause_once():
-    def slow_down(phase, _):
-        if phase == "start":
-            time.sleep(0.051)
-
-    gc.callbacks.append(slow_down)
-    gc.collect(0)
-    gc.callbacks.remove(slow_down)
-
-
-def one_pause_after_many_steps():
-    def act(step, _):
-        if step == 10:
-            time.sleep(10)
-        if step == 1100:
-            pause_once()
-
-    gc.set_threshold(100_000)
-    trained(Toy(), rows(2600), AfterStep(act))
-
-
-@pytest.mark.newest_only
-def test_one_pause_is_weighed_against_more_than_the_last_few_steps():
-    apart(one_pause_after_many_steps)
-    assert max(each[3] for line in recorded("step") for each in line.get("gc", ())) > 50_000
+def test_collections_that_freezing_would_not_save_are_left_alone(run):
+    apart(run)
     assert findings("gc-scheduled") == []
-
-
-def one_pause_in_the_fourth_window():
-    gc_pacing._WINDOW_STEPS, gc_pacing._WINDOW_SECONDS, gc_pacing._SHARE = 20, 0, 0
-    gc.set_threshold(100_000)
-    trained(Toy(), rows(130), AfterStep(lambda step, _: step == 62 and pause_once()))
-
-
-def test_only_the_older_half_of_the_steps_is_forgotten():
-    apart(one_pause_in_the_fourth_window)
-    assert "the last 22 steps" in finding("gc-scheduled")["message"]
