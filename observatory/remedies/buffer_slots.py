@@ -59,4 +59,4 @@ def put_back(copies: list[tuple[Slot, torch.Tensor, torch.Tensor]]) -> None:
             own = own_elements(buffer)
             buffer.data[own].copy_(copy[own])  # through .data, so that a pending backward pass sees no change
         else:
-            buffer.data = copy.clone()
+            buffer.data = copy.to(buffer.device, copy=True)

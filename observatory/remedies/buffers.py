@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from observatory.core.oom import is_oom
+from observatory.probes.allocator import AllocatorProbe
 from observatory.remedies.buffer_slots import (
     Copies,
     Slot,
@@ -24,11 +25,16 @@ from observatory.remedies.module_state import Bindings
 from observatory.remedies.shelf import Shelf
 
 _BUDGET = 64 << 20
+_DEVICE_SHARE, _LEAST_ON_DEVICE = 0.005, 32 << 10
 _NO_VERSION = -1
 
 
 class BufferBackup:
-    """Copies the buffers that are saved or seen to change, up to 64 MiB, and any other once it has been missed."""
+    """Copies the buffers that are saved or seen to change, up to 64 MiB, and any other once it has been missed.
+
+    The copies may take a two-hundredth of a device. More go to the host, which makes the step wait for them, so that is
+    done only in the first steps, and after a failure. Otherwise such buffers go without a copy.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._tracked: list[Slot] = []
@@ -43,6 +49,8 @@ class BufferBackup:
         self._shelves: list[tuple[Shelf, list[int]]] = []  # with the indices of their buffers
         self._step: int | None = None
         self._is_current = False
+        self._settled = self._has_failed = self._left_device = False
+        self._device_budgets: dict[torch.device, int] = {}
         self._list(model)
 
     def follow(self, model: nn.Module, step: int) -> None:
@@ -66,8 +74,8 @@ class BufferBackup:
         ]
         self._tracked = [slot for slot in self._tracked if slot in registered]
         self._watched = {slot: known for slot, known in self._watched.items() if slot in registered}
-        self._take_on(self._unknown(registered))
         self._settled = False
+        self._take_on(self._unknown(registered))
         self._first_step: int | None = None  # in which these were all copied
         self.has_any = bool(self._watched or self._unfilled)
 
@@ -82,13 +90,33 @@ class BufferBackup:
 
     def _admit(self, slots: list[Slot]) -> None:
         """Smallest first. Those that find no room are watched for their next change."""
-        room = _BUDGET - sum(map(_size, self._tracked))
+        is_sparing = self._settled and not self._has_failed
+        room = (self._device_budget([*self._tracked, *slots]) if is_sparing else _BUDGET) - sum(
+            map(_size, self._tracked)
+        )
         for slot in sorted(slots, key=_size):
             room -= _size(slot)
             if room >= 0 or not _size(slot):
                 self._tracked.append(slot)
             else:
                 self._watched[slot] = _fingerprint(slot)
+
+    def _device_budget(self, slots: list[Slot]) -> int:
+        devices = {buffer.device for buffer in map(buffer_in, slots) if is_plain(buffer) and not buffer.is_cpu}
+        for device in devices - self._device_budgets.keys():
+            memory = (allocator := AllocatorProbe.of(device)) and allocator.read()
+            share = int(_DEVICE_SHARE * memory.capacity) if memory and memory.capacity else _BUDGET
+            self._device_budgets[device] = min(max(share, _LEAST_ON_DEVICE), _BUDGET)
+        return min((self._device_budgets[device] for device in devices), default=_BUDGET)
+
+    def make_room(self, shortfall: int) -> None:
+        """After an out-of-memory error. Copies that are enough to have caused it go to the host, for good."""
+        self._has_failed = True
+        if shortfall <= 2 * sum(copy.nbytes for shelf, _ in self._shelves for copy in shelf.copies if not copy.is_cpu):
+            self._left_device = True  # twice their size, since `restore_where` keeps as much again
+            for place, (shelf, indices) in enumerate(self._shelves):
+                self._shelves[place] = (moved := _on_host(shelf.copies)), indices
+                moved.take(shelf.copies)
 
     def _changed_untracked(self) -> list[Slot]:
         tracked = set(self._tracked)
@@ -129,6 +157,9 @@ class BufferBackup:
                 if not self._is_state(slot) and _differs(buffer_in(slot), copy):
                     self._watched[slot] = weakref.ref(buffer_in(slot)), _NO_VERSION
         self._tracked = list(filter(self._is_state, self._tracked))
+        if not self._has_failed:
+            state, self._tracked = self._tracked, []
+            self._admit(state)
         self._take_on(self._unknown(self._unfilled))  # filled by a forward pass
         self._drop_copies()
 
@@ -141,7 +172,9 @@ class BufferBackup:
             for index, buffer in enumerate(buffers):
                 if is_plain(buffer):
                     kinds[buffer.dtype, buffer.device].append(index)
-            self._shelves = [(Shelf([buffers[i] for i in indices]), indices) for indices in kinds.values()]
+            fits = sum(map(_size, self._tracked)) <= self._device_budget(self._tracked)
+            shelve = Shelf if fits and not self._left_device else _on_host
+            self._shelves = [(shelve([buffers[i] for i in indices]), indices) for indices in kinds.values()]
             self._unsaved = [index for index, slot in enumerate(self._tracked) if not is_saved(slot)]
             self._layout = layout
         self._beside = {index: Bindings([self._tracked[index][0]]) for index in self._unsaved}
@@ -157,12 +190,17 @@ class BufferBackup:
             self._beside[index].restore()
         self.rewound = [self._tracked[index][0] for index in replaced]
         for shelf, indices in self._shelves if held else ():
-            put_back([(self._tracked[i], held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
+            self._put_back(shelf, indices)
         return self.had_all()
+
+    def _put_back(self, shelf: Shelf, indices: list[int]) -> None:
+        assert self._held
+        put_back([(self._tracked[i], self._held[i], copy) for i, copy in zip(indices, shelf.copies, strict=True)])
 
     def had_all(self) -> bool:
         """Whether the last copy held every buffer that has changed. One that it missed is in the next."""
         self._tracked += self._changed_untracked()
+        self._has_failed = True
         return not any(map(self._is_state, self._tracked[len(self._held or ()) :]))
 
     def may_have_missed(self, model: nn.Module, step: int) -> bool:
@@ -172,7 +210,9 @@ class BufferBackup:
     def restore_where(self, condition: torch.Tensor) -> None:
         """As `restore`, on a condition that lives on the device and is not waited for."""
         for shelf, indices in self._shelves if self._held else ():
-            if shelf.copies[0].device != condition.device:
+            if self._held and shelf.copies[0].device != condition.device:
+                if not self._held[indices[0]].is_cpu and shelf.copies[0].is_cpu and condition:  # it has waited already
+                    self._put_back(shelf, indices)
                 continue
             buffers, is_met = [buffer_in(self._tracked[index]) for index in indices], condition.bool()
             now = list(shelf.copies)  # a copy stands in for a buffer that no longer fits its place
@@ -209,10 +249,14 @@ class BufferBackup:
         return buffer is None or reference() is not buffer or buffer._version != version
 
 
+def _on_host(tensors: list[torch.Tensor]) -> Shelf:
+    return Shelf([torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape) for tensor in tensors])
+
+
 def _differs(buffer: torch.Tensor, copy: torch.Tensor) -> bool:
     try:
-        return not torch.equal(buffer, copy)
-    except RuntimeError:  # out of memory, or it has moved to another device
+        return not torch.equal(buffer.to(copy.device), copy)
+    except RuntimeError:  # out of memory
         return True
 
 

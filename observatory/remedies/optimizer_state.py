@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 
-_TEMPORARIES = 3  # of one weight's size, in a step that takes the weights one by one
+_TWO_TEMPORARIES = (torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adadelta)
 
 
 def tensors_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -34,7 +34,7 @@ def allocate_state(optimizer: Any) -> None:
 
 
 def try_scratch(optimizer: Optimizer) -> None:
-    """Allocates, and frees again, about what an unfused step needs along the way."""
+    """Allocates, and frees again, what an unfused step needs along the way. Never more, or one that fits would fail."""
     for group in optimizer.param_groups:
         weights = [weight for weight in group["params"] if weight.grad is not None and not weight.is_cpu]
         if not weights:
@@ -43,6 +43,19 @@ def try_scratch(optimizer: Optimizer) -> None:
         if not group.get("fused") and not isinstance(optimizer, torch.optim.SGD):
             by_default = weights[0].device.type in _get_foreach_kernels_supported_devices()
             all_at_once = by_default if group.get("foreach") is None else group["foreach"]
-            needed += weights if all_at_once else _TEMPORARIES * [max(weights, key=lambda weight: weight.nbytes)]
+            if all_at_once and "foreach" in group:
+                needed += max(_by_dtype(weights), key=lambda alike: sum(weight.nbytes for weight in alike))
+            else:
+                _try_one_by_one(weights, 1 + isinstance(optimizer, _TWO_TEMPORARIES))
         scratch = [torch.empty_like(weight) for weight in needed]
         del scratch
+
+
+def _by_dtype(weights: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    return [[weight for weight in weights if weight.dtype == kind] for kind in {weight.dtype for weight in weights}]
+
+
+def _try_one_by_one(weights: list[torch.Tensor], temporaries: int) -> None:
+    """A weight's last temporary, such as Adam's denominator, lives until the next weight's takes its name."""
+    for weight in weights:
+        _last = [torch.empty_like(weight) for _ in range(temporaries)][-1]

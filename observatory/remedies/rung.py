@@ -21,6 +21,14 @@ class Failure:
     rows: int = 0
 
     @property
+    def shortfall(self) -> int | None:
+        """What the device lacked for the allocation that failed. None if it was not full, or that is not known."""
+        memory = self.memory
+        if self.on_host or not (memory and memory.capacity and self.requested):
+            return None
+        return max(memory.allocated + self.requested - memory.capacity, 0) or None
+
+    @property
     def is_fragmentation(self) -> bool:
         """The allocator held enough unused bytes, but in pieces."""
         memory = self.memory

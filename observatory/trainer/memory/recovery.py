@@ -199,6 +199,16 @@ class OomRecovery(MemoryPart):
             self._climbed(rung, failure)
         return rung
 
+    def climb(self, failure: Failure) -> Rung | None:
+        """Where the weights and their gradients alone are too much, the rungs for activations would only cost time."""
+        capacity = None if failure.on_host or not failure.memory else failure.memory.capacity
+        if capacity and plan.weights_and_gradients(self.trainer, self.trainer.model) > capacity:
+            for rung in (self._paging, self.streaming):
+                if rung and rung in self.ladder.rungs and not rung.obstacle(failure):
+                    self.ladder.take(rung, self.room(), failure)
+                    return rung
+        return self.ladder.climb(failure, self.room())
+
     def _climbed(self, rung: Rung, failure: Failure) -> None:
         self.ladder.take(rung, self.room(), failure)
         self.disturb()

@@ -36,6 +36,7 @@ class Retries:
         self._repeats = Repeats()
         self._freed = Reclaimed(0, 0, 0)
         self._last_failure_step: int | None = None
+        self._in_use: int | None = None  # after the last reclaiming of this recovery
         self.left_changed: list[str] = []  # by the last attempt that failed
 
     def until_it_fits(
@@ -54,6 +55,7 @@ class Retries:
         bookmark = len(part.session.run.timeline.marks) if since is None else since
         failures, tried = list[Failure](), list[Rung | None]()
         before: ModuleState | None = None
+        self._in_use = None
         outside = OutsideGradients(part.trainer)
         while True:
             try:
@@ -98,22 +100,30 @@ class Retries:
         if obstacle := rewind() or self._barred_as_inexact():
             part.ladder.obstacles = {"replay": obstacle}
             return False
-        freed, step, last = part.reclaim(), part.session.step or 0, self._last_failure_step
+        freed, step, last = self._reclaim(failure), part.session.step or 0, self._last_failure_step
         self._last_failure_step = step
         recurs = last is not None and step - last <= _RECURRENCE and freed.garbage < (failure.requested or 1)
         if part.streaming and (recurs or None in tried) and part.streaming.make_room(failure):
-            part.reclaim()
+            self._reclaim(failure, has_run=False)
             return True
         rung = None
         if recurs or None in tried:
-            rung = part.ladder.climb(failure, part.room())
+            rung = part.climb(failure)
             if rung is None and None in tried:
                 return False
             part.slowdown.costs.changed()
-            part.reclaim()
+            self._reclaim(failure, has_run=False)
         tried.append(rung)
         self._freed = freed if len(tried) == 1 else self._freed
         return True
+
+    def _reclaim(self, failure: Failure, has_run: bool = True) -> Reclaimed:
+        """A full collection is slow. It is made again only if an attempt has left more in use than the last one."""
+        part = self._part
+        may_be_garbage = failure.on_host or self._in_use is None or part.used() > self._in_use
+        freed = part.reclaim(collect=has_run and may_be_garbage)
+        self._in_use = part.used()
+        return freed
 
     def _barred_as_inexact(self) -> str | None:
         cause = self._part.window and self._part.window.why_inexact

@@ -34,11 +34,13 @@ class MemoryPart(Part):
         failure = Failure(phase, is_host_oom(error) or memory is None, requested_bytes(error), memory, elements, held)
         traceback.clear_frames(error.__traceback__)
         vars(error)[_NOTE] = failure
+        if failure.shortfall and self.session.began:
+            self.session.buffers.make_room(failure.shortfall)
         return failure
 
-    def reclaim(self) -> Reclaimed:
+    def reclaim(self, collect: bool = True) -> Reclaimed:
         run = self.session.run
-        return reclaim(run.allocator, run.host) if self.settings.allows("reclaim") else Reclaimed(0, 0, 0)
+        return reclaim(run.allocator, run.host, collect) if self.settings.allows("reclaim") else Reclaimed(0, 0, 0)
 
     def used(self) -> int:
         run = self.session.run

@@ -1,10 +1,12 @@
 """Before the first step: undoes an offload that would not train, and streams a model that does not fit."""
 
+import traceback
 from typing import Any, NoReturn
 
 from torch import nn
 
 from observatory.core.errors import PlacementError
+from observatory.core.oom import is_oom
 from observatory.core.patching import Call
 from observatory.core.text import counted, size
 from observatory.placement import census, moves
@@ -32,15 +34,28 @@ class OffloadFallback(MemoryPart):
         self.patches.wrap(trainer, "_move_model_to_device", self._move_model, takes=2)
 
     def _move_model(self, call: Call, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.trainer.model_init is not None:  # train() has just made this one
-            self.session.guarded(self, self._place, model)
+        if self.trainer.model_init is None:
+            return call(model, *args, **kwargs)
+        self.session.guarded(self, self._place, model)  # train() has just made this one
+        try:
+            return call(model, *args, **kwargs)
+        except Exception as error:
+            is_alone = self.trainer.args.world_size == 1
+            if (
+                not (is_oom(error) and is_alone)
+                or plan.forbidden_by(self.settings)
+                or plan.obstacle(self.trainer, model)
+            ):
+                raise
+            traceback.clear_frames(error.__traceback__)
+        self.session.guarded(self, self._rearrange, model, False, True)
         return call(model, *args, **kwargs)
 
     def _place(self, model: nn.Module) -> None:
         trainer, offloaded = self.trainer, plan.is_offloaded(model)
         if not offloaded and (trainer.is_model_parallel or adapter.is_sharded(trainer)):
             return
-        streams = Streamer.of(model) is not None or plan.must_stream(trainer, model)
+        streams = Streamer.of(model) is not None or plan.must_stream(trainer, model, self.settings)
         if trainer.args.world_size > 1 and self.session.run.allocator:
             # Ranks that stream do without DDP, so all must decide alike.
             streams = ranks.agree(f"streams/{self.session.run.info.id}", str(streams)) == "True"

@@ -47,11 +47,24 @@ def room_for(model: nn.Module, device: torch.device) -> int | None:
     return memory.capacity - memory.allocated + own if memory and memory.capacity is not None else None
 
 
-def must_stream(trainer: Any, model: nn.Module) -> bool:
-    """No other rung moves weights or gradients, nor the buckets in which DDP copies those."""
-    table, room = census.table(model), room_for(model, trainer.args.device)
-    needed = sum(table.places.values()) + table.gradients * (1 + (trainer.args.world_size > 1))
-    return room is not None and needed > _FILL * room
+def weights_and_gradients(trainer: Any, model: nn.Module) -> int:
+    """If every trained weight gets a gradient. DDP copies those into its buckets."""
+    table = census.table(model)
+    copies = 0 if adapter.updates_in_backward(trainer.args) else 1 + (trainer.args.world_size > 1)
+    return sum(table.places.values()) + table.gradients * copies
+
+
+def must_stream(trainer: Any, model: nn.Module, settings: Settings) -> bool:
+    """Before any error. A weight may never get a gradient, so where the ladder can stream later, that is left to it."""
+    if (room := room_for(model, trainer.args.device)) is None:
+        return False
+    if is_offloaded(model):  # it would not train as it is, so there is no stock run to keep to
+        return weights_and_gradients(trainer, model) > _FILL * room
+    knows_optimizer = states_per_weight(trainer) is not None and not getattr(trainer, "optimizer_cls_and_kwargs", None)
+    can_wait = knows_optimizer and settings.allows("replay") and settings.allows("offload-optimizer")
+    if (can_wait and trainer.args.world_size == 1) or obstacle(trainer, model) or forbidden_by(settings):
+        return sum(census.places(model).values()) > room
+    return weights_and_gradients(trainer, model) > room
 
 
 def obstacle(trainer: Any, model: nn.Module) -> str | None:
