@@ -57,8 +57,8 @@ def _spans(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
 
 def _metrics(info: RunInfo, settings: Settings, failed: OnFailure) -> Sink:
     owned = settings.meter_provider is None
-    provider, histograms = _load("otlp").meter_provider(info, failed) if owned else (settings.meter_provider, None)
-    sink: Sink = _load("otel_metrics").OtelMetricSink(info, provider, owned, histograms)
+    provider = _load("otlp").meter_provider(info, failed) if owned else settings.meter_provider
+    sink: Sink = _load("otel_metrics").OtelMetricSink(info, provider, owned)
     return Batched(sink) if owned else sink
 
 

@@ -9,7 +9,6 @@ from opentelemetry.context import Context
 from observatory.core.events import Event, RunInfo
 from observatory.core.metrics import BUCKETS, COMMON_LABELS, Metric, Point
 from observatory.core.version import VERSION
-from observatory.sinks.otel_histograms import Histograms
 from observatory.sinks.otel_isolation import keep_exemplars_apart
 from observatory.sinks.otel_spans import root_span_id
 
@@ -23,8 +22,8 @@ def _root_of(trace_id: int) -> Context:
 
 
 class OtelMetricSink:
-    def __init__(self, info: RunInfo, provider: Any, owned: bool, histograms: Histograms | None = None) -> None:
-        self._provider, self._owned, self._histograms = provider, owned, histograms
+    def __init__(self, info: RunInfo, provider: Any, owned: bool) -> None:
+        self._provider, self._owned = provider, owned
         self._meter = provider.get_meter("observatory", VERSION)
         self._common = dict(zip(COMMON_LABELS, (info.name, str(info.rank)), strict=True))
         self._recorders: dict[Metric, Callable[[float, dict[str, str], Context], None]] = {}
@@ -32,9 +31,6 @@ class OtelMetricSink:
     def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
         keep_exemplars_apart()  # only threads of ours come here
         for metric, labels, value, trace_id in points:
-            if self._histograms and metric.type == "histogram":
-                self._histograms.observe(metric, labels, value, trace_id)
-                continue
             if metric not in self._recorders:
                 self._recorders[metric] = self._recorder(metric)
             attributes = self._common | dict(zip(metric.labels, labels, strict=True))

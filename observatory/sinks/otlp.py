@@ -25,7 +25,6 @@ from observatory.core.patching import Call
 from observatory.core.privacy import describe, quoted
 from observatory.sinks import otlp_logs, otlp_settings
 from observatory.sinks.base import OnFailure
-from observatory.sinks.otel_histograms import Histograms
 from observatory.sinks.otel_isolation import keep_jitter_apart, without_grpc_fork_handlers, without_sdk_fork_handlers
 from observatory.sinks.otlp_settings import Signal
 
@@ -94,18 +93,14 @@ def tracer_provider(info: RunInfo, on_failure: OnFailure) -> tuple[TracerProvide
 
 @_reading_variables()
 @without_sdk_fork_handlers()
-def meter_provider(info: RunInfo, on_failure: OnFailure) -> tuple[MeterProvider, Histograms | None]:
+def meter_provider(info: RunInfo, on_failure: OnFailure) -> MeterProvider:
     if not (exemplars := _EXEMPLAR_FILTERS.get(asked := otlp_settings.exemplar_filter())):
         raise BadValue(f"OTEL_METRICS_EXEMPLAR_FILTER={quoted(asked)} is none of {', '.join(_EXEMPLAR_FILTERS)}")
     exporter = _exporter("METRICS", on_failure)
-    histograms = Histograms(info) if otlp_settings.wants_plain_histograms() else None
-    if histograms:
-        export = exporter.export
-        exporter.export = lambda data, *args, **kwargs: export(histograms.added_to(data), *args, **kwargs)
     # With an endless interval the SDK would not export at the end either.
     interval = _A_YEAR_IN_MS if otlp_settings.wants_no_periodic_export() else None
     reader = PeriodicExportingMetricReader(exporter, interval)
-    return MeterProvider([reader], _resource(info), exemplars(), shutdown_on_exit=False), histograms
+    return MeterProvider([reader], _resource(info), exemplars(), shutdown_on_exit=False)
 
 
 def _resource(info: RunInfo) -> Resource:

@@ -40,16 +40,6 @@ def check_headers(signal: Signal) -> None:
             raise BadValue(f"a header in {variable} has a name that gRPC refuses; write name=value")
 
 
-def wants_plain_histograms() -> bool:
-    """Cumulative, with our buckets and with exemplars, as by default."""
-    defaults = {
-        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "cumulative",
-        "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION": "explicit_bucket_histogram",
-    }
-    is_default = all(_variable(name) in ("", default) for name, default in defaults.items())
-    return is_default and exemplar_filter() == "trace_based"
-
-
 def exemplar_filter() -> str:
     return _variable("OTEL_METRICS_EXEMPLAR_FILTER") or "trace_based"
 
