@@ -21,6 +21,7 @@ def test_the_demo_finds_what_it_plants_and_the_model_learns(tmp_path, monkeypatc
     run("demo.py", "--output-dir", tmp_path)
     assert [found["step"] for found in findings("nonfinite-gradients")] == [12]
     assert findings("memory-leak")
+    assert "Corrected: nonfinite-loss, nonfinite-gradients." in report()["verdict"]
     assert (report()["steps"], report()["loss"] < 3.5) == (40, True)
 
 
