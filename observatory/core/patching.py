@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from observatory.core import signatures
 
@@ -16,18 +16,26 @@ Call = Callable[..., Any]
 _MISSING: Any = object()
 
 
-class _WeakMethod:
-    def __init__(self, owner: object, name: str) -> None:
+class _Method:
+    """The class's method as it is at each call, since a front end may patch the class after we have hooked."""
+
+    def __init__(self, owner: object, name: str, weakly: bool) -> None:
         self._owner, self._name = weakref.ref(owner), name
+        self._kept = None if weakly else owner
+        found = inspect.getattr_static(type(owner), name, None)
+        self._function: Any = found if inspect.isfunction(found) else _MISSING
+        self._lent = None if found else getattr(owner, name)  # by a wrapper's __getattr__
 
     def bound(self) -> Call:
         owner = self._owner()
-        for kind in type(owner).__mro__:  # getattr would not tell a static method from a plain one
-            if self._name in vars(kind):
-                return vars(kind)[self._name].__get__(owner, type(owner))  # type: ignore[no-any-return]
-        raise AttributeError(self._name)
+        found: Any = inspect.getattr_static(type(owner), self._name, self._lent)  # getattr would unwrap a static one
+        is_descriptor = found is not self._lent and hasattr(type(found), "__get__")
+        return cast(Call, found.__get__(owner, type(owner)) if is_descriptor else found)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        owner = self._owner()
+        if getattr(type(owner), self._name, None) is self._function:
+            return self._function(owner, *args, **kwargs)
         return self.bound()(*args, **kwargs)
 
 
@@ -47,7 +55,7 @@ class Hook(functools.partial[Any]):
     def __new__(cls, owner: object, name: str, around: Call, weakly: bool) -> "Hook":
         below = shadowed = vars(owner).get(name, _MISSING)
         if shadowed is _MISSING:
-            below = _WeakMethod(owner, name) if weakly else getattr(owner, name)
+            below = _Method(owner, name, weakly)
         hook = super().__new__(cls, around, below)
         hook.below, hook.shadowed, hook.is_removed = below, shadowed, False
         hook.owner, hook.name = weakref.ref(owner), name
@@ -57,13 +65,8 @@ class Hook(functools.partial[Any]):
         return self  # as a bound method does; a partial would bind again from Python 3.14
 
     @property
-    def is_on_the_method(self) -> bool:
-        """Whether nothing but other hooks lies between it and the class's own method."""
-        return self.shadowed is _MISSING or (isinstance(self.shadowed, Hook) and self.shadowed.is_on_the_method)
-
-    @property
     def __wrapped__(self) -> Call:
-        return self.below.bound() if isinstance(self.below, _WeakMethod) else self.below
+        return self.below.bound() if isinstance(self.below, _Method) else self.below
 
     @property
     def __signature__(self) -> inspect.Signature:

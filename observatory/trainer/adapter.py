@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -15,14 +16,17 @@ from transformers import Trainer
 
 from observatory.accounting.ledger import Position
 from observatory.accounting.plan import Shape
+from observatory.core.authorship import is_library_code
 from observatory.core.frames import locals_of
-from observatory.core.patching import Call, Hook, Patches, temporarily
+from observatory.core.patching import Call, Patches, temporarily
 from observatory.probes.models import is_compiled
 from observatory.probes.shards import is_dtensor
 from observatory.remedies.module_state import Bindings
 from observatory.remedies.own_generators import OwnGenerators
 from observatory.remedies.splitting import cloned
 from observatory.trainer.attributes import Attributes
+
+NO_HANDLER = ().__init__  # type: ignore[misc]  # it takes any arguments, and returns None
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,10 @@ def overrides(trainer: Any, method: str) -> bool:
 
 def steps_as_stock(trainer: Any) -> bool:
     """Whether training_step runs Trainer's own code alone, which leaves the Trainer's attributes as they are."""
-    patched = (vars(trainer).get(name) for name in ("training_step", "compute_loss", "_prepare_inputs"))
-    ours_alone = all(hook is None or (isinstance(hook, Hook) and hook.is_on_the_method) for hook in patched)
+    methods = (getattr(trainer, name) for name in ("training_step", "compute_loss", "_prepare_inputs"))
+    is_stock = all(is_library_code(method, ("transformers",)) for method in methods)
     keeps_past = getattr(trainer.args, "past_index", -1) >= 0
-    return trainer.__class__ is Trainer and ours_alone and not keeps_past and trainer.compute_loss_func is None
+    return trainer.__class__ is Trainer and is_stock and not keeps_past and trainer.compute_loss_func is None
 
 
 def length(sized: Any) -> int | None:
@@ -169,6 +173,19 @@ def uses_scaler(trainer: Any) -> bool:
         return bool(trainer.model_wrapped.fp16_enabled())
     scaler = trainer.accelerator.scaler
     return scaler is not None and bool(scaler.is_enabled())
+
+
+def backward_divides(trainer: Any, options: dict[str, Any]) -> bool:
+    """Whether `accelerator.backward(loss, **options)` divides by the accumulation itself."""
+    if trainer.is_deepspeed_enabled:
+        return bool(options.get("scale_wrt_gas", True))
+    return bool(trainer.accelerator.gradient_accumulation_steps != 1)
+
+
+def is_in_search(trainer: Any) -> bool:
+    """Whether this run is a trial of Trainer's search or of the user's Optuna study, which an error would end."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
+    return trainer.hp_search_backend is not None or (trainer.args.world_size == 1 and "optuna" in packages)
 
 
 def loading_to_host(call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,8 @@ import functools
 import inspect
 import logging
 import weakref
-from collections.abc import Iterable
-from typing import Any, Generic, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Protocol, cast
 
 from transformers import Trainer
 
@@ -100,23 +100,34 @@ def observe(trainer: Any) -> None:
 
 @functools.lru_cache(maxsize=32)
 def _observed_class(base: type) -> type:
-    namespace: dict[str, object] = {
-        "_observatory_base": base,
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
+    """The wrappers come first in its MRO, then `base`, and only then the class itself.
+
+    So `super(type(self), self)` in a method of `base` goes on to the parents of `base`, as it does on stock.
+    """
+    alike = {"_observatory_base": base, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    alike["__doc__"] = base.__doc__
+    methods: dict[str, object] = {
         "__class__": property(lambda self: base, _set_class),
         "__reduce_ex__": lambda self, protocol: _reduced(self, base, protocol),
     }
-    namespace |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict") if _is_method(base, kind)}
-    # It is no class of the user's, so their metaclass and their __init_subclass__ must not hear of it.
+    methods |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict") if _is_method(base, kind)}
+    wrappers = _quiet_subclass(type(base), base, alike | methods)
+
+    def mro(kind: type) -> list[type]:
+        return [wrappers, base, kind, *base.__mro__[1:]] if kind.__bases__ == (wrappers,) else type.mro(kind)
+
+    return _quiet_subclass(type(type(base).__name__, (type(base),), {"mro": mro}), wrappers, alike)
+
+
+def _quiet_subclass(metaclass: Any, base: type, namespace: Mapping[str, object]) -> type:
+    """It is no class of the user's, so their metaclass and their __init_subclass__ must not hear of it."""
     make = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__
     if any("__init_subclass__" in vars(kind) for kind in base.__mro__ if kind not in (object, Generic, Protocol)):
-        observed: type = make(type(base), base.__name__, (Trainer,), namespace)
+        subclass: type = make(metaclass, base.__name__, (Trainer,), dict(namespace))
         with contextlib.suppress(TypeError):  # it is laid out otherwise
-            observed.__bases__ = (base,)
-            return observed
-    return make(type(base), base.__name__, (base,), namespace)
+            subclass.__bases__ = (base,)
+            return subclass
+    return cast(type, make(metaclass, base.__name__, (base,), dict(namespace)))
 
 
 def _is_method(base: type, name: str) -> bool:

@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 
 from observatory.core.patching import Patches
 from observatory.core.settings import Settings
+from observatory.trainer.adapter import NO_HANDLER
 from observatory.trainer.bookkeeper import Bookkeeper
 from observatory.trainer.part import Part
 from observatory.trainer.placement.table import PlacementTable
@@ -16,7 +17,6 @@ from observatory.trainer.telemetry import Telemetry
 from observatory.trainer.waiting import Waiting
 
 _IN_EACH_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
-_NOTHING = ().__init__  # type: ignore[misc]  # it takes any arguments, and returns None
 
 
 def _members(trainer: Any) -> list[Any]:
@@ -45,13 +45,13 @@ def pass_over_members(trainer: Any, patches: Patches) -> None:
     for member in _members(trainer):
         for event in _IN_EACH_STEP:
             if _is_inherited(getattr(member, event), event):
-                patches.set(member, event, _NOTHING)
+                patches.set(member, event, NO_HANDLER)
 
 
 def has_handler(callbacks: Iterable[object], event: str) -> bool:
     """It may be set on the instance, and Trainer takes any object for a callback."""
-    handlers = (getattr(callback, event, _NOTHING) for callback in callbacks)
-    return not all(handler is _NOTHING or _is_inherited(handler, event) for handler in handlers)
+    handlers = (getattr(callback, event, NO_HANDLER) for callback in callbacks)
+    return not all(handler is NO_HANDLER or _is_inherited(handler, event) for handler in handlers)
 
 
 def _is_inherited(handler: object, event: str) -> bool:

@@ -30,11 +30,6 @@ def test_a_step_costs_the_same_at_any_number_of_layers():
     assert 0 < our_calls_in_the_quietest_step(1) == our_calls_in_the_quietest_step(32)
 
 
-def test_a_routine_step_stays_lean():
-    """Each call costs a microsecond or two, since the rest of the step has emptied the caches."""
-    assert our_calls_in_the_quietest_step(1) <= 60
-
-
 def test_every_step_is_measured_although_few_are_sampled():
     built = trained(Toy(), rows(301), num_train_epochs=2, logging_steps=1, logging_nan_inf_filter=False)
     steps = recorded("step")

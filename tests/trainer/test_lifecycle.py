@@ -13,6 +13,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import Trainer, TrainerCallback
 
@@ -301,3 +302,46 @@ def test_a_hook_whose_target_has_another_signature_steps_aside():
     trained(Toy(), rows(8), kind=Odd)
     assert "Odd._load_rng_state is not as expected" in finding("probe-failed")["message"]
     assert report()["steps"] == 4
+
+
+@pytest.mark.parametrize("has_registry", [False, True])
+def test_super_of_type_self_reaches_the_parent(has_registry):
+    calls = []
+
+    class Parent(Trainer):
+        if has_registry:
+
+            def __init_subclass__(cls):
+                calls.append(cls.__name__)
+
+    class Own(Parent):
+        def train(self, *args):
+            calls.append("train")
+            return super(type(self), self).train(*args)
+
+        def compute_loss(self, *args, **kwargs):
+            calls.append("loss")
+            return super(type(self), self).compute_loss(*args, **kwargs)
+
+        def num_examples(self, loader):
+            return super(type(self), self).num_examples(loader)
+
+    built = trained(Toy(), rows(4), kind=Own)
+    assert (calls, report()["steps"]) == (["Own"] * has_registry + ["train", "loss", "loss"], 2)
+    assert (built.num_examples(built.get_train_dataloader()), isinstance(built, Own)) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(Accelerator, "clip_grad_norm_"), (Accelerator, "backward"), (Trainer, "training_step"), (Trainer, "log")],
+)
+def test_a_class_that_a_front_end_patches_in_its_train_is_not_bypassed(monkeypatch, kind, name):
+    calls, stock = [], getattr(kind, name)
+
+    class FrontEnd(Trainer):
+        def train(self, *args):
+            monkeypatch.setattr(kind, name, lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs))
+            return super().train(*args)
+
+    trained(Toy(), rows(8), kind=FrontEnd, logging_steps=1)
+    assert len(calls) == 4 + (name == "log")
