@@ -8,7 +8,6 @@ from transformers import Trainer, TrainerCallback
 
 from observatory.trainer import session
 from tests.support.toys import (
-    AfterStep,
     Stream,
     Toy,
     distance,
@@ -136,22 +135,6 @@ def test_what_a_wrapper_has_half_done_is_not_saved(place):
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         changing(model, "on_step_end", wrap(PLACES[place], before=lambda: change_and_fail(model.head.bias))).train()
     assert "No checkpoint was saved" in finding("oom-fatal")["action"]
-
-
-@pytest.mark.parametrize("event", ["on_step_end", "on_step_begin"])
-@pytest.mark.parametrize("place", PLACES)
-def test_a_gradient_outside_the_model_is_cleared_across_a_swap(place, event):
-    def run(ours):
-        scale = torch.nn.Parameter(torch.ones(()))
-        model = Toy(lambda model, x, loss: loss * scale + scale**2)
-        given = {"optimizers": (torch.optim.SGD([*model.parameters(), scale], lr=0.01), None)}
-        built = changing(model, event, swap(PLACES[place]), init=given, ours=ours)
-        if not ours:
-            built.add_callback(AfterStep(lambda *_: setattr(scale, "grad", None)))
-        built.train()
-        return scale.item()
-
-    assert run(True) == run(False)
 
 
 def test_a_parameter_that_has_left_the_optimizer_keeps_its_gradient():

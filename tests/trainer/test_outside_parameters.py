@@ -10,9 +10,9 @@ from tests.trainer.test_own_steps import NAN, failing_in_call
 CODE = "gradient-never-cleared"
 
 
-def with_a_learned_scale(*callbacks, inside=False, spoil=None, in_calls=None, frozen=False, trainings=1, **options):
+def with_a_learned_scale(*callbacks, inside=False, spoil=None, in_calls=None, trainings=1, **options):
     """The Trainer's optimizer holds the scale, which the loss uses in all calls or in these."""
-    scale, calls = torch.nn.Parameter(torch.tensor(0.5), not frozen), []
+    scale, calls = torch.nn.Parameter(torch.tensor(0.5)), []
 
     def scaled(model, x, loss):
         calls.append(1)
@@ -52,10 +52,46 @@ def test_it_is_cleared_in_steps_that_do_not_use_the_parameter():
     assert distance(with_a_learned_scale(in_calls=(1, 4)), right) == 0
 
 
-def test_it_is_cleared_although_a_callback_scales_it_in_a_step_that_does_not_use_it():
-    clipping = at("on_pre_optimizer_step", lambda it: torch.nn.utils.clip_grad_norm_(it.param_groups[0]["params"], 0.1))
-    right = with_a_learned_scale(clipping, inside=True, ours=False, in_calls=(1, 2, 5))
-    assert distance(with_a_learned_scale(clipping, in_calls=(1, 2, 5)), right) == 0
+class Gathering(TrainerCallback):
+    """Applies the gradient of four steps, and clears it."""
+
+    def on_step_end(self, args, state, control, optimizer, **kwargs):
+        if state.global_step % 4 == 0:
+            scale = optimizer.param_groups[0]["params"][-1]
+            scale.data -= 0.01 * scale.grad
+            scale.grad = None
+
+
+class GatheringTrainer(Trainer):
+    def training_step(self, *args):
+        if self.state.global_step:
+            Gathering().on_step_end(self.args, self.state, self.control, self.optimizer)
+        return super().training_step(*args)
+
+
+@pytest.mark.parametrize(("callbacks", "options"), [([Gathering()], {}), ([], {"kind": GatheringTrainer})])
+def test_a_gradient_that_the_script_gathers_is_kept(callbacks, options):
+    stock = with_a_learned_scale(*callbacks, ours=False, **options)
+    assert (distance(with_a_learned_scale(*callbacks, **options), stock), warnings()) == (0, [])
+
+
+def test_a_gradient_that_the_optimizer_does_not_apply_is_kept():
+    def run(ours):
+        scale = torch.nn.Parameter(torch.ones(()))
+        model = Toy(lambda model, x, loss: loss * scale)
+        optimizer = torch.optim.SGD([{"params": model.parameters()}, {"params": [scale], "lr": 0}], lr=0.1)
+        trained(model, rows(8), init={"optimizers": (optimizer, None)}, ours=ours)
+        return scale.grad
+
+    assert (run(False) == run(True), warnings()) == (True, [])
+
+
+@pytest.mark.parametrize(("steps", "named_at"), [(12, 12), (70, 51)])
+def test_it_is_only_named_where_a_callback_could_be_gathering_it(steps, named_at):
+    callback = at("on_step_end", lambda optimizer: None)
+    stock = with_a_learned_scale(callback, ours=False, max_steps=steps)
+    assert distance(with_a_learned_scale(callback, max_steps=steps), stock) == 0
+    assert (finding(CODE)["step"], "Acting.on_step_end may gather" in finding(CODE)["action"]) == (named_at, True)
 
 
 def test_the_nan_of_a_skipped_update_does_not_stay_in_it():
@@ -121,11 +157,6 @@ def test_a_script_that_overwrites_the_gradient_is_left_alone(overwrite, in_calls
     assert (distance(with_a_learned_scale(callback, in_calls=in_calls), stock), warnings()) == (0, [])
 
 
-class Unfreezing(TrainerCallback):
-    def on_step_end(self, args, state, control, optimizer, **kwargs):
-        optimizer.param_groups[0]["params"][-1].requires_grad_(state.global_step >= 3)
-
-
 class Joining(TrainerCallback):
     def on_init_end(self, *args, optimizer, **kwargs):
         self.scale = optimizer.param_groups[0]["params"].pop()
@@ -134,9 +165,7 @@ class Joining(TrainerCallback):
         optimizer.param_groups[0]["params"].append(self.scale)
 
 
-@pytest.mark.parametrize(
-    ("callbacks", "options"), [([Unfreezing()], {"frozen": True}), ([Joining()], {}), ([], {"trainings": 2})]
-)
+@pytest.mark.parametrize(("callbacks", "options"), [([Joining()], {}), ([], {"trainings": 2})])
 def test_it_is_cleared_for_a_late_parameter_and_for_the_next_training(callbacks, options):
     right = with_a_learned_scale(*callbacks, inside=True, ours=False, **options)
     assert distance(with_a_learned_scale(*callbacks, ours=False, **options), right) > 1e-3

@@ -2,6 +2,7 @@
 
 import types
 
+import optuna
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -91,25 +92,97 @@ def test_several_skips_in_a_row_stop_the_run():
     assert (report()["status"], finding("training-diverged")["step"]) == ("failed", 5)
 
 
-def rebind_its_step(wrapper):
-    wrapper.optimizer.step = types.MethodType(lambda self, closure: type(self).step(self), wrapper.optimizer)
+def test_the_guard_outlasts_a_change_inside_accelerates_optimizer():
+    def replace(step, control):
+        if step == 2:
+            groups = [{"params": group["params"]} for group in built.optimizer.param_groups]
+            built.optimizer.optimizer = torch.optim.SGD(groups, lr=0.01)
 
-
-def replace_it(wrapper):
-    wrapper.optimizer = torch.optim.SGD([{"params": group["params"]} for group in wrapper.param_groups], lr=0.01)
-
-
-def follow_its_step_with_another_update(wrapper):
-    step, first = wrapper.optimizer.step, wrapper.param_groups[0]["params"][0]
-    wrapper.optimizer.step = lambda closure: step() or first.data.sub_(first.grad, alpha=0.01)
-
-
-@pytest.mark.filterwarnings("ignore:.*optimizer.step")
-@pytest.mark.parametrize("change", [rebind_its_step, replace_it, follow_its_step_with_another_update])
-def test_the_guard_outlasts_a_change_inside_accelerates_optimizer(change):
-    built = trainer(Toy(spoiled_from(4, 4)), rows(12), AfterStep(lambda step, _: step == 2 and change(built.optimizer)))
+    built = trainer(Toy(spoiled_from(4, 4)), rows(12), AfterStep(replace))
     built.train()
     assert (is_finite(weights(built)), report()["skipped_steps"]) == (True, 1)
+
+
+def clean(optimizer, *hook_arguments):
+    for weight in optimizer.param_groups[0]["params"]:
+        weight.grad.nan_to_num_(0, 0, 0)
+
+
+class Cleaning(torch.optim.AdamW):
+    def step(self, closure=None):
+        clean(self)
+        return super().step(closure)
+
+
+def with_a_cleaning_hook(parameters):
+    (optimizer := torch.optim.AdamW(parameters)).register_step_pre_hook(clean)
+    return optimizer
+
+
+def with_a_patched_step(parameters):
+    optimizer = torch.optim.AdamW(parameters)
+    optimizer.step = types.MethodType(lambda self, closure: clean(self) or type(self).step(self), optimizer)
+    return optimizer
+
+
+def with_a_nan_in_one_gradient(make_optimizer, **options):
+    model = Toy(lambda model, x, loss: loss + (0 * model.head.weight[0, 0]).sqrt())
+    return trained(
+        model, rows(24), max_grad_norm=0, init={"optimizers": (make_optimizer(model.parameters()), None)}, **options
+    )
+
+
+@pytest.mark.parametrize("make_optimizer", [Cleaning, with_a_cleaning_hook, with_a_patched_step])
+def test_an_optimizer_that_cleans_its_gradients_trains_as_on_stock(make_optimizer):
+    runs = (with_a_nan_in_one_gradient(make_optimizer, ours=ours) for ours in (False, True))
+    assert (distance(*runs), report()["skipped_steps"], warnings()) == (0, 0, [])
+    assert "stayed finite" in finding("nonfinite-gradients")["action"]
+
+
+def test_an_optimizer_that_might_have_cleaned_them_is_named_and_its_checkpoints_are_guarded(tmp_path):
+    class Own(torch.optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    with_a_nan_in_one_gradient(Own, out=tmp_path, save_steps=12)
+    assert "Own.step may clean the gradients. They have reached" in finding("nonfinite-gradients")["action"]
+    assert {"nonfinite-gradients", "training-diverged", "nonfinite-weights"} <= set(warnings())
+    assert list(tmp_path.glob("checkpoint-*")) == []
+
+
+def test_a_subclass_that_leaves_the_step_alone_is_guarded():
+    with pytest.raises(NonFiniteError):
+        with_a_nan_in_one_gradient(type("Own", (torch.optim.AdamW,), {}))
+
+
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 4}
+
+
+def test_a_late_divergence_still_ends_with_the_best_model():
+    def run(ours):
+        plan = EVALUATED | {"save_steps": 4, "load_best_model_at_end": True, "init": {"eval_dataset": rows(4)}}
+        return trained(Toy(spoiled_from(10, 99)), rows(40), ours=ours, **plan)
+
+    stock, ours = run(False), run(True)
+    assert (distance(ours, stock), ours.state.global_step, finding("training-diverged")["step"]) == (0, 14, 14)
+
+
+def test_a_trial_that_diverges_neither_ends_the_search_nor_wins_it():
+    """Its weights from before it diverged are the better ones."""
+    models, rates = iter([Toy(), Toy(spoiled_from(10, 99)), Toy()]), iter([1e-2, 1e-6])
+
+    def space(trial):
+        return {"learning_rate": trial.suggest_float("learning_rate", rate := next(rates), rate)}
+
+    init = {"model_init": lambda: next(models), "eval_dataset": rows(4)}
+    built = trainer(None, rows(40), init=init, **EVALUATED)
+    assert built.hyperparameter_search(space, n_trials=2, backend="optuna").hyperparameters == {"learning_rate": 1e-6}
+
+
+def test_a_trial_that_diverges_does_not_end_a_study_of_the_scripts_own():
+    study = optuna.create_study()
+    study.optimize(lambda trial: trained(Toy(spoiled_from(3, 99)), rows(40)).state.global_step, n_trials=2)
+    assert [trial.value for trial in study.trials] == [7, 7]
 
 
 def test_one_good_step_ends_a_row_of_skips():

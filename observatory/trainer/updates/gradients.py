@@ -10,8 +10,10 @@ from observatory.core.errors import NonFiniteError
 from observatory.core.findings import Repeats
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
+from observatory.probes.extremes import is_finite
 from observatory.probes.scalars import LateFlag, local
-from observatory.trainer import adapter
+from observatory.probes.shards import own_part
+from observatory.trainer import adapter, user_code
 from observatory.trainer.part import Part
 from observatory.trainer.step_hooks import StepHooks
 
@@ -34,7 +36,9 @@ class GradientGuard(Part):
         self._alone = trainer.args.world_size == 1
         self._sharded = adapter.is_sharded(trainer)
         self._scaled = adapter.uses_scaler(trainer)
-        self._skips = self.settings.allows(_SWITCH) and not self._scaled
+        self._may_skip = self._skips = self.settings.allows(_SWITCH) and not self._scaled
+        self._cleaner: str | None = None  # the user's code in the optimizer's step, which may clean the gradients
+        self._has_diverged = self._fails_trial = False
         self._active = adapter.step_owner(trainer) is None
         if trainer.is_deepspeed_enabled:
             self._unavailable("Skipping a non-finite update is left to DeepSpeed, which does not in every set-up.")
@@ -49,7 +53,7 @@ class GradientGuard(Part):
             self.optimizer_patches.wrap(trainer.optimizer, "step", self._after_deepspeed)
         if not self._active:
             return
-        self.finish()  # the flags that the last one left
+        self._read_flags()  # the flags that the last one left
         self._optimizer = optimizer = adapter.torch_optimizer(trainer)
         is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
         self._may_take_flag = is_adam and trainer.args.device.type != "mps" and not self._sharded
@@ -61,7 +65,7 @@ class GradientGuard(Part):
             self._edited_after_clipping, self.trusts_the_norm = True, False
 
     def follow_layers(self) -> None:
-        if self._active and self._skips and self.session.buffers.has_any:
+        if self._active and self._may_skip and self.session.buffers.has_any:
             self.session.tell_at_every_step(self, "boundary")
 
     def boundary(self) -> None:
@@ -69,6 +73,13 @@ class GradientGuard(Part):
             self.session.buffers.capture(self.session.step)
 
     def finish(self) -> None:
+        self._read_flags()
+        if self._fails_trial and self.trainer.hp_search_backend is not None:
+            self.trainer.objective = (
+                math.nan
+            )  # as on stock: the weights from before it diverged must not win the search
+
+    def _read_flags(self) -> None:
         while self._flags:
             step, flag = self._flags.popleft()
             self._judge(step, flag.read())
@@ -83,7 +94,12 @@ class GradientGuard(Part):
                 return call(*args, **kwargs)
             finally:
                 told.pop("found_inf", None)
-        return None if verdict is True and self._skips else call(*args, **kwargs)
+        if verdict is True and self._skips:
+            return None
+        result = call(*args, **kwargs)
+        if verdict is True and self._cleaner:  # only now do the weights show what has become of it
+            self.session.guarded(self, self._judge, self.session.step or 0, True)
+        return result
 
     def _after_deepspeed(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """It skips without a word in Trainer's log, and would do so to the end of the run."""
@@ -98,10 +114,12 @@ class GradientGuard(Part):
     def _inspect(self) -> bool | torch.Tensor:
         """Whether the gradients are non-finite; as a tensor where that is not waited for."""
         step, meter = self.session.step or 0, self.session.meter
+        self._cleaner = user_code.in_optimizer_step(self.trainer)
+        self._skips = self._may_skip and not self._cleaner
         if is_late := self._can_answer_late():
             self._read_earlier_flags(step)
         else:
-            self.finish()
+            self._read_flags()
         try:
             norm = self._norm()
             if norm is None:
@@ -117,7 +135,7 @@ class GradientGuard(Part):
             meter.work.add("skipped", 1)
         if bad and self._skips:
             self.session.buffers.restore()
-        if not self._flags:
+        if not (self._flags or (bad and self._cleaner)):
             self._judge(step, bad)
         is_last_word = norm is meter.grad_norm and not (is_late or self._edited_after_clipping)
         self.trusts_the_norm = is_last_word and not bad  # or the next good step must end the row of bad ones
@@ -179,18 +197,29 @@ class GradientGuard(Part):
     def _judge(self, step: int, bad: bool) -> None:
         self._in_a_row = self._in_a_row + 1 if bad else 0
         if bad and not self._scaled and self._repeats.speaks():
+            was_cleaned = self._was_cleaned()
             self.say(
                 "nonfinite-gradients",
                 "The gradients were NaN or infinite.",
-                self._what_was_done(step),
+                self._what_was_done(step, was_cleaned),
                 step=step,
+                severity="info" if was_cleaned else None,
                 corrected=bool(self._skips or self.trainer.is_deepspeed_enabled),
                 occurrences=self._repeats.count,
             )
-        if self._in_a_row == self.settings.max_skips + self._scaled * _SCALER_PATIENCE:
+        limit = self.settings.max_skips + self._scaled * _SCALER_PATIENCE
+        if bad and not (self._in_a_row % limit or self._has_diverged or self._was_cleaned()):
             self._diverged(step)
 
-    def _what_was_done(self, step: int) -> str:
+    def _was_cleaned(self) -> bool:
+        if not self._cleaner or self._scaled:
+            return False
+        return all(is_finite(own_part(weight)) for weight in adapter.optimized_parameters(self.trainer))
+
+    def _what_was_done(self, step: int, was_cleaned: bool) -> str:
+        if self._cleaner and self._may_skip:
+            outcome = "The weights have stayed finite." if was_cleaned else "They have reached the weights."
+            return f"The update was not skipped, since {self._cleaner} may clean the gradients. {outcome}"
         if self.trainer.is_deepspeed_enabled:
             return "DeepSpeed skipped the update."
         if self._skips and not self.session.buffers.had_all():
@@ -202,18 +231,24 @@ class GradientGuard(Part):
         return self.settings.why_not(_SWITCH)
 
     def _diverged(self, step: int) -> None:
-        stops = self.settings.allows(_SWITCH)
+        trainer, self._has_diverged = self.trainer, True
         first = step - self._in_a_row + 1
         message = f"The gradients were NaN or infinite in {self._in_a_row} steps in a row, from step {first}."
-        action = "The run was stopped. None of those updates was applied."
-        self.say(
-            "training-diverged",
-            message,
-            action if stops else self.settings.why_not(_SWITCH),
-            step=step,
-            steps=self._in_a_row,
-        )
-        if stops:
+        action, raises = "The run was stopped. None of those updates was applied.", False
+        if not self.settings.allows(_SWITCH):
+            action = self.settings.why_not(_SWITCH)
+        elif self._cleaner and not self._scaled:
+            action = f"{self._cleaner} has let them into the weights. The run goes on, as on stock."
+        elif adapter.is_in_search(trainer):
+            action += " The search goes on."
+            trainer.control.should_training_stop = self._fails_trial = True
+        elif trainer.args.load_best_model_at_end and trainer.state.best_metric is not None:
+            action += " Trainer goes on to load the best model."
+            trainer.control.should_training_stop = True
+        else:
+            raises = True
+        self.say("training-diverged", message, action, step=step, steps=self._in_a_row)
+        if raises:
             raise NonFiniteError(
                 f"{message} {action} Lower learning_rate or look for bad rows; to try for longer, raise max_skips."
             )

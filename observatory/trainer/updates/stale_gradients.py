@@ -2,19 +2,24 @@
 
 import functools
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
+from transformers import TrainerCallback
 
 from observatory.core.patching import Call, Patches
 from observatory.core.text import counted
-from observatory.trainer import adapter
+from observatory.trainer import adapter, user_code
 from observatory.trainer.part import Part
 
 _SWITCH = "stale-gradients"
+_PATIENCE = 50  # steps for which a callback may gather a gradient before it is named
+_EVENTS = [
+    name for name in vars(TrainerCallback) if name.startswith("on_") and name not in ("on_init_end", "on_train_begin")
+]
 
 
 class _Leftover:
@@ -28,14 +33,22 @@ class _Leftover:
         """Or another was, with which it shares its memory."""
         return (gradient := self._gradient()) is not None and gradient._version != self._version
 
+    @property
+    def is_zero(self) -> bool:
+        """Then there is nothing to clear, and a script's own clearing would not show."""
+        return not self._norm
+
     def is_still(self, gradient: torch.Tensor | None) -> bool:
         if gradient is None or gradient is not self._gradient():
             return False
-        return bool(self._norm) and torch.allclose(_norm_of(gradient), self._norm, atol=0, equal_nan=True)
+        return torch.allclose(_norm_of(gradient), self._norm, atol=0, equal_nan=True)
 
 
 class StaleGradients(Part):
-    """A script may clear them itself, at any time. So one is stale only if it is still there when it is next used."""
+    """One is cleared only if the optimizer applies it again, and no code of the user's runs between the steps.
+
+    Such code may gather the gradient on purpose, and use it many steps later. It is then only watched.
+    """
 
     title = "Clearing gradients outside the model"
     depth = 44
@@ -47,6 +60,8 @@ class StaleGradients(Part):
         self._accumulated: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}  # unlike those that a script assigns
         self._left: dict[torch.Tensor, _Leftover] = {}
         self._known_stale: set[torch.Tensor] = set()
+        self._managed: set[torch.Tensor] = set()  # whose gradient the script has cleared or written to
+        self._stale_steps: Counter[torch.Tensor] = Counter()  # of those that are only watched
         self._hooks: dict[torch.Tensor, Patches] = defaultdict(Patches)
         self.loop_patches.on_undo(lambda: self._forget(set(self._hooks)))
         if adapter.step_owner(self.trainer) or adapter.is_sharded(self.trainer):
@@ -81,7 +96,7 @@ class StaleGradients(Part):
         self._known_stale -= weights
         for weight in weights:
             self._hooks.pop(weight).undo()
-            for table in (self._nodes, self._accumulated, self._left):
+            for table in (self._nodes, self._accumulated, self._left, self._stale_steps):
                 table.pop(weight, None)
 
     def before_backward(self) -> None:
@@ -107,6 +122,9 @@ class StaleGradients(Part):
 
     def finish(self) -> None:
         self._clear_known()  # or the next train() would begin with them
+        for weight, steps in self._stale_steps.items():
+            if steps > 1 and not (weight in self._left and not self._left[weight].is_still(weight.grad)):
+                self._name(weight, self._why_not())
 
     def _before_accumulating(self, weight: torch.Tensor, *gradients: object) -> None:
         self.session.guarded(self, self._clear_if_stale, weight)
@@ -129,18 +147,45 @@ class StaleGradients(Part):
                 self._clear_if_stale(weight)
 
     def _clear_if_stale(self, weight: torch.Tensor) -> None:
-        if (left := self._left.pop(weight, None)) is None or not left.is_still(weight.grad):
+        if (left := self._left.pop(weight, None)) is None or weight in self._managed or left.is_zero:
             return
-        self._known_stale.add(weight)
-        if clears := self.settings.allows(_SWITCH):
+        if not left.is_still(weight.grad):
+            if weight.grad is not None or self._between_steps():  # else a replay may have dropped it
+                self._managed.add(weight)
+                self._stale_steps.pop(weight, None)
+        elif not self._is_applied(weight):
+            return
+        elif self._between_steps():
+            self._stale_steps[weight] += 1
+            if self._stale_steps[weight] == _PATIENCE:
+                self._name(weight, self._why_not())
+        elif self.settings.allows(_SWITCH):
+            self._known_stale.add(weight)
             weight.grad = None
+            self._name(weight, "Such gradients are cleared with each step.", corrected=True)
+        else:
+            self._name(weight, self.settings.why_not(_SWITCH))
+
+    def _is_applied(self, weight: torch.Tensor) -> bool:
+        groups = (group for group in self._optimizer.param_groups if any(weight is each for each in group["params"]))
+        return any(group.get("initial_lr", group.get("lr")) != 0 for group in groups)
+
+    def _between_steps(self) -> str | None:
+        trainer = self.trainer
+        own_step = user_code.in_methods(trainer, "training_step") or user_code.in_optimizer_step(trainer)
+        return own_step or user_code.in_callbacks(trainer, _EVENTS)
+
+    def _why_not(self) -> str:
+        return f"It is left as it is, since {self._between_steps() or 'your code'} may gather it on purpose."
+
+    def _name(self, weight: torch.Tensor, action: str, corrected: bool = False) -> None:
         if self.first_time("stale"):
             self.say(
                 "gradient-never-cleared",
                 f"A parameter of {counted(weight.numel(), 'element')} is in the optimizer but not in the model. "
                 "Trainer does not clear its gradient, so each update would get those of all steps so far.",
-                "Such gradients are cleared with each step." if clears else self.settings.why_not(_SWITCH),
-                corrected=clears,
+                action,
+                corrected=corrected,
                 shape=list(weight.shape),
             )
 

@@ -11,6 +11,7 @@ from observatory.core import signatures
 from observatory.core.errors import NonFiniteError
 from observatory.core.patching import Call, Patches
 from observatory.core.text import counted, listed
+from observatory.probes.extremes import extremes, has_extremes
 from observatory.probes.shards import own_part
 from observatory.trainer import adapter
 from observatory.trainer.part import Part
@@ -34,7 +35,7 @@ class WeightGuard(Part):
         if self.trainer.args.device.type == "xla":
             return
         # Masks and CRF transitions hold -inf on purpose, and a buffer may hold NaN until it is first written.
-        self._at_start = {name: _extremes(tensor) for name, tensor in self._tensors()}
+        self._at_start = {name: extremes(tensor) for name, tensor in self._tensors()}
         signatures.check(self.trainer, "_get_output_dir", takes=1)
         self.loop_patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
         self.loop_patches.wrap(self.trainer.callback_handler, "on_save", self._on_save, takes=3)
@@ -65,13 +66,13 @@ class WeightGuard(Part):
             if name not in module._non_persistent_buffers_set
         ]
         named = [(name, own_part(tensor)) for name, tensor in (*weights, *saved) if not is_lazy(tensor)]
-        return [(name, tensor) for name, tensor in named if _has_extremes(tensor)]
+        return [(name, tensor) for name, tensor in named if has_extremes(tensor)]
 
     def _spoiled(self) -> list[str]:
         return [name for name, tensor in self._tensors() if self._is_spoiled(name, tensor)]
 
     def _is_spoiled(self, name: str, tensor: torch.Tensor) -> bool:
-        (nan, infinite), (was_nan, was_infinite) = _extremes(tensor), self._at_start.get(name, (False, True))
+        (nan, infinite), (was_nan, was_infinite) = extremes(tensor), self._at_start.get(name, (False, True))
         is_frozen = type(tensor) is torch.nn.Parameter and not tensor.requires_grad  # it may be the log of a count
         return (nan and (tensor.requires_grad or not was_nan)) or (infinite and not (was_infinite or is_frozen))
 
@@ -112,17 +113,3 @@ class WeightGuard(Part):
         self._named_at = self.session.step
         message = f"{counted(len(names), 'tensor')} of the model held NaN or infinity: {listed(names)}."
         self.say("nonfinite-weights", message, action, tensors=names[:20])
-
-
-def _has_extremes(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return (
-        is_dense and (tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1 and tensor.numel() > 0
-    )
-
-
-def _extremes(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """Whether it holds a NaN, and whether an infinity. Unlike isfinite(), this needs no tensor of the same size."""
-    real = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
-    ends = torch.stack(torch.aminmax(real)).cpu()
-    return bool(ends.isnan().any()), bool(ends.isinf().any())
