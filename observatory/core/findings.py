@@ -92,7 +92,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "gradient-inflated": Kind(
         "warning",
-        "Trainer assumes that the loss is divided by `num_items_in_batch`, and it is not.",
+        "Trainer assumes that the loss is divided by `num_items_in_batch`, and it is not. `info` if only suspected.",
         "Set trainer.model_accepts_loss_kwargs = False, or divide a summed loss by num_items_in_batch.",
         True,
     ),

@@ -55,7 +55,11 @@ class Settings:
     disable: frozenset[str] = _setting(
         frozenset(), parsing.some_of(SWITCHES), "Corrections and remedies to turn off; their faults are still reported."
     )
-    exact: bool = _setting(False, parsing.flag, "Forbid the remedies that alter the numbers.")
+    exact: bool = _setting(
+        False,
+        parsing.flag,
+        "Forbid the remedies that alter the numbers, and give a resume's workers the same random draws.",
+    )
     vae_tiling: bool = _setting(False, parsing.flag, "Allow a pipeline to decode in tiles, which changes pixels.")
     max_slowdown: float | None = _setting(
         None, parsing.factor, "Stop with a checkpoint when remedies make a step take this many times as long."

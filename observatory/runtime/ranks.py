@@ -1,21 +1,20 @@
 """What ranks tell each other. It goes through torch.distributed's key-value store, so it adds no collective."""
 
-import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ANSWER_WAIT = 2.0
-_VERDICT_WAIT = timedelta(seconds=60)
+_LONGEST_WAIT = 60.0
 
 
 class NoAnswerError(Exception):
-    """A rank did not give its verdict in time."""
+    """A rank did not answer in time."""
 
 
 def _store() -> Any:
@@ -30,21 +29,6 @@ def agree(key: str, proposal: str) -> str:
     return proposal if store is None else str(store.compare_set(f"observatory/{key}", "", proposal).decode())
 
 
-def first_verdict(key: str, own: bool | None) -> bool | None:
-    """The same on all ranks, and None if none has one. A rank without one waits; if in vain, all ranks raise."""
-    store = _store()
-    if store is None:
-        return own
-    if own is None:
-        if store.add(f"observatory/{key}/undecided", 1) == dist.get_world_size():
-            agree(key, "None")
-        with contextlib.suppress(RuntimeError):
-            store.wait([f"observatory/{key}"], _VERDICT_WAIT)
-    if (verdict := agree(key, "silence" if own is None else str(own))) == "silence":
-        raise NoAnswerError(key)
-    return {"True": True, "False": False}.get(verdict)
-
-
 def least(key: str, own: int) -> int:
     """Of all ranks' numbers."""
     if (store := _store()) is None:
@@ -54,10 +38,11 @@ def least(key: str, own: int) -> int:
         lowest = store.compare_set(name, lowest, str(own)).decode()
     if store.add(f"{name}/counted", 1) == dist.get_world_size():
         store.set(f"{name}/all", "1")
-    try:
-        store.wait([f"{name}/all"], _VERDICT_WAIT)
-    except RuntimeError:
-        raise NoAnswerError(key) from None
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while not store.check([f"{name}/all"]):  # not store.wait(), in which a signal is not handled
+        if time.monotonic() > deadline:
+            raise NoAnswerError(key)
+        time.sleep(0.01)
     return int(store.get(name))
 
 

@@ -142,16 +142,15 @@ def test_a_layer_that_gets_no_gradient_is_named(stage):
     assert (evidence["parameters"], evidence["elements"]) == (["unused.weight", "unused.bias"], 12)
 
 
-def mean_loss(stage, first_loss):
-    spoil = on_rank_one(first_loss, [1])
+def mean_loss(stage):
     plan = ONE_SGD_STEP | {"accumulate": 2, "max_steps": 2, "learning_rate": 0.1}
-    right = weights(trained(stage, Plain(spoil), rows(16), ours=False, **plan))
-    return distance(weights(trained(stage, Mean(spoil), rows(16), **plan)), right)
+    right = weights(trained(stage, Plain(), rows(16), ours=False, **plan))
+    return distance(weights(trained(stage, Mean(), rows(16), **plan)), right)
 
 
-@pytest.mark.parametrize(("stage", "first_loss"), [(2, 1), (3, 1), (3, 0)])
-def test_an_inflated_gradient_is_corrected_also_where_one_ranks_batch_tells_nothing(stage, first_loss):
-    assert max(on_ranks(mean_loss, stage, first_loss)) < 1e-6
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_inflated_gradient_is_corrected(stage):
+    assert max(on_ranks(mean_loss, stage)) < 1e-6
     assert finding("gradient-inflated")["ranks"] == [0, 1]
 
 
@@ -168,7 +167,7 @@ def dividing_on_one_rank_only():
     )
 
 
-def test_a_rank_that_alone_suspects_the_loss_does_not_test_it_alone():
+def test_a_rank_that_alone_suspects_the_loss_does_not_divide_it():
     assert (on_ranks(dividing_on_one_rank_only), warnings()) == ([0, 0], [])
 
 

@@ -135,3 +135,20 @@ def test_a_streams_state_is_not_loaded_into_a_map_with_other_batches(tmp_path):
 
     run(4, stop_at(3))
     assert run(5, resume=True).model.seen == [6, 7, 8, 9]
+
+
+def test_the_finding_names_each_place_where_the_data_and_the_batch_size_have_changed(tmp_path):
+    trained(Toy(), rows(100), stop_at(10), out=tmp_path, batch=4)
+    resumed = trained(Toy(), rows(160), out=tmp_path, resume=True, batch=8)
+    found = finding("resume-misplaced")
+    assert ("stopped at row 40 of epoch 1" in found["message"], len(resumed.model.seen)) == (True, 120)
+    assert found["action"].startswith("The run goes on at row 40 of epoch 1")
+
+
+def test_the_finding_says_what_trainer_does_with_a_new_batch_size(tmp_path):
+    trained(Toy(), rows(40), stop_at(2), out=tmp_path, batch=4)
+    stock = trained(Toy(), rows(40), out=tmp_path, resume=True, batch=8, ours=False)
+    trained(Toy(), rows(40), out=tmp_path, resume=True, batch=8)
+    skipped = 40 - len(stock.model.seen)
+    expected = "ignore the new batch size" if skipped == 8 else f"Trainer would go on at row {skipped} of epoch 1"
+    assert expected in finding("resume-misplaced")["message"]

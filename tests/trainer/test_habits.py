@@ -132,10 +132,6 @@ def test_a_skip_leaves_the_counter_of_a_module_with_an_unsaved_buffer_alone():
     assert (model.passes, model.total.item()) == (4, 3)
 
 
-def test_the_trial_of_a_loss_leaves_a_counter_as_it_was():
-    assert (trained(Counting(), rows(8), accumulate=2).model.passes, warnings()) == (4, ["gradient-inflated"])
-
-
 @pytest.mark.parametrize(
     "loss_of",
     [lambda errors, items: errors.sum() / copy.deepcopy(items), lambda errors, items: (errors / 3).mean()],

@@ -1,8 +1,11 @@
 """A loss counts as much with accumulation as in one large batch."""
 
+import peft
 import pytest
 import torch
-from transformers import Trainer
+import transformers
+from torch.nn import functional as F
+from transformers import Trainer, TrainerCallback
 
 from tests.support.toys import (
     Stream,
@@ -15,11 +18,14 @@ from tests.support.toys import (
     llama,
     logged,
     rows,
+    stop_at,
     text,
     trained,
     warnings,
 )
 from tests.trainer.test_updates import ONE_SGD_STEP
+
+SMOOTHED = {"label_smoothing_factor": 0.1}
 
 
 class TakesKeywords(Toy):
@@ -69,10 +75,6 @@ def bounded_sum(outputs, labels, num_items_in_batch=None):
     return plain_sum(outputs, labels).double().clamp(max=1e4).nan_to_num().float()
 
 
-def sum_over_its_rows(outputs, labels, num_items_in_batch=None):
-    return (outputs["logits"] - labels).pow(2).sum() / len(labels)
-
-
 def mean_of(outputs, labels, num_items_in_batch=None):
     return (outputs["logits"] - labels).pow(2).mean()
 
@@ -90,7 +92,8 @@ class Unlabelled(Toy):
         (TakesKeywords, rows(8), {"kind": OwnMean}),
         (WritesToItsBatch, rows(8), {}),
         (Unlabelled, rows(8), {"init": {"compute_loss_func": mean_of}}),
-        (Unlabelled, rows(8), {"init": {"compute_loss_func": sum_over_its_rows}}),
+        (lambda: peft.get_peft_model(bert(), peft.LoraConfig(task_type="SEQ_CLS")), classified(8), {}),
+        (lambda: llama(1, 16), [{"input_ids": r["input_ids"], "labels": r["input_ids"]} for r in text(8, 8)], SMOOTHED),
     ],
 )
 def test_accumulation_does_not_inflate_the_gradient(model, data, options):
@@ -129,11 +132,6 @@ def mean(errors, items):
     return errors.mean()
 
 
-def dropped(errors, items):
-    """As a compute_loss that takes only the logits from super()."""
-    return counted(errors, items).detach() * 0 + errors.mean()
-
-
 def margin(errors, items):
     return torch.nn.functional.multi_margin_loss(errors * torch.arange(2), torch.zeros(len(errors), dtype=torch.long))
 
@@ -159,17 +157,22 @@ def in_stages(*losses, **options):
 @pytest.mark.parametrize(
     "losses",
     [
-        [dropped],
         [mean, counted, mean],
         [mean, lambda errors, items: errors.sum() / int(items)],
+        [mean, lambda errors, items: errors.mean() + 0.1 * errors.sqrt().mean()],
         [counted, mean, counted],
         [margin],
     ],
-    ids=["the count is dropped", "first a mean", "then a number", "later a mean", "a margin loss"],
+    ids=["first a mean", "then a number", "then with a penalty", "later a mean", "a margin loss"],
 )
 def test_each_form_of_a_loss_gets_its_own_weight(losses):
     assert distance(in_stages(*losses, accumulate=4), in_stages(*losses, batch=8, ours=False)) < 1e-6
     assert warnings() == ["gradient-inflated"]
+
+
+def test_a_run_that_began_with_an_unproven_loss_is_not_divided_later():
+    losses = lambda errors, items: errors.mean() + 0.1 * errors.sqrt().mean(), mean
+    assert distance(*(in_stages(*losses, accumulate=4, ours=ours) for ours in (False, True))) == 0
 
 
 SUMS = {
@@ -198,125 +201,209 @@ SUMS = {
     "a mean, times the rows": lambda errors, items: torch.nn.functional.l1_loss(errors, 0 * errors) * len(errors),
     "beside a far larger penalty": lambda errors, items: errors.sum() + (1e4 + 0 * errors[0]).sum(),
     "of each row's mean": lambda errors, items: sum(torch.nn.functional.l1_loss(row, 0 * row) for row in errors),
+    "over a constant": lambda errors, items: errors.sum() / 128,
+    "a coefficient that holds the accumulation": lambda errors, items: 0.7 / 3 * errors.mean(),
+    "divided before the mean": lambda errors, items: (errors / 3).mean(),
+    "weighted by element": lambda errors, items: F.binary_cross_entropy_with_logits(
+        errors, torch.ones_like(errors), torch.full_like(errors, 1 / 3)
+    ),
+    "with a factor in the addition": lambda errors, items: torch.add(torch.zeros(()), errors.mean(), alpha=1 / 3),
     "a window's, by features": lambda errors, items: (errors.mean(0) / 3).sum(),
 }
 
 
 @pytest.mark.parametrize("loss", SUMS.values(), ids=SUMS)
-def test_a_sum_is_one_however_it_is_written(loss):
+def test_a_loss_that_adds_up_over_its_micro_batches_is_left_alone(loss):
     options = ONE_SGD_STEP | {"batch": 4, "accumulate": 3}
     runs = (trained(InStages(loss, loss), rows(12), ours=ours, **options) for ours in (False, True))
     assert (distance(*runs), warnings()) == (0, [])
 
 
-MEANS = {
+BARE_MEANS = {
     "negated": lambda errors, items: -(-errors).mean(),
-    "by a reciprocal": lambda errors, items: (
-        errors.sum() * (1 / (3 * len(errors))) if len(errors) > 1 else errors.mean() / 3
-    ),
-    "with a coefficient": lambda errors, items: 0.3 * errors.sum() / len(errors),
-    "of rows": lambda errors, items: torch.stack([row.sum() for row in errors]).mean(),
-    "beside a sum": lambda errors, items: errors.sum() / len(errors) + (errors[:1] * 0).sum(),
-    "of sums": lambda errors, items: errors.sum(1).mean(),
     "0-D": lambda errors, items: errors.squeeze().mean(),
-    "without NaN": lambda errors, items: errors.nanmean(),
-    "summed over features": lambda errors, items: errors.mean(0).sum(),
-    "summed over tasks": lambda errors, items: torch.stack([errors.mean(), errors.sqrt().mean()]).sum(),
-    "divided first": lambda errors, items: (errors / len(errors)).sum(),
-    "of halves": lambda errors, items: (0.5 * errors).sum(1).mean(),
+    "as for DataParallel": lambda errors, items: errors.mean().mean(),
+    "of torch's loss": lambda errors, items: F.l1_loss(errors, 0 * errors),
+    "of torch's loss for each element": lambda errors, items: F.l1_loss(errors, 0 * errors, reduction="none").mean(),
+    "of a preference": lambda errors, items: -F.logsigmoid(errors).mean(),
 }
 
 
 @pytest.mark.parametrize("batch", [1, 4])
-@pytest.mark.parametrize("loss", MEANS.values(), ids=MEANS)
-def test_a_mean_is_one_however_it_is_written(loss, batch):
+@pytest.mark.parametrize("loss", BARE_MEANS.values(), ids=BARE_MEANS)
+def test_a_bare_mean_is_divided(loss, batch):
     ours = in_stages(loss, batch=batch, accumulate=8 // batch)
+    found = finding("gradient-inflated")
+    assert (found["severity"], found["corrected"], found["evidence"]["proven"]) == ("warning", True, True)
     assert distance(ours, in_stages(loss, batch=8, ours=False)) < 1e-6
-    assert warnings() == ["gradient-inflated"]
 
 
-@pytest.mark.parametrize("count", [2, 4, 7])
-def test_a_sum_over_a_count_from_elsewhere_is_a_mean(count):
-    """Such as the collator's count of tokens, or the batch size of the arguments."""
-    ours = in_stages(lambda errors, items: errors.sum() / (3 * count), batch=4, accumulate=2)
-    assert distance(ours, in_stages(lambda errors, items: errors.sum() / (6 * count), batch=8, ours=False)) < 1e-6
+def suspicion():
+    found = finding("gradient-inflated")
+    assert (found["severity"], found["corrected"], found["evidence"]["proven"]) == ("info", False, False)
+    return found["message"]
 
 
-def test_a_plain_sum_gets_no_further_pass():
-    passes = []
-    in_stages(lambda errors, items: passes.append(None) or errors.sum(), accumulate=4)
-    assert len(passes) == 4
+SUSPECTS = {
+    "with a coefficient": lambda errors, items: 0.3 * errors.mean(),
+    "over its own count": lambda errors, items: errors.sum() / (errors >= 0).sum(),
+    "of sums": lambda errors, items: errors.sum(1).mean(),
+    "with a penalty": lambda errors, items: errors.mean() + errors.sqrt().mean(),
+    "beside a counted term": lambda errors, items: counted(errors, items) + 0.1 * errors.mean(),
+}
 
 
-def test_the_further_passes_log_nothing():
-    class LogsItsLoss(Trainer):
-        def compute_loss(self, model, inputs, **kwargs):
-            self.log({"part": (loss := model(**inputs)["loss"]).item()})
-            return loss
-
-    runs = (trained(TakesKeywords(), rows(8), accumulate=4, kind=LogsItsLoss, ours=ours) for ours in (False, True))
-    stock, ours = (logged(built, "part") for built in runs)
-    assert (ours, warnings()) == (stock, ["gradient-inflated"])
+@pytest.mark.parametrize("loss", SUSPECTS.values(), ids=SUSPECTS)
+def test_any_other_mean_is_a_suspicion_and_is_left(loss):
+    assert distance(*(in_stages(loss, accumulate=4, ours=ours) for ours in (False, True))) == 0
+    assert "4 times too" in suspicion()
 
 
-@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
-@pytest.mark.parametrize("seed", range(8))
-def test_random_draws_turn_no_mean_into_a_sum_or_back(reduce, seed):
-    in_stages(lambda errors, items: reduce(errors * torch.rand_like(errors)), accumulate=4, seed=seed)
-    assert warnings() == ["gradient-inflated"] * (reduce is torch.mean)
-
-
-def test_a_contrastive_loss_is_a_mean_although_it_grows_with_its_rows():
-    in_stages(lambda errors, items: -(1e-3 * errors * errors.T).log_softmax(1).diag().mean(), accumulate=4)
-    assert warnings() == ["gradient-inflated"]
-
-
-@pytest.mark.parametrize(("coefficients", "severity"), [([1], "warning"), ([0, 1], "warning"), ([0.005], "info")])
-def test_a_mean_that_is_added_to_a_counted_loss_is_named_and_left(coefficients, severity):
-    losses = [lambda errors, items, c=c: counted(errors, items) + c * errors.mean() for c in coefficients]
-    assert distance(*(in_stages(*losses, accumulate=4, ours=ours) for ours in (False, True))) == 0
-    assert (finding("gradient-inflated")["severity"], finding("gradient-inflated")["step"]) == (severity, len(losses))
-
-
-def test_a_penalty_that_is_added_to_a_counted_loss_is_named():
-    in_stages(lambda errors, items: counted(errors, items) + errors.mean(0).sum(), accumulate=4)
-    assert finding("gradient-inflated")["action"] == "It is left as it is."
-
-
-def test_a_count_that_reaches_the_loss_by_another_way_is_seen():
-    class Keeps(Trainer):
-        def training_step(self, model, inputs, num_items_in_batch=None):
-            model.divide = lambda total, _: total / num_items_in_batch
-            return super().training_step(model, inputs, num_items_in_batch)
-
-    runs = (trained(TakesKeywords(), rows(8), accumulate=4, kind=Keeps, ours=ours) for ours in (False, True))
-    assert (distance(*runs), warnings()) == (0, [])
-
-
-def test_a_loss_whose_value_is_always_zero_is_said_to_be_untested():
-    trained(TakesKeywords(lambda total, items: (total - total.detach()).div(2).sin()), rows(64), accumulate=4)
-    assert "was 0 or not finite" in finding("correction-unavailable")["message"]
-
-
-@pytest.mark.parametrize(("loss", "may_be_a_sum"), [(mean, True), (margin, False)])
-def test_a_loss_that_may_be_a_sum_after_all_is_told_the_way_out(loss, may_be_a_sum):
+@pytest.mark.parametrize("loss", [counted, lambda errors, items: errors.mean() / 4, lambda errors, items: errors.sum()])
+def test_a_loss_that_shows_its_weight_is_no_suspect(loss):
     in_stages(loss, accumulate=4)
-    assert ('disable="loss-weight"' in finding("gradient-inflated")["action"]) == may_be_a_sum
+    assert findings("gradient-inflated") == []
+
+
+def quarter(parameters):
+    for weight in parameters:
+        weight.grad.data /= 4
+
+
+class DividingCallback(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        quarter(model.parameters())
+
+
+class DividingTrainer(Trainer):
+    def training_step(self, model, *args):
+        loss = super().training_step(model, *args)
+        if self.accelerator.sync_gradients:
+            quarter(model.parameters())
+        return loss
+
+
+class DividingOptimizer(torch.optim.SGD):
+    def step(self, closure=None):
+        quarter(self.param_groups[0]["params"])
+        return super().step(closure)
+
+
+def in_a_callback(model):
+    return [DividingCallback()], {}
+
+
+def in_training_step(model):
+    return [], {"kind": DividingTrainer}
+
+
+def in_the_optimizer(model):
+    return [], {"init": {"optimizers": (DividingOptimizer(model.parameters(), lr=1.0), None)}}
+
+
+def in_a_step_hook(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    optimizer.register_step_pre_hook(lambda *_: quarter(model.parameters()))
+    return [], {"init": {"optimizers": (optimizer, None)}}
+
+
+def in_tensor_hooks(model):
+    for weight in model.parameters():
+        weight.register_hook(lambda gradient: gradient / 4)
+    return [], {}
+
+
+def in_a_hook_on_the_loss(model):
+    model.register_forward_hook(lambda module, inputs, output: output["loss"].register_hook(lambda g: g / 4) and None)
+    return [], {}
+
+
+@pytest.mark.parametrize(
+    "where", [in_a_callback, in_training_step, in_the_optimizer, in_a_step_hook, in_tensor_hooks, in_a_hook_on_the_loss]
+)
+def test_a_gradient_that_the_script_divides_is_not_divided_again(where):
+    callbacks, options = where(model := TakesKeywords())
+    ours = trained(model, rows(8), *callbacks, accumulate=4, **ONE_SGD_STEP, **options)
+    assert "may rescale the gradient" in suspicion()
+    assert distance(ours, trained(Toy(), rows(8), batch=8, ours=False, **ONE_SGD_STEP)) < 1e-6
+
+
+@pytest.mark.parametrize("loss", [mean, counted, *SUSPECTS.values()])
+def test_the_loss_is_computed_once_a_batch_with_the_count_that_trainer_gave(loss):
+    def counts(ours):
+        given = []
+        in_stages(lambda errors, items: given.append(type(items)) or loss(errors, items), accumulate=4, ours=ours)
+        return given
+
+    assert counts(True) == counts(False)
+
+
+def test_a_tensor_that_a_hook_has_packed_is_not_unpacked_twice():
+    def once(errors, items):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
+            return errors.sum() / items
+
+    assert distance(*(in_stages(once, accumulate=4, ours=ours) for ours in (False, True))) == 0
+
+
+def summed_ctc():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    convolutions = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 4}
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, mask_time_prob=0.0, ctc_loss_reduction="sum")
+    return transformers.Wav2Vec2ForCTC(config)
+
+
+def test_a_sum_of_transformers_own_is_left_alone():
+    data = [{"input_values": torch.arange(32.0).add(i).sin(), "labels": torch.tensor([4, 5 + i])} for i in range(8)]
+    runs = (trained(summed_ctc(), data, accumulate=4, ours=ours, **ONE_SGD_STEP) for ours in (False, True))
+    assert (distance(*runs), findings("gradient-inflated")) == (0, [])
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize(("model", "data"), [(bert, classified(8)), (lambda: llama(1, 16), text(8, 8))])
+def test_a_compiled_model_of_transformers_gets_the_right_gradient(model, data):
+    compiled = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    whole = trained(model(), data, batch=8, ours=False, **ONE_SGD_STEP)
+    try:
+        assert distance(trained(model(), data, accumulate=4, **ONE_SGD_STEP, **compiled), whole) < 1e-5
+    finally:
+        torch.compiler.reset()
+
+
+ADAM = {"accumulate": 4, "max_steps": 6, "max_grad_norm": 0}
+
+
+@pytest.mark.parametrize("written_with", [False, {"mode": "watch"}, {"disable": "loss-weight"}])
+def test_a_checkpoint_goes_on_at_the_scale_it_was_trained_with_through_later_resumes(tmp_path, written_with):
+    whole = trained(TakesKeywords(), rows(48), ours=False, **ADAM)
+    trained(TakesKeywords(), rows(48), stop_at(2), out=tmp_path, ours=written_with, **ADAM)
+    trained(TakesKeywords(), rows(48), stop_at(4), out=tmp_path, resume=True, **ADAM)
+    assert distance(trained(TakesKeywords(), rows(48), out=tmp_path, resume=True, **ADAM), whole) == 0
+    found = finding("gradient-inflated")
+    assert ("scale that checkpoint-4 was trained with, 4 times" in found["action"], found["corrected"]) == (True, False)
+
+
+@pytest.mark.parametrize("settings", [True, {"disable": "resume"}])
+def test_a_corrected_run_goes_on_corrected(tmp_path, settings):
+    whole = trained(TakesKeywords(), rows(48), out=tmp_path, save_steps=2, ours=settings, **ADAM)
+    assert distance(trained(TakesKeywords(), rows(48), resume=tmp_path / "checkpoint-2", **ADAM), whole) == 0
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 2), (4, 1)])
+def test_the_scale_of_a_stock_checkpoint_outlasts_a_new_accumulation(tmp_path, before, after):
+    def run(accumulate, *callbacks, **options):
+        plan = ONE_SGD_STEP | {"max_steps": 4, "learning_rate": 0.01, "batch": 8 // accumulate} | options
+        return trained(TakesKeywords(), rows(32), *callbacks, accumulate=accumulate, out=tmp_path, **plan)
+
+    whole = run(before, ours=False)
+    run(before, stop_at(2), ours=False)
+    assert distance(run(after, resume=True), whole) < 1e-6
 
 
 def test_the_advice_for_a_loss_function_names_it():
     trained(Unlabelled(), rows(8), accumulate=4, init={"compute_loss_func": mean_of})
     assert finding("gradient-inflated")["advice"].startswith("In compute_loss_func")
-
-
-def test_a_loss_that_takes_a_gradient_is_left_untested():
-    def with_a_penalty(model, x, loss):
-        return loss + torch.autograd.grad(loss, model.head.weight, create_graph=True)[0].pow(2).sum()
-
-    models = TakesKeywords(), TakesKeywords()
-    models[0].spoil = models[1].spoil = with_a_penalty
-    stock, ours = (trained(models[ours], rows(8), accumulate=2, ours=ours) for ours in (False, True))
-    assert (distance(ours, stock), warnings()) == (0, ["correction-unavailable"])
 
 
 def test_watching_names_an_inflated_gradient_and_leaves_it():

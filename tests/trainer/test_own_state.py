@@ -1,4 +1,4 @@
-"""A step that changes more than gradients is rewound, or said not to be, and gets no pass that it does not need."""
+"""A step that changes more than gradients is rewound, or said not to be."""
 
 import copy
 import io
@@ -114,35 +114,10 @@ def test_a_tensor_or_a_list_that_a_module_keeps_is_named():
 
 
 @pytest.mark.parametrize("kind", [WithABank, WithACenter, WithATeacher, WithASecondLoader])
-def test_a_loss_with_a_state_is_not_moved_on_by_a_trial(kind):
-    runs = (
-        trained(InStages(counted, counted), Stream(16), kind=kind, accumulate=4, max_steps=2, ours=o)
-        for o in (False, True)
-    )
-    assert distance(*runs) == 0
-    assert warnings() == ["gradient-inflated" if kind is WithABank else "correction-unavailable"]
-
-
-def test_a_mean_with_a_state_is_divided_but_not_tried_when_only_watched():
-    def run(ours):
-        return trained(InStages(lambda errors, _: errors.mean()), Stream(8), kind=WithATeacher, **options, ours=ours)
-
-    options = {"accumulate": 4, "max_steps": 1, "optim": "sgd"}
-    assert distance(run(False), run({"mode": "watch"})) == 0
-    run(True)
-    assert warnings() == ["gradient-inflated"]
-
-
-@pytest.mark.parametrize(("mode", "code"), [("fix", "gradient-inflated"), ("watch", "correction-unavailable")])
-def test_a_sum_of_means_with_a_state_is_not_passed_over(mode, code):
-    class Tallying(Keeping):
-        def compute_loss(self, model, inputs, **kwargs):
-            self.center += 1
-            return model(**inputs)["loss"]
-
-    model = InStages(lambda errors, _: errors.mean(0).sum())
-    trained(model, Stream(8), kind=Tallying, accumulate=4, max_steps=1, ours={"mode": mode})
-    assert warnings() == [code]
+def test_a_loss_with_a_state_moves_on_as_on_stock(kind):
+    plan = {"kind": kind, "accumulate": 4, "max_steps": 2}
+    runs = (trained(InStages(counted, counted), Stream(16), ours=ours, **plan) for ours in (False, True))
+    assert (distance(*runs), warnings()) == (0, [])
 
 
 def test_an_open_file_and_a_derived_weight_are_no_state():

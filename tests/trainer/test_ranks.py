@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import Trainer
 
 from observatory import NonFiniteError
 from tests.support.processes import DDP, on_ranks
@@ -29,7 +30,7 @@ from tests.support.toys import (
     warnings,
     weights,
 )
-from tests.trainer.test_loss_weight import MEANS, SUMS, TakesKeywords, counted, in_stages, mean
+from tests.trainer.test_loss_weight import TakesKeywords, counted, in_stages, mean
 from tests.trainer.test_resume import KINDS
 from tests.trainer.test_updates import ONE_SGD_STEP
 
@@ -112,64 +113,17 @@ def test_the_form_of_a_loss_is_seen_through_ddp():
     assert distance(got, in_stages(mean, mean, mean, batch=8, ours=False)) < 1e-6
 
 
-def alike_in_their_graphs(name):
-    return weights(in_stages((SUMS | MEANS)[name], accumulate=2, average_tokens_across_devices=False, **DDP))
+class TimesTheRanks(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs)["loss"] * self.args.world_size
 
 
-@pytest.mark.parametrize(("name", "ranks_averaged"), [("averaged over features", 2), ("summed over features", 1)])
-def test_the_ranks_tell_a_sum_from_a_mean_together(name, ranks_averaged):
-    whole = in_stages((SUMS | MEANS)[name], batch=8, ours=False, learning_rate=0.1 / ranks_averaged)
-    assert max(distance(got, whole) for got in on_ranks(alike_in_their_graphs, name)) < 1e-6
+def with_a_factor_of_its_own(ours):
+    return weights(trained(TakesKeywords(), rows(8), kind=TimesTheRanks, ours=ours, **ONE_SGD_STEP, **DDP))
 
 
-def gathering(errors, items):
-    """It cannot take other rows than its batch's on rank 1, and finds that out before its collective."""
-    assert dist.get_rank() == 0 or len(errors) == 2
-    dist.all_reduce(errors.detach().sum())
-    return errors.mean()
-
-
-def with_a_loss_that_gathers():
-    return weights(in_stages(gathering, accumulate=2, average_tokens_across_devices=False, **DDP))
-
-
-def test_repeated_rows_begin_no_collective():
-    whole = in_stages(mean, batch=8, ours=False)
-    assert max(distance(got, whole) for got in on_ranks(with_a_loss_that_gathers)) < 1e-6
-
-
-def quick_but_blank(errors, items):
-    if not torch.is_grad_enabled():
-        errors = errors * dist.get_rank()
-        time.sleep(0.05 * dist.get_rank())
-    return errors.mean(0).sum()
-
-
-def with_rows_that_show_nothing_on_one_rank():
-    return weights(in_stages(quick_but_blank, accumulate=2, average_tokens_across_devices=False, **DDP))
-
-
-def test_a_rank_whose_rows_show_nothing_waits_for_one_whose_rows_do():
-    [got, _] = on_ranks(with_rows_that_show_nothing_on_one_rank)
-    assert distance(got, in_stages(mean, batch=8, ours=False)) < 1e-6
-
-
-class AsksTheOthers(TakesKeywords):
-    """With a collective in its loss, as a contrastive one has. Rank 1's first loss is 0, which shows nothing."""
-
-    def forward(self, x, labels=None, **kwargs):
-        dist.all_reduce(total := x.mean())
-        is_masked = dist.get_rank() == 1 and x[0, 0] == vars(self).setdefault("first", x[0, 0])
-        return {"loss": super().forward(x, labels)["loss"] * total * (not is_masked)}
-
-
-def with_a_collective_in_the_loss():
-    return trained(AsksTheOthers(), rows(16), accumulate=2, **DDP).state.global_step
-
-
-def test_no_rank_tries_a_loss_more_often_than_the_others():
-    assert on_ranks(with_a_collective_in_the_loss) == [2, 2]
-    assert finding("gradient-inflated")["ranks"] == [0, 1]
+def test_a_loss_that_the_script_multiplies_by_the_ranks_keeps_its_scale():
+    assert distance(*(on_ranks(with_a_factor_of_its_own, ours)[0] for ours in (False, True))) == 0
 
 
 def nan_on_one_rank():
@@ -395,3 +349,17 @@ def with_uneven_batches():
 def test_steps_are_not_corrected_where_the_ranks_would_come_to_other_totals():
     assert on_ranks(with_uneven_batches) == [[4, 4]] * 2
     assert "even_batches" in finding("correction-unavailable")["advice"]
+
+
+def with_an_empty_first_batch_on_one_rank():
+    def loss(errors, items):
+        calls.append(1)
+        return errors.mean() * 0 if dist.get_rank() == 1 and len(calls) == 1 else errors.mean()
+
+    calls = []
+    in_stages(loss, accumulate=2, average_tokens_across_devices=False, **DDP)
+
+
+def test_a_batch_that_is_left_out_does_not_decide_the_weight_of_the_loss():
+    on_ranks(with_an_empty_first_batch_on_one_rank)
+    assert [(found["ranks"], found["corrected"]) for found in findings("gradient-inflated")] == [([0, 1], True)]

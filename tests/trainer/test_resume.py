@@ -1,13 +1,16 @@
 """A resumed run equals the uninterrupted one."""
 
+import functools
 import inspect
 import json
+import multiprocessing
 import random
 import shutil
 from pathlib import Path
 
 import datasets
 import numpy as np
+import peft
 import pytest
 import tokenizers
 import torch
@@ -159,7 +162,7 @@ KINDS = {
     "list": (lambda: rows(13), {}),
     "random rows": (NoisyRows, {}),
     "random rows, one batch a step": (NoisyRows, {"accumulate": 1, "batch": 4}),
-    "random rows in workers": (NoisyRows, {"dataloader_num_workers": 2}),
+    "random rows in workers": (NoisyRows, {"dataloader_num_workers": 2, "ours": {"exact": True}}),
     "persistent workers": (lambda: rows(13), {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}),
     "unprepared loader": (NoisyRows, {"kind": PlainLoader}),
     "unseeded order": (NoisyRows, {"accelerator_config": {"use_seedable_sampler": False}}),
@@ -433,6 +436,34 @@ def test_a_torn_checkpoint_is_passed_over_and_nothing_is_deleted(tmp_path, name,
         trained(Toy(), rows(20), resume=tmp_path / "checkpoint-4")
 
 
+OTHERS = ["._model.safetensors", "._optimizer.pt", "ema.pt", "ema.safetensors", "model_v2.bin", "rng_state_7.pth"]
+OTHERS += ["pytorch_model.bin", "mine.index.json", "export/model.safetensors", "export/trainer_state.json"]
+
+
+def test_files_that_trainer_does_not_read_tear_no_checkpoint(tmp_path):
+    whole = trained(Toy(), rows(20), out=tmp_path, save_steps=4)
+    (tmp_path / "checkpoint-4/export").mkdir()
+    for name in OTHERS:
+        (tmp_path / "checkpoint-4" / name).write_bytes(b"\0\5\26\7")
+    assert (distance(trained(Toy(), rows(20), resume=tmp_path / "checkpoint-4"), whole), warnings()) == (0, [])
+
+
+@pytest.mark.parametrize("tear", TEARS)
+@pytest.mark.parametrize("pattern", ["model-00002-*", "adapter_model.safetensors"])
+def test_a_torn_shard_or_adapter_is_seen(tmp_path, pattern, tear):
+    def model():
+        if pattern.startswith("adapter"):
+            return peft.get_peft_model(llama(1, 16), peft.LoraConfig(task_type="CAUSAL_LM"))
+        base = llama(1, 16)
+        base.save_pretrained = functools.partial(base.save_pretrained, max_shard_size="20KB")
+        return base
+
+    trained(model(), text(8, 8), out=tmp_path, save_steps=2)
+    tear(next(tmp_path.glob(f"checkpoint-4/{pattern}")))
+    trained(model(), text(8, 8), out=tmp_path, resume=True)
+    assert "Resumed from checkpoint-2" in finding("checkpoint-incomplete")["action"]
+
+
 def test_with_no_whole_checkpoint_the_error_says_what_is_wrong(tmp_path):
     trained(Toy(), rows(4), out=tmp_path, save_steps=2)
     cut_short(tmp_path / "checkpoint-2/optimizer.pt")
@@ -464,9 +495,27 @@ def test_persistent_workers_that_draw_random_numbers_are_named_as_inexact(tmp_pa
     options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "max_steps": 10, "out": tmp_path}
     trained(Toy(), NoisyRows(), stop_at(8), **options)
     trained(Toy(), NoisyRows(), resume=True, **options)
-    found = finding("resume-misplaced")
-    assert (found["evidence"]["exact"], "persistent workers" in found["action"], report()["steps"]) == (False, True, 2)
-    assert "need no change" in found["advice"]
+    found = finding("resumed")
+    assert (found["evidence"]["exact"], "Persistent workers" in found["action"], report()["steps"]) == (False, True, 2)
+
+
+class CountedRows(NoisyRows):
+    def __init__(self):
+        self.loaded = multiprocessing.Value("i", 0)
+
+    def __getitem__(self, i):
+        self.loaded.value += 1
+        return super().__getitem__(i)
+
+
+@pytest.mark.parametrize(("exact", "loaded"), [(False, 5), (True, 13)])
+def test_workers_load_the_skipped_rows_only_for_an_exact_resume(tmp_path, exact, loaded):
+    plan = {"dataloader_num_workers": 1, "ours": {"exact": exact}}
+    whole = trained(Toy(), CountedRows(), out=tmp_path, save_steps=4, **plan)
+    resumed = trained(Toy(), data := CountedRows(), resume=tmp_path / "checkpoint-4", **plan)
+    assert (data.loaded.value, resumed.model.seen) == (loaded, whole.model.seen[8:])
+    found = finding("resumed")
+    assert (found["evidence"]["exact"], "exact=True" in found["action"]) == (exact, not exact)
 
 
 def test_a_callback_that_looks_at_a_batch_does_not_spoil_the_checkpoint(tmp_path):
@@ -509,7 +558,12 @@ def seeded_masking():
 
 @pytest.mark.parametrize(
     "how",
-    [{}, {"dataloader_num_workers": 1}, {"eval_strategy": "steps", "eval_steps": 1}, {"eval_strategy": "epoch"}],
+    [
+        {},
+        {"dataloader_num_workers": 1, "ours": {"exact": True}},
+        {"eval_strategy": "steps", "eval_steps": 1},
+        {"eval_strategy": "epoch"},
+    ],
     ids=["plain", "a worker", "evaluating at each step", "at each epoch"],
 )
 @pytest.mark.parametrize("job", [lambda: (Toy(), WithOwnGenerators(), {}), seeded_masking], ids=["dataset", "collator"])

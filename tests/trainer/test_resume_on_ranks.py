@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from datetime import timedelta
 
 import datasets
 import pytest
@@ -10,14 +9,12 @@ import torch.distributed as dist
 from transformers import Trainer
 
 from observatory import CheckpointError
-from observatory.runtime import ranks
 from tests.support.processes import DDP, on_ranks
 from tests.support.toys import (
     Stream,
     Toy,
     distance,
     finding,
-    findings,
     report,
     rows,
     stop_at,
@@ -176,7 +173,7 @@ def test_the_files_that_a_killed_rank_did_not_save_are_named_and_no_row_is_lost(
     assert "no random state of rank 1" in finding("resume-misplaced")["action"]
 
 
-def with_a_loader_of_its_own_on_one_rank(out):
+def with_a_loader_of_its_own_on_one_rank(out, batch):
     class Unknown(Trainer):
         def get_train_dataloader(self):
             loader = super().get_train_dataloader()
@@ -184,15 +181,18 @@ def with_a_loader_of_its_own_on_one_rank(out):
                 loader.base_dataloader.__class__ = type("Own", (type(loader.base_dataloader),), {})
             return loader
 
-    plan = {"resume": out / "checkpoint-3", "kind": Unknown, "max_steps": 6, "batch": 1} | DDP
-    return distance(trained(Toy(), a_table(), ours=False, **plan), trained(Toy(), a_table(), **plan))
+    try:
+        plan = {"resume": out / "checkpoint-3", "kind": Unknown, "max_steps": 6, "batch": batch} | DDP
+        return trained(Toy(dropout=0.3), a_table(), **plan).state.global_step
+    except (CheckpointError, RuntimeError) as error:
+        return type(error).__name__
 
 
-@pytest.mark.newest_only  # a stock 4.x cannot resume on CPU ranks
-def test_a_resume_that_one_rank_cannot_correct_is_left_to_trainer_on_all(tmp_path):
+@pytest.mark.parametrize(("batch", "ends"), [(2, [6, 6]), (1, ["CheckpointError", "RuntimeError"])])
+def test_a_rank_that_cannot_tell_its_place_stops_the_job_only_if_the_others_have_moved(tmp_path, batch, ends):
     on_ranks(first_part, tmp_path, a_table)
-    assert on_ranks(with_a_loader_of_its_own_on_one_rank, tmp_path) == [0, 0]
-    assert sorted(rank for found in findings("correction-unavailable") for rank in found["ranks"]) == [0, 1]
+    assert on_ranks(with_a_loader_of_its_own_on_one_rank, tmp_path, batch) == ends
+    assert finding("correction-unavailable")["ranks"] == [1]
 
 
 def in_four_shards():
@@ -224,7 +224,6 @@ def an_attempt(out, restarts, stop):
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts[dist.get_rank()])
     lasting = dist.FileStore(str(out / "store"), 1000)
     dist.distributed_c10d._world.pg_map[dist.group.WORLD] = dist.get_backend(), lasting
-    ranks._VERDICT_WAIT = timedelta(seconds=10)
     return len(trained(Toy(), a_table(), stop_at(stop), out=out, resume=stop > 2, max_steps=6, **DDP).model.seen)
 
 
@@ -235,13 +234,24 @@ def test_what_the_ranks_agreed_before_a_restart_does_not_count_after_it(tmp_path
 
 
 def with_the_callback_on_one_rank(out):
-    ranks._VERDICT_WAIT = timedelta(seconds=0.2)
     plan = {"out": out, "resume": True, "max_steps": 6, "ours": dist.get_rank() == 0} | DDP
     return len(trained(Toy(), a_table(), **plan).model.seen)
 
 
 @pytest.mark.newest_only
-def test_a_rank_that_has_waited_in_vain_says_so(tmp_path):
+def test_no_rank_waits_for_one_without_the_callback(tmp_path):
     on_ranks(first_part, tmp_path, a_table)
-    assert on_ranks(with_the_callback_on_one_rank, tmp_path) == [6, 6]
-    assert "on every rank" in finding("correction-unavailable")["advice"]
+    assert (on_ranks(with_the_callback_on_one_rank, tmp_path), warnings()) == ([6, 6], [])
+
+
+def beside_a_dead_rank(out):
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="by peer"):
+            trained(Toy(), a_table(), out=out, resume=True, max_steps=6, **DDP)
+    return True
+
+
+def test_no_rank_waits_for_one_that_has_died_before_the_resume(tmp_path):
+    """A rank that waited for a minute would be killed as hung."""
+    on_ranks(first_part, tmp_path, a_table)
+    assert on_ranks(beside_a_dead_rank, tmp_path) == [True, True]

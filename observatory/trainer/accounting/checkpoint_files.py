@@ -12,7 +12,8 @@ from observatory.core.signals import reraise_if_signalled
 
 STATE = "trainer_state.json"
 _UNFINISHED = "checkpoint-is-incomplete.txt"  # lies there while a just-in-time checkpoint is written
-_WEIGHTS = re.compile(r"(adapter_)?model.*\.(safetensors|bin)|pytorch_model.*\.bin|.*model_states\.pt")
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
+_DEEPSPEED_FILES = "global_step*/*mp_rank_*_states.pt"
 _MOST_HEADER_BYTES = 100 << 20
 
 
@@ -28,43 +29,62 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def faults_of(checkpoint: Path, model_only: bool, own_weights: bool, own_optimizer: bool) -> list[str]:
-    """What is missing or cut short. A `model_only` run saves no optimizer, and a subclass may have files of its own."""
-    files, names = _listing(checkpoint)
-    faults = [f"{name} is cut short" for name, path in zip(names, files, strict=True) if not _is_whole(path)]
-    if _UNFINISHED in names:
+def faults_of(checkpoint: Path, ranks: int, model_only: bool, own_weights: bool, own_optimizer: bool) -> list[str]:
+    """What Trainer will read, and is missing or cut short. Any other file is the user's own affair.
+
+    A `model_only` run saves no optimizer, and a subclass may keep its weights or its optimizer in files of its own.
+    """
+    weights = _weight_files(checkpoint)
+    random_states = ["rng_state.pth"] if ranks == 1 else [f"rng_state_{rank}.pth" for rank in range(ranks)]
+    optional = _existing(checkpoint, "config.json", *_OPTIMIZER_FILES, "scheduler.pt", "scaler.pt", *random_states)
+    faults = [
+        f"{path.relative_to(checkpoint).as_posix()} is {'cut short' if path.is_file() else 'missing'}"
+        for path in (checkpoint / STATE, *weights, *optional)
+        if not (path.is_file() and _is_whole(path))
+    ]
+    if (checkpoint / _UNFINISHED).exists():
         faults.append(f"{_UNFINISHED} says that it was cut off")
-    if STATE not in names:
-        faults.append(f"{STATE} is missing")
-    if not (own_weights or any(_WEIGHTS.fullmatch(path.name) for path in files) or _has_shards(names, "model")):
+    if not (weights or own_weights):
         faults.append("the weights are missing")
-    for index in (path for path in files if path.name.endswith(".index.json") and _is_whole(path)):
-        shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
-        faults += [f"{shard} is missing" for shard in sorted(shards) if not (index.parent / shard).is_file()]
-    sharded = [name for name in names if re.fullmatch(r"(pytorch_)?model-\d+-of-\d+\.\w+", name)]
-    if sharded and not any(name.endswith(".index.json") for name in names):
-        faults.append("the index of the weights is missing")
     if not (saved_arguments(checkpoint).get("save_only_model", model_only) or own_optimizer):
-        faults += [f"{name} is missing" for name in _missing_optimizer_files(names)]
+        faults += [f"{name} is missing" for name in _missing_optimizer_files(checkpoint)]
     return faults
 
 
 def has_optimizer_files(checkpoint: Path) -> bool:
     """Trainer loads the optimizer and the scheduler only if both are there."""
-    _, names = _listing(checkpoint)
-    return not _missing_optimizer_files(names)
+    return not _missing_optimizer_files(checkpoint)
 
 
-def _listing(checkpoint: Path) -> tuple[list[Path], list[str]]:
-    files = [path for path in checkpoint.rglob("*") if path.is_file()]
-    return files, [path.relative_to(checkpoint).as_posix() for path in files]
+def _existing(folder: Path, *patterns: str) -> list[Path]:
+    """Not the `._NAME` that macOS puts beside each file on a foreign disk."""
+    found = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    return [path for path in found if path.is_file() and not path.name.startswith("._")]
 
 
-def _missing_optimizer_files(names: list[str]) -> list[str]:
-    if any(name.startswith("global_step") for name in names):  # DeepSpeed's
+def _weight_files(checkpoint: Path) -> list[Path]:
+    """Those of the first format that is there, in Trainer's order."""
+    if sharded := _existing(checkpoint, _DEEPSPEED_FILES, "pytorch_model_fsdp.bin", "pytorch_model_fsdp*/.metadata"):
+        return sharded
+    if whole := _existing(checkpoint, "model.safetensors", "pytorch_model.bin"):
+        return whole[:1]
+    for index in _existing(checkpoint, "model.safetensors.index.json", "pytorch_model.bin.index.json"):
+        shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if _is_whole(index) else ()
+        return [index, *(checkpoint / shard for shard in sorted(set(shards)))]
+    folders = (checkpoint, *sorted(path for path in checkpoint.iterdir() if path.is_dir()))
+    return [path for each in folders for path in _existing(each, "adapter_model.safetensors", "adapter_model.bin")[:1]]
+
+
+def _missing_optimizer_files(checkpoint: Path) -> list[str]:
+    if _existing(checkpoint, _DEEPSPEED_FILES):
         return []
-    found = {"optimizer.pt": any("optimizer" in name for name in names), "scheduler.pt": "scheduler.pt" in names}
-    return [name for name, is_there in found.items() if not is_there]
+    found = {
+        "optimizer.pt": _existing(
+            checkpoint, *_OPTIMIZER_FILES, "optimizer*/.metadata", "optimizer.pt_*", "rank*-optimizer.pt"
+        ),
+        "scheduler.pt": _existing(checkpoint, "scheduler.pt"),
+    }
+    return [name for name, files in found.items() if not files]
 
 
 def saved_arguments(checkpoint: Path) -> dict[str, Any]:
@@ -93,17 +113,13 @@ def lacks_random_state(checkpoint: Path, rank: int, world: int) -> bool:
     return not (checkpoint / f"rng_state_{rank}.pth").exists() and saved_world_size(checkpoint) == world
 
 
-def _has_shards(names: list[str], kind: str) -> bool:
-    return any(kind in name and name.endswith("/.metadata") for name in names)
-
-
 def _is_whole(path: Path) -> bool:
     try:
-        if path.name == STATE or path.name.endswith(".index.json"):
+        if path.suffix == ".json":
             return isinstance(json.loads(path.read_bytes()), dict)
         if path.suffix == ".safetensors":
             return _safetensors_size(path) == path.stat().st_size
-        if path.suffix in (".pt", ".pth") or (path.suffix == ".bin" and _WEIGHTS.fullmatch(path.name)):
+        if path.suffix in (".pt", ".pth", ".bin"):
             with open(path, "rb") as file:
                 return file.read(1) == pickle.PROTO or zipfile.is_zipfile(file)  # a zip's directory is at its end
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -13,7 +13,6 @@ from observatory.core.patching import Patches
 from observatory.remedies.random_state import RandomState, capture_random
 from observatory.trainer.accounting.bookmark import Bookmark
 from observatory.trainer.accounting.loader import Loader
-from observatory.trainer.accounting.worker_draws import workers_draw_random
 
 
 class _OnceOtherwise:
@@ -65,8 +64,9 @@ def can_skip_rows(loader: Loader, shape: Shape) -> bool:
 
 
 class FastForward:
-    def __init__(self, loader: Loader, bookmark: Bookmark, position: Position) -> None:
-        self._loader, self._bookmark, self._position = loader, bookmark, position
+    def __init__(self, loader: Loader, bookmark: Bookmark, position: Position, rereads: bool) -> None:
+        """`rereads` is for rows that workers load, and that could otherwise be skipped by their indices."""
+        self._loader, self._bookmark, self._position, self._rereads = loader, bookmark, position, rereads
         self._patches, self._until_read = Patches(), Patches()
         self._loaded = capture_random()  # as Trainer has just loaded it from the checkpoint
         self._ahead = (loader.prepared and bookmark.ahead_random) or self._loaded
@@ -131,7 +131,7 @@ class FastForward:
             self._patches.set(
                 loader.row_batcher, "sampler", _OnceOtherwise(sampler, partial(_skipping, upto=position.rows))
             )
-        if loader.workers and position.batches and start and self._bookmark.ours and workers_draw_random(loader.base):
+        if self._rereads:
             self.reread = position.batches  # only that takes each worker's generators to where they were
             return
         indices = getattr(loader.base, loader.index_attribute)

@@ -1,28 +1,26 @@
-"""Sees that each micro-batch weighs in its window as it should.
+"""Sees that each micro-batch weighs in its update as it should.
 
-Trainer divides a loss by the length of the window, or trusts the model to divide by `num_items_in_batch`. What it did
-is read from the autograd graph, and what the model does is seen by handing it a number that notices being used.
+Trainer divides a loss by the number of micro-batches, or trusts the model to divide by `num_items_in_batch`. What
+either did is read from the autograd graph. A loss is divided only where it is proven that nobody has.
 """
 
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from observatory.core import signatures
+from observatory.core.authorship import is_library_code
 from observatory.core.findings import CATALOG
 from observatory.core.patching import Call, Patches
-from observatory.probes.batches import shallow_copy
-from observatory.probes.models import is_compiled
-from observatory.trainer import adapter
-from observatory.trainer.accounting.loss_signs import Terms, last_scaling
-from observatory.trainer.accounting.loss_verdicts import Asked, Verdicts
-from observatory.trainer.accounting.traced_number import Trace
-from observatory.trainer.attributes import state_of
+from observatory.runtime import ranks
+from observatory.trainer import adapter, user_code
+from observatory.trainer.accounting import gradient_scale, loss_graph
+from observatory.trainer.accounting.loss_proof import Verdict, judge
 from observatory.trainer.part import Part
 
 _SWITCH = "loss-weight"
 _INFLATED = "gradient-inflated"
-_SLIGHT = 0.05  # of a loss's value: less hardly changes a run
+_MOST_FORMS = 64
+_UNPROVEN = "It is left as it is, since that is not proven."
 
 
 class LossWeight(Part):
@@ -30,30 +28,33 @@ class LossWeight(Part):
     depth = 10
 
     def attach(self) -> None:
-        self._verdicts = Verdicts(self)
+        self._verdicts: dict[object, Verdict] = {}  # by the form of the loss
         self._loss: Any = None
-        self._asked: Asked | None = None
+        self._count: Any = None
         self._factor = 1.0
+        # Both are set by the first loss that seems too large, and hold from then on, so that micro-batches weigh alike.
+        self._scale: int | None = None  # of the gradient that the optimizer gets, as a multiple of the right one
+        self._rescales = False
+        self._has_tensor_hook: bool | None = None  # of the user's, as the first forward pass shows
         self._around_loss = signatures.fitted(self.trainer, "compute_loss", self._compute_loss, takes=2)
         self._around_backward = signatures.fitted(self.trainer.accelerator, "backward", self._backward, takes=1)
         self.patches.wrap(self.trainer, "training_step", self._training_step, takes=2)
+        if self.settings.mode == "fix":
+            self.patches.wrap(self.trainer, "_save_checkpoint", self._save_checkpoint, takes=2)
 
     def begin(self) -> None:
-        args = self.trainer.args
-        if max(args.gradient_accumulation_steps, args.world_size, args.n_gpu) == 1:
-            self.patches.undo()  # a window of one batch has nothing to weigh
-
-    @property
-    def _window(self) -> int:
-        return self.session.ledger.window
+        args, loop = self.trainer.args, self.session.loop
+        self._checkpoint = Path(loop.resume_from_checkpoint) if loop and loop.resume_from_checkpoint else None
+        self._recorded = gradient_scale.recorded(self._checkpoint) if self._checkpoint else None
+        if max(args.gradient_accumulation_steps, args.world_size, args.n_gpu) == 1 and not self._checkpoint:
+            self.patches.undo()  # a single micro-batch has nothing to weigh
 
     def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        trainer = self.trainer
-        if self.session.loop is None or not self._window:
+        trainer, session = self.trainer, self.session
+        if session.loop is None or not session.ledger.window:
             return call(*args, **kwargs)
-        short = self._window < trainer.args.gradient_accumulation_steps
-        spread = self._window > 1 or trainer.args.world_size > 1 or trainer.args.n_gpu > 1
-        if not (short or (spread and (self._verdicts.any_is_a_mean is not False or self.session.is_sampled))):
+        is_short = session.ledger.window < trainer.args.gradient_accumulation_steps
+        if not (is_short or self._rescales or (self._scale is None and session.is_sampled)):
             return call(*args, **kwargs)
         self._factor = 1.0
         with Patches(weakly=False) as patches:
@@ -62,111 +63,168 @@ class LossWeight(Part):
             try:
                 loss = call(*args, **kwargs)
             finally:
-                self._loss = self._asked = None
+                self._loss = self._count = None
         return loss if self._factor == 1 else loss * self._factor
 
     def _compute_loss(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return call(model, inputs, *args, **kwargs)
-        items, trace = kwargs.get("num_items_in_batch"), Trace()
-        self._asked = Asked(shallow_copy(inputs), items, trace)
-        if self._verdicts.any_is_a_mean is not None:
+        self._count = kwargs.get("num_items_in_batch")
+        if self._has_tensor_hook is None:
+            with user_code.noting_tensor_hooks(hooks := list[object]()):
+                self._loss = call(model, inputs, *args, **kwargs)
+            self._has_tensor_hook = not all(map(is_library_code, hooks))
+        else:
             self._loss = call(model, inputs, *args, **kwargs)
-            return self._loss
-        # What is compiled already would be compiled once more for another type, and nn.DataParallel strips the type.
-        compiles = is_compiled(model) or adapter.has_compiled_loss(self.trainer)
-        if items is not None and self.trainer.args.n_gpu <= 1 and not compiles:
-            kwargs["num_items_in_batch"] = trace.of(items)
-        # Sharding swaps the weights in each pass.
-        before = None if adapter.is_sharded(self.trainer) else self.session.guarded(self, state_of, self.trainer)
-        with trace.lasting():
-            self._loss = call(model, inputs, *args, **kwargs)
-        if before:
-            written = self.session.guarded(self, before.changed_tensors, self.session.buffers)
-            self._verdicts.stirred = before.moved_beside() + (written or [])
         return self._loss
 
     def _backward(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        up, down = (self._loss is not None and self.session.guarded(self, self._weight, loss)) or (1, 1)
+        has_graph = self._loss is not None and getattr(loss, "grad_fn", None) is not None
+        up, down = (has_graph and self.session.guarded(self, self._weight, loss, kwargs)) or (1, 1)
         self._loss, self._factor = None, up / down
         return call(loss if up == down else loss * up / down, *args, **kwargs)
 
-    def _weight(self, given: Any) -> tuple[float, float] | None:
-        """The fraction to multiply the loss by."""
-        args, window = self.trainer.args, self._window
-        accumulation = args.gradient_accumulation_steps
-        averaged = args.n_gpu > 1 and given.grad_fn.name().startswith("Mean")
-        if given is not self._loss and not averaged:  # Trainer, or a subclass, has scaled it
-            self._verdicts.any_is_a_mean = self._verdicts.any_is_a_mean or False
-            if window == accumulation or last_scaling(given, "Div") != accumulation:
-                return None
-            message = (
-                f"Trainer divides the loss of a last window of {window} by {accumulation}, so it counts too little."
+    def _save_checkpoint(self, call: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        result = call(model, trial, *args, **kwargs)
+        self.session.run.probe("Writing the gradient scale into checkpoints", self._write_scale, trial)
+        return result
+
+    def _write_scale(self, trial: Any) -> None:
+        trainer, scale = self.trainer, self._scale or self._recorded
+        folder = Path(trainer._get_output_dir(trial)) / f"checkpoint-{trainer.state.global_step}"
+        if scale and trainer.args.should_save and folder.is_dir():
+            gradient_scale.write(folder, scale, trainer.state)
+
+    def _weight(self, given: Any, backward_options: dict[str, Any]) -> tuple[int, int] | None:
+        """The fraction to multiply the loss by. `given` is what Trainer has made of it."""
+        trainer = self.trainer
+        is_averaged = trainer.args.n_gpu > 1 and given.grad_fn.name().startswith("Mean")
+        if given is not self._loss and not is_averaged:
+            return self._weight_of_divided(given)
+        if adapter.backward_divides(trainer, backward_options) or getattr(trainer, "loss_is_scaled_for_ga", None):
+            return None
+        root, devices = loss_graph.root_of(self._loss), 1
+        # Trainer's own compute_loss makes up for DDP's average, as suits a loss that is divided by the count.
+        if trainer.args.average_tokens_across_devices:
+            factor = max(trainer.args.world_size, trainer.args.n_gpu)
+            is_trainers = factor == 1 or is_library_code(trainer.compute_loss)
+            if is_trainers and (inner := loss_graph.beneath(root, "Mul", factor)):
+                root, devices = inner, factor
+        return self._weight_of_undivided(self._verdict(root), devices)
+
+    def _weight_of_divided(self, given: Any) -> tuple[int, int] | None:
+        window, accumulation = self.session.ledger.window, self.trainer.args.gradient_accumulation_steps
+        if window >= accumulation or not loss_graph.beneath(given.grad_fn, "Div", accumulation):
+            return None
+        if "training_step" not in adapter.running_methods(self.trainer):  # the division is the user's own
+            return None
+        fixes = self.settings.allows(_SWITCH)
+        if self.first_time("last window"):
+            self.say(
+                "last-window-misweighted",
+                f"The last update of the epoch has {window} of {accumulation} micro-batches, and Trainer divides their "
+                f"losses by {accumulation}, so they count too little.",
+                f"They are divided by {window} instead." if fixes else self.settings.why_not(_SWITCH),
+                corrected=fixes,
+                window=window,
             )
-            fixes = self._name("last-window-misweighted", message, "It is divided by its own length.", window=window)
-            return (accumulation, window) if fixes else None
-        if max(window, args.world_size, args.n_gpu) == 1:
+        return (accumulation, window) if fixes else None
+
+    def _verdict(self, root: Any) -> Verdict:
+        terms = loss_graph.terms_of(root)
+        if (form := loss_graph.form_of(terms)) not in self._verdicts:
+            if len(self._verdicts) == _MOST_FORMS:
+                self._verdicts.clear()
+            self._verdicts[form] = judge(self.trainer, terms, self._count)
+        return self._verdicts[form]
+
+    def _weight_of_undivided(self, verdict: Verdict, devices: int) -> tuple[int, int] | None:
+        if verdict is Verdict.NO_SIGN:
             return None
-        assert self._asked
-        terms = Terms(self._loss)
-        if not self._verdicts.is_plain_mean(terms, self._asked) or (excess := self._excess) == 1:
-            return None
-        message = (
-            f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
-            f"it does not depend on that. The gradient and the logged loss are {excess} times too large."
+        stock_scale = self.trainer.args.gradient_accumulation_steps * devices
+        if verdict is Verdict.SUSPECT_TERM:
+            self._name_term(stock_scale)
+        elif self._scale is None:
+            self._decide(verdict, stock_scale)
+        elif self._rescales and verdict is Verdict.SUSPECT:
+            self._name_suspect(stock_scale, "it has taken another form than the one that is being divided")
+        if self._rescales and self._scale and verdict in (Verdict.PROVEN, Verdict.HAS_BARE_MEAN):
+            return self._scale, self.session.ledger.window * devices
+        return None
+
+    def _decide(self, verdict: Verdict, stock_scale: int) -> None:
+        self._scale = stock_scale
+        if verdict is not Verdict.PROVEN and not self._is_proven_on_first_rank(False):
+            self._name_suspect(stock_scale, "its other factors or terms may make up for that")
+        elif code := user_code.between_loss_and_update(self.trainer, bool(self._has_tensor_hook)):
+            self._name_suspect(stock_scale, f"{code} may rescale the gradient")
+        elif not self._is_proven_on_first_rank(True):
+            self._name_suspect(stock_scale, "it has another form on another rank")
+        elif not self.settings.allows(_SWITCH):
+            self._name_proven(stock_scale, self.settings.why_not(_SWITCH))
+        else:
+            self._scale = (
+                gradient_scale.trained_with(self._checkpoint, self.trainer, stock_scale) if self._checkpoint else 1
+            )
+            self._rescales = self._scale != stock_scale
+            self._name_proven(stock_scale, self._action())
+
+    def _is_proven_on_first_rank(self, own: bool) -> bool:
+        """Whichever comes here first decides, so that the ranks weigh alike and none waits."""
+        return ranks.agree(f"loss-weight/{self.session.run.info.id}", str(own)) == "True"
+
+    def _action(self) -> str:
+        if self._scale == 1 or not self._checkpoint:
+            return "Each loss is divided as Trainer does for other models."
+        return (
+            f"The run goes on at the scale that {self._checkpoint.name} was trained with, {self._scale} times the "
+            "right one, since its optimizer state and learning rate are fitted to that."
         )
-        action = "Each loss is divided as Trainer does for other models."
-        if not terms.is_surely_a_mean:
-            action += f' If yours is a sum over rows, it was right: pass disable="{_SWITCH}".'
-        fixes = self._name(_INFLATED, message, action, factor=excess)
-        return (1, excess) if fixes else None
 
-    @property
-    def devices(self) -> int:
-        return int(max(self.trainer.args.world_size, self.trainer.args.n_gpu))
+    def _name_proven(self, stock_scale: int, action: str) -> None:
+        if stock_scale == self._scale == 1:
+            return
+        is_kept = self._scale != 1 and self._checkpoint and self.settings.allows(_SWITCH)
+        self.say(
+            _INFLATED,
+            f"Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by num_items_in_batch, but "
+            "it is a mean over one micro-batch. The gradient and the logged loss are "
+            f"{max(stock_scale, self._scale or 1)} times too large.",
+            action,
+            advice=f"For your next run: {self._advice}" if is_kept else self._advice,
+            corrected=self._scale == 1,
+            factor=stock_scale,
+            scale=self._scale,
+            proven=True,
+        )
 
-    @property
-    def _excess(self) -> int:
-        return self._window * (self.devices if last_scaling(self._loss, "Mul") == self.devices else 1)
-
-    @property
-    def corrects(self) -> bool:
-        return self.settings.allows(_SWITCH)
-
-    def say_inflated_in_part(self, share: float) -> None:
-        if (excess := self._excess) > 1 and self.first_time("in part"):
+    def _name_suspect(self, stock_scale: int, doubt: str) -> None:
+        if stock_scale > 1 and self.first_time("suspect"):
             self.say(
                 _INFLATED,
-                f"A term that makes {abs(share):.1%} of the loss does not depend on num_items_in_batch, while the rest "
-                f"is weighed by its window. Unless it is a sum over rows, it counts {excess} times too much.",
-                "It is left as it is.",
-                severity="info" if abs(share) < _SLIGHT else None,
-                advice=f"Divide the coefficient of that term by {excess}.",
-                factor=excess,
-                share=share,
+                f"A suspicion: Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by "
+                "num_items_in_batch, and it looks like a mean over one micro-batch. Then the gradient is "
+                f"{stock_scale} times too large, but {doubt}.",
+                _UNPROVEN,
+                severity="info",
+                advice=f"If nothing of yours divides by gradient_accumulation_steps: {self._advice}",
+                factor=stock_scale,
+                proven=False,
             )
 
-    def say_untested(self, cause: str) -> None:
-        if self.first_time("untested"):
-            message = f"The loss, or a term of it, seems not to depend on num_items_in_batch, but {cause}."
-            self.say("correction-unavailable", message, "It is left as it is.", advice=self._advice)
+    def _name_term(self, stock_scale: int) -> None:
+        if stock_scale > 1 and self.first_time("term"):
+            self.say(
+                _INFLATED,
+                "A suspicion: one term of the loss is divided by num_items_in_batch, and another is not. Unless that "
+                f"is a sum over rows, or its coefficient allows for it, it counts {stock_scale} times too much.",
+                _UNPROVEN,
+                severity="info",
+                advice=f"If so, divide the coefficient of that term by {stock_scale}.",
+                factor=stock_scale,
+                proven=False,
+            )
 
     @property
     def _advice(self) -> str:
         if self.trainer.compute_loss_func is None:
             return CATALOG[_INFLATED].advice
         return "In compute_loss_func, sum the loss and divide it by num_items_in_batch."
-
-    def _name(self, code: str, message: str, action: str, **evidence: Any) -> bool:
-        fixes = self.corrects
-        if self.first_time(code):
-            advice = self._advice if code == _INFLATED else None
-            self.say(
-                code,
-                message,
-                action if fixes else self.settings.why_not(_SWITCH),
-                advice=advice,
-                corrected=fixes,
-                **evidence,
-            )
-        return fixes

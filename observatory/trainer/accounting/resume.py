@@ -11,7 +11,9 @@ from transformers import EarlyStoppingCallback
 
 from observatory.accounting.ledger import Position
 from observatory.core import signatures
+from observatory.core.errors import CheckpointError
 from observatory.core.patching import Call, Patches
+from observatory.core.text import listed
 from observatory.remedies.random_state import capture_random
 from observatory.runtime import ranks
 from observatory.trainer import adapter
@@ -28,7 +30,6 @@ from observatory.trainer.part import Part
 _SWITCH = "resume"
 _RELIED_ON = ("_train_batch_size", "_evaluate", "_determine_best_metric")
 _TURN_OFF = 'Resume again with disable="resume".'
-_ON_EVERY_RANK = "Add the callback on every rank."
 _SAME_SHAPE = "The batch arguments and the world size are the checkpoint's, and need no change."
 
 
@@ -41,6 +42,8 @@ class ExactResume(Part):
     def attach(self) -> None:
         self._resumption: Resumption | None = None
         self._steering, self._loops = False, 0
+        self._trainers_batch: int | None = None  # that Trainer would use, where it is not that of the arguments
+        self._moves_place = False  # from where Trainer has it
         self._rest: Iterator[Any] | None = None
         self._pass_is_new = self._has_begun_a_pass = self._is_loaded = self.has_stopped_early = False
         for name in _RELIED_ON:  # a loop that has been steered cannot be steered back
@@ -72,10 +75,12 @@ class ExactResume(Part):
     # Before the loop begins.
 
     def _inner_training_loop(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._resumption, self._steering = None, False
+        self._resumption, self._steering, self._trainers_batch = None, False, None
         self._pass_is_new = self._has_begun_a_pass = self._is_loaded = False  # auto_find_batch_size comes here again
         if kwargs.get("resume_from_checkpoint") and "batch_size" in kwargs and not self._obstacle():
-            kwargs["batch_size"] = self.trainer.args.train_batch_size  # 4.x silently goes back to the checkpoint's
+            if kwargs["batch_size"] != self.trainer.args.train_batch_size:  # 4.x silently goes back to the checkpoint's
+                self._trainers_batch = kwargs["batch_size"]
+            kwargs["batch_size"] = self.trainer.args.train_batch_size
         return call(*args, **kwargs)
 
     def _state_loaded(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +88,7 @@ class ExactResume(Part):
         if loop := adapter.loop_of(self.trainer):
             self.session.guarded(self, self._work_out, loop)
             if self.trainer.args.world_size > 1:
-                self.session.run.probe("Comparing a resume among the ranks", self._compare_with_ranks, loop)
+                self.session.run.probe("Telling the other ranks of a resume", self._tell_ranks, loop)
             if self._resumption and not self._obstacle():
                 self._steer(loop, self._resumption)
         return result
@@ -92,25 +97,37 @@ class ExactResume(Part):
         steps, loader = self.session.part(StepAccounting), loop.train_dataloader
         total = steps.right_total(loop) if steps else loop.max_steps
         ledger = self.session.ledger_for(loader)
-        self._resumption = work_out(self.trainer, _folder_of(loop), Loader(loader), ledger, total)
+        self._resumption = work_out(self.trainer, _folder_of(loop), Loader(loader), ledger, total, self.settings.exact)
 
-    def _compare_with_ranks(self, loop: adapter.Loop) -> None:
-        """If only some were steered, the ranks could differ in their steps, and wait for each other for good."""
+    def _tell_ranks(self, loop: adapter.Loop) -> None:
+        """Without waiting for them: one that has died by now must end the job at the first collective, as on stock."""
         rank, world, resumption = self.trainer.args.process_index, self.trainer.args.world_size, self._resumption
-        lacks = resumption and resumption.has_optimizer and lacks_random_state(_folder_of(loop), rank, world)
         self._loops += 1
-        try:
-            # -1 for a rank that cannot tell its place, else the lowest that lacks its random state.
-            own = -1 if resumption is None else rank if lacks else world
-            worst = ranks.least(f"resume/{self.session.run.info.id}/{self._loops}", own)
-        except ranks.NoAnswerError:
-            message = "Another rank did not say within a minute where it resumes."
-            self.say("correction-unavailable", message, "This rank goes by its own files.", advice=_ON_EVERY_RANK)
+        own = "placed" if resumption else "lost"
+        if resumption and resumption.has_optimizer and lacks_random_state(_folder_of(loop), rank, world):
+            own = "no random state"
+            resumption.doubts.append(f"the checkpoint has no random state of rank {rank}")
+        ranks.agree(self._key(rank), own)
+
+    def _key(self, rank: int) -> str:
+        return f"resume/{self.session.run.info.id}/{self._loops}/{rank}"
+
+    def step_end(self) -> None:
+        """The first update has had a collective, so each rank has told by now what it will."""
+        self.session.stop_telling(self, "step_end")
+        args = self.trainer.args
+        if not (self._loops and self._steering and args.process_index == 0):
             return
-        if worst < 0:
-            self._resumption = None
-        elif resumption and worst < world:
-            resumption.doubts.append(f"the checkpoint has no random state of rank {worst}")
+        told = {rank: ranks.look_up(self._key(rank)) for rank in range(1, args.world_size)}
+        if self._moves_place and (lost := [str(rank) for rank, own in told.items() if own in (None, "lost")]):
+            raise CheckpointError(
+                f"Rank 0 resumes at the checkpoint's true place, and rank {listed(lost)} where Trainer has it, so they "
+                f"would wait for each other for good. Add the callback on every rank. Or: {_TURN_OFF}"
+            )
+        if lacking := [str(rank) for rank, own in told.items() if own == "no random state"]:
+            message = f"The checkpoint has no random state of rank {listed(lacking)}."
+            action = f"This is inexact: with no random state of rank {listed(lacking)}, its draws are new."
+            self.say("resume-misplaced", message, action, advice="Copy the files of all ranks.", exact=False)
 
     def _steer(self, loop: adapter.Loop, resumption: Resumption) -> None:
         """The loop takes its pass and its place from the step. Its passes must also suffice for the steps left."""
@@ -131,11 +148,10 @@ class ExactResume(Part):
         if loop is None or not loop.resume_from_checkpoint:
             return
         if resumption is None:
-            where = ", on one rank or more" * (self.trainer.args.world_size > 1)
             self.say(
                 "correction-unavailable",
                 f"The place at which {Path(loop.resume_from_checkpoint).name} resumes cannot be checked: its files do "
-                f"not fit this dataset, or the data loader is of a kind that we do not know{where}.",
+                "not fit this dataset, or the data loader is of a kind that we do not know.",
                 "It is left as Trainer has it.",
                 advice="Resume with the dataset that the checkpoint was trained on.",
             )
@@ -188,18 +204,30 @@ class ExactResume(Part):
     def _report(self, loop: adapter.Loop, resumption: Resumption) -> None:
         step, plan, per_pass = resumption.step, resumption.plan, loop.num_update_steps_per_epoch
         trainers = Position(step // per_pass, step % per_pass * resumption.shape.accumulation)
-        place, agrees = resumption.place(plan.position), resumption.agrees_with(trainers, loop.max_steps)
-        code, message = "resumed", f"The checkpoint of step {step} stopped at {place}."
-        action = f"The run goes on there, from step {plan.schedule_step} of its schedule, to step {plan.last_step}."
+        agrees = resumption.agrees_with(trainers, loop.max_steps) and not self._trainers_batch
+        self._moves_place = not agrees
+        code, message = "resumed", f"The checkpoint of step {step} stopped {resumption.stopped_at}."
+        action = (
+            f"The run goes on at {resumption.place(plan.position)}, from step {plan.schedule_step} of its schedule, to "
+            f"step {plan.last_step}."
+        )
         advice = _SAME_SHAPE if resumption.has_saved_shape else None
         if resumption.is_finished:
             action = "That is all the work that the arguments ask for, so the run takes no step."
             advice = "To train on, raise num_train_epochs or max_steps. They include what the checkpoint has done."
         if not self._steering:
             action = self._obstacle() or "The place is right, and is left to Trainer."
-        if not agrees:
+        if self._trainers_batch:
+            code = "resume-misplaced"
+            message += (
+                f" Trainer would ignore the new batch size, and go on with the checkpoint's {self._trainers_batch}."
+            )
+        elif not agrees:
             code = "resume-misplaced"
             message += f" Trainer would go on at {resumption.place(trainers)}, from step {step} of the schedule."
+        new_draws = None if resumption.is_finished else resumption.new_draws
+        if new_draws:
+            action += f" If the loader's workers draw random numbers, as for augmentation, those are new. {new_draws}"
         if resumption.doubts:
             code, action = "resume-misplaced", f"{action} This is inexact: {'; '.join(resumption.doubts)}."
         self.say(
@@ -212,7 +240,7 @@ class ExactResume(Part):
             checkpoint_step=step,
             epoch=plan.position.epoch + 1,
             row=plan.position.rows_in_pass(resumption.shape),
-            exact=not resumption.doubts,
+            exact=not (resumption.doubts or new_draws),
         )
 
     # In the loop.
@@ -292,7 +320,9 @@ class ExactResume(Part):
             bookmarks.note_pass_start()
             return
         bookmarks.pass_start = resumption.saved.pass_start
-        forward = bookmarks.read_ahead.forward = FastForward(loader, resumption.saved, ledger.position)
+        forward = bookmarks.read_ahead.forward = FastForward(
+            loader, resumption.saved, ledger.position, resumption.rereads
+        )
         self.loop_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_pass(forward)
         if steps := self.session.part(StepAccounting):

@@ -15,7 +15,6 @@ from observatory.trainer.accounting.checkpoint_files import STATE, has_optimizer
 from observatory.trainer.accounting.fast_forward import can_skip_rows
 from observatory.trainer.accounting.loader import Loader
 from observatory.trainer.accounting.stock_checkpoint import infer_bookmark
-from observatory.trainer.accounting.worker_draws import workers_draw_random
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,9 @@ class Resumption:
     skips_data: bool
     has_optimizer: bool  # and the scheduler
     doubts: list[str] = field(default_factory=list)
+    rereads: bool = False  # the rows before the checkpoint, which takes the workers' generators to where they were
+    new_draws: str | None = None  # why the workers' random numbers, if they draw any, are not the uninterrupted run's
+    knows_row: bool = True
 
     @property
     def step(self) -> int:
@@ -42,6 +44,12 @@ class Resumption:
     def place(self, position: Position) -> str:
         return f"row {position.rows_in_pass(self.shape)} of epoch {position.epoch + 1}"
 
+    @property
+    def stopped_at(self) -> str:
+        position, shape = self.saved.progress.position, self.saved.progress.shape
+        row = f"at row {position.rows_in_pass(shape)} of" if self.knows_row else "in"
+        return f"{row} epoch {position.epoch + 1}"
+
     def agrees_with(self, trainers: Position, trainers_total: int) -> bool:
         """Whether Trainer, left alone, goes on at the same row and on the same schedule."""
         if self.is_finished:
@@ -50,7 +58,7 @@ class Resumption:
         return same_row and self.plan.schedule_step == self.step
 
 
-def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: int) -> Resumption | None:
+def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: int, exact: bool) -> Resumption | None:
     """None if the checkpoint does not tell, or the loader is of a kind that we cannot move."""
     args, shape = trainer.args, ledger.shape
     # The Trainer's own copy may have this run's length by now.
@@ -62,7 +70,9 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     progress, doubts = saved.progress, []
     resized = (shape.batch, shape.world) != (progress.shape.batch, progress.shape.world)
     rows = 0 if args.ignore_data_skip else progress.position.rows_in_pass(progress.shape)
-    if rows and (moved := at_same_share(progress, shape, ledger.promised, ledger.pass_rows)):
+    has_new_data = saved.data not in (data := loader.describe_data(), None)
+    knows_row = saved.ours or step_fits_position(progress)
+    if rows and not has_new_data and (moved := at_same_share(progress, shape, ledger.promised, ledger.pass_rows)):
         doubts.append("a pass has other rows in this shape, so it goes on at the same share, and some may repeat")
         progress = moved
     elif rows and (resized or progress.position.rows) and not can_skip_rows(loader, shape):
@@ -76,22 +86,19 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
         )
     elif rows and not saved.pass_start and not loader.order_is_seeded:
         doubts.append("the checkpoint does not tell the order of this pass, so its rows may repeat or be missed")
-    if rows and saved.data not in (data := loader.describe_data(), None):
+    if rows and has_new_data:
         if not doubts or shape.world == saved.progress.shape.world:  # a rank's share of the shards changes with it
             doubts.append(f"the data was {saved.data:.200} and is now {data:.200}, so rows may repeat or be missed")
         saved = replace(saved, stream_state=None)
     elif rows and not resized and progress.batches_per_pass not in (ledger.promised, None):
         doubts.append(f"a pass had {progress.batches_per_pass} batches and now has {ledger.promised}")
-    elif rows and not saved.ours and not step_fits_position(saved.progress):
+    elif rows and not knows_row:
         doubts.append("the checkpoint's step and epoch do not fit this dataset, so the row is a guess from the epoch")
     if not (saved.ours or args.ignore_data_skip) and progress.position.epoch and loader.reads_own_shards(shape.world):
         doubts.append("the checkpoint tells only the place of rank 0, and one with other shards may have had another")
     if rows and loader.follows_trainers_seed:
         doubts += _new_seed(saved_arguments(folder), args)
     plan = continue_from(progress, shape, ledger.promised, ledger.pass_rows, total, args.max_steps <= 0)
-    kept_workers = loader.workers and loader.base.persistent_workers and not loader.is_stream
-    if kept_workers and plan.position.epoch and not args.ignore_data_skip and workers_draw_random(loader.base):
-        doubts.append("persistent workers draw random numbers, and their generators cannot be saved")
     has_optimizer = adapter.overrides(trainer, "_load_optimizer_and_scheduler") or has_optimizer_files(folder)
     if not has_optimizer:
         doubts.append("the checkpoint has no optimizer or scheduler, as with save_only_model, so they are built anew")
@@ -99,7 +106,22 @@ def work_out(trainer: Any, folder: Path, loader: Loader, ledger: Ledger, total: 
     if args.ignore_data_skip:
         passes = ledger.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(ledger.promised))
         plan = replace(plan, position=Position(plan.position.epoch), passes_needed=passes)
-    return Resumption(saved, plan, shape, not args.ignore_data_skip, has_optimizer, doubts)
+    resumption = Resumption(saved, plan, shape, not args.ignore_data_skip, has_optimizer, doubts, knows_row=knows_row)
+    return _with_workers(resumption, loader, exact) if loader.workers and not args.ignore_data_skip else resumption
+
+
+def _with_workers(resumption: Resumption, loader: Loader, exact: bool) -> Resumption:
+    """Their generators cannot be saved. Only running the user's code could tell whether they draw at all."""
+    position, saved = resumption.plan.position, resumption.saved
+    if loader.base.persistent_workers and position.epoch:
+        return replace(resumption, new_draws="Persistent workers cannot be taken back to their random state.")
+    if loader.is_stream or position.is_start:  # a stream is read again in any case
+        return resumption
+    if not (saved.ours and saved.pass_start and position.batches):
+        return replace(resumption, new_draws="The checkpoint does not tell the workers' random state.")
+    if exact:
+        return replace(resumption, rereads=True)
+    return replace(resumption, new_draws="exact=True draws the same ones, by loading the epoch's earlier rows again.")
 
 
 def _new_seed(saved: dict[str, Any], args: Any) -> Iterator[str]:

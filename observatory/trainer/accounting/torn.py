@@ -46,8 +46,8 @@ class TornCheckpoints(Part):
 
     def _newest_whole(self) -> Any:
         torn, whole = self._look_back()
-        if self.trainer.args.world_size > 1:
-            with contextlib.suppress(ranks.NoAnswerError):  # the resume names that
+        if self.trainer.args.world_size > 1 and self.trainer.args.save_on_each_node:  # else all see the same files
+            with contextlib.suppress(ranks.NoAnswerError):
                 torn, whole = self._look_back_together(torn, whole)
         fixes = self.settings.allows(_SWITCH)
         action = f"Resumed from {whole.name} instead. Nothing was deleted." if whole else "No whole checkpoint is left."
@@ -92,7 +92,8 @@ class TornCheckpoints(Part):
     def _faults(self, path: Path) -> list[str]:
         overrides = functools.partial(adapter.overrides, self.trainer)
         own_optimizer = overrides("_save_optimizer_and_scheduler") or overrides("_load_optimizer_and_scheduler")
-        return faults_of(path, self.trainer.args.save_only_model, overrides("_load_from_checkpoint"), own_optimizer)
+        args = self.trainer.args
+        return faults_of(path, args.world_size, args.save_only_model, overrides("_load_from_checkpoint"), own_optimizer)
 
     def _name(self, path: Path, faults: list[str], action: str, corrected: bool = False) -> None:
         message = f"{path.name} is not whole: {listed(faults)}."
