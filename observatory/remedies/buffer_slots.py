@@ -42,10 +42,14 @@ class Copies:
 
     def drop_unchanged(self, larger_than: int) -> None:
         """Small ones are kept, since a write through `.data` leaves no trace."""
-        self._copies = [
-            (slot, buffer, copy)
-            for slot, buffer, copy in self._copies
-            if copy.nbytes <= larger_than or buffer_in(slot) is not buffer or buffer._version != self._versions[slot]
+        changed = self.changed()
+        self._copies = [kept for kept in self._copies if kept[2].nbytes <= larger_than or kept[0] in changed]
+
+    def changed(self) -> list[Slot]:
+        return [
+            slot
+            for slot, buffer, _ in self._copies
+            if buffer_in(slot) is not buffer or buffer._version != self._versions[slot]
         ]
 
     def put_back(self) -> None:

@@ -10,6 +10,7 @@ import weakref
 import psutil
 import pytest
 import torch
+import transformers
 
 from observatory import GcCallback
 from observatory.probes.host import HostProbe
@@ -64,6 +65,21 @@ def test_a_memory_error_is_recovered():
     assert distance(trained(Toy(spoil, dropout=0.5), rows(16), accumulate=2), stock) == 0
     assert (finding("oom-recovered")["step"], report()["samples"]) == (2, 16)
     assert report()["seconds"]["recovery"] > 0
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+def test_a_mixture_of_experts_is_split_unless_it_has_a_balancing_loss(balanced):
+    def too_large(module, args, kwargs):
+        bytearray(1 << 60 if len(kwargs["input_ids"]) > 4 else 0)
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, output_router_logits=balanced))
+    model.register_forward_pre_hook(too_large, with_kwargs=True)
+    with pytest.raises(MemoryError) if balanced else contextlib.nullcontext():
+        trained(model, text(8, 16), batch=8, bf16=balanced, ours={"disable": "checkpointing"})
+    assert balanced or finding("oom-recovered")["evidence"]["remedies"] == ["split"]
 
 
 def leak_towards_a_limit(out):

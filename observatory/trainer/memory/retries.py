@@ -20,7 +20,6 @@ from observatory.remedies.streamed_weights import STREAMED
 from observatory.trainer import adapter
 from observatory.trainer.attributes import state_of
 from observatory.trainer.memory.outside_gradients import OutsideGradients
-from observatory.trainer.memory.split import has_own_loss
 
 if TYPE_CHECKING:
     from observatory.trainer.memory.recovery import OomRecovery
@@ -138,10 +137,7 @@ class Retries:
         """What the replay has changed, the attempt that failed may have changed too."""
         part = self._part
         if part.split in part.ladder.engaged:
-            statistics = ", and any statistic that this loss takes over the batch is taken over a part"
-            return "a split batch rounds otherwise and draws other dropout masks" + statistics * has_own_loss(
-                part.trainer
-            )
+            return "a split batch rounds differently and draws other dropout masks"
         if part.window and part.window.why_inexact:
             return part.window.why_inexact
         if lost := self._written(before, failure):

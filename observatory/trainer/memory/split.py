@@ -8,15 +8,19 @@ import torch
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from observatory.core.oom import is_oom
+from observatory.core.signals import reraise_if_signalled
 from observatory.probes.batches import rows_of
-from observatory.remedies import splitting
+from observatory.remedies import loss_terms, splitting
 from observatory.remedies.random_state import capture_random
 from observatory.remedies.rung import Failure, Gauges, Rung
 from observatory.runtime import ranks
 from observatory.trainer import adapter
+from observatory.trainer.memory.training_loss import training_loss
 
 TALKS = "its forward pass or its loss talks to the other ranks"
 _NO_WEIGHING = "its loss is not a sum or mean over rows, or the few rows that fit do not show it"
+_CHANGED = "its loss has gained or lost a term since it was shown to be a sum or mean over rows"
 
 
 def has_own_loss(trainer: Any) -> bool:
@@ -24,22 +28,19 @@ def has_own_loss(trainer: Any) -> bool:
 
 
 def find_weighing(trainer: Any, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> splitting.Weighing | None:
-    """With dropout off, and leaving the model's mode and the random state as they were."""
     model, args = trainer.model, trainer.args
     causal = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
     shifts = any(type(module).__name__ in causal for module in model.modules())
     coarse = args.bf16 or args.fp16 or any(weight.itemsize < 4 for weight in model.parameters())
     coarse = coarse or (args.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest")
     random = capture_random(args.device)
-    modes = {module: module.training for module in model.modules()}
     try:
-        for module in modes:
-            module.training = False
-        return splitting.find_weighing(batch, lambda part: float(loss_of(part)), shifts, coarse, has_own_loss(trainer))
+        with torch.no_grad():
+            return splitting.find_weighing(
+                batch, lambda part: float(loss_of(part)), shifts, coarse, has_own_loss(trainer)
+            )
     finally:
         random.restore()
-        for module, training in modes.items():
-            module.training = training
 
 
 class Split(Rung):
@@ -52,11 +53,14 @@ class Split(Rung):
         super().__init__(gauges)
         self._trainer, self._batch = trainer, batch
         self._weighing: splitting.Weighing | None = None
-        self._is_provisional = False
+        self._outline: list[str] | None = None
+        self._is_provisional = self._has_changed = False
         self.parts = 1
 
     def obstacle(self, failure: Failure) -> str | None:
         trainer, batch = self._trainer(), self._batch()[0]
+        if self._has_changed:
+            return _CHANGED
         if obstacle := splitting.obstacle(batch):
             return obstacle
         if self._weighing and self.parts >= (rows_of(batch) or 1):
@@ -70,11 +74,25 @@ class Split(Rung):
         return None if self._weighing else self._try_loss(batch)
 
     def _try_loss(self, batch: Any) -> str | None:
-        trainer = self._trainer()
-        loss_of = functools.partial(adapter.loss_without_trace, trainer, items=self._batch()[1])
-        weighing, talks = ranks.alone(lambda: find_weighing(trainer, batch, loss_of))
+        weighing, talks = ranks.alone(lambda: self._find_weighing(batch))
         self._weighing, self._is_provisional = None if talks else weighing, splitting.has_like_rows(batch)
         return TALKS if talks else None if weighing else _NO_WEIGHING
+
+    def _find_weighing(self, batch: Any) -> splitting.Weighing | None:
+        loss_of = functools.partial(training_loss, self._trainer(), self._batch()[1])
+        try:
+            self._outline = loss_terms.outline_if_rowwise(batch, loss_of)
+        except Exception as error:  # a row may be half a pair
+            reraise_if_signalled(error)
+            is_oom(error)  # which counts it as seen
+            return None
+        return find_weighing(self._trainer(), batch, loss_of) if self._outline else None
+
+    def check(self, loss: torch.Tensor) -> None:
+        """Of a part, before its backward pass. If it raises, the micro-batch is tried whole again."""
+        if loss_terms.outline(loss) != self._outline:
+            self._weighing, self._has_changed = None, True
+            raise torch.OutOfMemoryError(f"The micro-batch does not fit and cannot be split: {_CHANGED}.")
 
     def engage(self) -> None:
         self.parts *= 2

@@ -251,6 +251,7 @@ class Window:
         before = split.gauges.used()
 
         def backward(call: Call, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            split.check(loss)
             split.saved_bytes = max(split.gauges.used() - before, 0) * (parts - 1)
             if weight != 1:  # on the gradient, since the graph tells LossWeight what Trainer did to the loss
                 loss.register_hook(lambda gradient: gradient * weight)
