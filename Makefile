@@ -28,7 +28,12 @@ TESTS_4.51.3 := $(call device,loading streaming launched)
 TESTS_4.56.1 := $(call trainer,changed_resume lifecycle loss_weight resume steps telemetry updates) tests/pipelines \
 	$(call device,loading pipelines pipeline_habits)
 
-.PHONY: prepare demo test test-releases test-add-ons lint docs bench
+# The files that cover the most for their CPU time. None needs a model from the Hub or a browser.
+QUICK_ON_CPU := tests/unit tests/pipelines tests/operating/test_dashboard_files.py \
+	$(call trainer,faults lifecycle loss_weight resume steps stored_checkpoint telemetry updates)
+QUICK_ON_DEVICE := $(call device,back_ends evaluation loading measuring pipelines recovery)
+
+.PHONY: prepare demo test test-quick test-releases test-add-ons lint hooks docs bench
 .SECONDARY:
 
 demo: .venv/installed
@@ -40,6 +45,10 @@ prepare: .venv/simulated-device .venv/add-ons $(addprefix .venv/releases/,$(RELE
 test: .venv/installed-dev
 	$(PYTEST)
 	$(PYTEST) --simulated-device
+
+test-quick: .venv/installed-dev
+	$(PYTEST) $(QUICK_ON_CPU)
+	$(PYTEST) --simulated-device $(QUICK_ON_DEVICE)
 
 test-releases: $(addprefix test-,$(RELEASES))
 
@@ -57,6 +66,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+hooks: .venv/installed-dev
+	$(INSTALL) pre-commit
+	$(BIN)/pre-commit install
 
 docs: .venv/installed-dev
 	$(BIN)/python -m docs.generate
