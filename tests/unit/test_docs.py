@@ -10,7 +10,7 @@ def test_the_reference_pages_are_those_of_the_catalogs():
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     linked = {}
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
         linked[page.name] = {(page.parent / target).resolve() for target in targets}
     assert [path for paths in linked.values() for path in paths if not path.exists()] == []
