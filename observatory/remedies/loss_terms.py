@@ -97,7 +97,7 @@ def _terms(loss: torch.Tensor, known: Container[Any] = ()) -> list[Any]:
         kind, edges = node.name().partition("Backward")[0], node.next_functions
         if kind == _DDP:
             edges = edges[output : output + 1]
-        below = [edge for edge in edges if edge[0]]
+        below = [(source, slot) for source, slot in edges if source]
         shapes = [source._input_metadata[slot].shape for source, slot in below]
         scales = len(below) == 1 and (kind in ("Mul", _DDP) or (kind == "Div" and edges[0][0] is not None))
         is_linear = (kind in _LINEAR or scales) and node not in known and all(math.prod(shape) == 1 for shape in shapes)

@@ -430,11 +430,15 @@ def test_a_fatal_error_leaves_the_checkpoints_of_an_earlier_run(tmp_path):
 
 
 def test_a_full_device_is_not_called_fragmented_once_autograd_has_freed_the_activations():
-    options = {"model": lambda: llama(2, vocab=4096), "accumulate": 1, "max_steps": 1}
-    _, peak = roomy(**options)
-    simdev.reset(0.9 * peak)
+    def ask_for_more(module, inputs, output):
+        output.register_hook(lambda _: torch.empty(peak // 2, dtype=torch.uint8, device=DEVICE))
+
+    _, peak = roomy(max_steps=1)
+    simdev.reset(1.1 * peak)
+    model = decoder()
+    model.lm_head.register_forward_hook(ask_for_more)
     with pytest.raises(torch.OutOfMemoryError):
-        run(ours=only(), **options)
+        run(model=lambda: model, ours=only())
     evidence = finding("oom-fatal")["evidence"]
     assert (evidence["phase"], evidence["fragmented"]) == ("backward", False)
     assert evidence["activations_bytes"] > 0.5 * peak > evidence["cache_bytes"]

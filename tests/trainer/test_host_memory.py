@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from observatory import GcCallback
+from observatory.probes.cgroup import CgroupProbe
 from observatory.probes.host import HostProbe
 from tests.support.processes import apart
 from tests.support.toys import (
@@ -157,6 +158,20 @@ def activations_near_a_limit():
 def test_near_a_limit_that_kills_the_ladder_is_climbed_without_an_error():
     assert apart(activations_near_a_limit) == 0
     assert "activation checkpointing" in finding("memory-pressure")["action"]
+
+
+def steady_in_a_cgroup():
+    trained(llama(1), text(4, 8))
+    limit = HostProbe().private_bytes() + 1000 * MIB
+    CgroupProbe.read = lambda probe: iter([(HostProbe().private_bytes(), limit)])
+    trained(llama(6, dropout=0.1), text(32, 256), ours={"pressure_threshold": 0.3}, batch=16, max_steps=3)
+
+
+@pytest.mark.newest_only
+def test_a_step_that_fits_its_cgroup_takes_no_rung():
+    apart(steady_in_a_cgroup)
+    assert (report()["host_memory"]["source"], findings("remedy-cost")) == ("cgroup", [])
+    assert "Went on with" not in finding("memory-pressure")["action"]
 
 
 def in_place_near_a_limit():

@@ -164,10 +164,13 @@ class PressureWatch(MemoryPart):
         kills_without_error = memory is self._host and level.source != "rlimit"
         if kills_without_error and self.settings.mode == "fix":
             recovery = self.session.part(OomRecovery)
-            if memory is self._computing and recovery and memory.demand.transient > 0.05 * level.capacity:
+            # A step that has fitted under the machine's limit will fit again. The script's own is one to keep clear of.
+            overflows = memory.demand.need(level.used, _LAST_STEPS) >= level.capacity
+            must_act = (overflows or level.source == "setting") and memory.demand.transient > 0.05 * level.capacity
+            if memory is self._computing and recovery and must_act:
                 rung = recovery.prevent(Failure("forward", True, memory.demand.transient, None))
                 actions += [f"Went on with {rung.describe()}. {rung.caveat() or UNAFFECTED}"] if rung else []
-            doomed = memory.demand.growth and memory.demand.need(level.used, _LAST_STEPS) >= level.capacity
+            doomed = memory.demand.growth and overflows
             alone = self.trainer.args.world_size == 1  # one rank cannot save alone
             if doomed and alone and self.settings.allows("last-checkpoint") and self.first_time("checkpoint"):
                 self._checkpoint = EmergencyCheckpoint(self, self.trainer.state.global_step + 1)
