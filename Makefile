@@ -21,17 +21,21 @@ WITH_4.48.3 := 'tokenizers==0.21.*'
 WITH_4.51.3 := 'tokenizers==0.21.*'
 WITH_4.56.1 := 'tokenizers==0.22.*' diffusers==0.35.2
 # Each runs what differs in it, which keeps CI short.
-trainer = $(patsubst %,tests/trainer/test_%.py,$(1))
-device = $(patsubst %,tests/device/test_%.py,$(1))
-TESTS_4.48.3 := tests/trainer $(call device,evaluation measuring pressure recomputing recovery)
-TESTS_4.51.3 := $(call device,loading streaming launched)
-TESTS_4.56.1 := $(call trainer,changed_resume lifecycle loss_weight resume steps telemetry updates) tests/pipelines \
-	$(call device,loading pipelines pipeline_habits)
+trainer = $(patsubst %,tests/integrations/transformers/test_%.py,$(1))
+device = $(addprefix tests/device/,$(1))
+TESTS_4.48.3 := $(addprefix tests/,integrations/transformers engine guards memory telemetry distributed sinks) \
+	$(call device,telemetry/test_measuring.py $(patsubst %,memory/test_%.py,evaluation pressure recomputing recovery))
+TESTS_4.51.3 := $(call device,loading memory/test_streaming.py integrations/test_launched.py)
+TESTS_4.56.1 := $(call trainer,changed_resume lifecycle loss_weight resume steps) tests/telemetry/test_telemetry.py \
+	tests/guards/test_updates.py tests/integrations/diffusers \
+	$(call device,loading integrations/test_pipelines.py integrations/test_pipeline_habits.py)
 
 # The files that cover the most for their CPU time. None needs a model from the Hub or a browser.
-QUICK_ON_CPU := tests/unit tests/pipelines tests/operating/test_dashboard_files.py \
-	$(call trainer,faults lifecycle loss_weight resume steps stored_checkpoint telemetry updates)
-QUICK_ON_DEVICE := $(call device,back_ends evaluation loading measuring pipelines recovery)
+QUICK_ON_CPU := $(addprefix tests/,engine guards/test_updates.py telemetry/test_telemetry.py report snapshots probes) \
+	$(addprefix tests/,core/test_patching.py core/test_settings.py integrations/diffusers test_public_names.py) \
+	$(call trainer,lifecycle loss_weight resume steps stored_checkpoint)
+QUICK_ON_DEVICE := $(call device,telemetry loading integrations/test_pipelines.py) \
+	$(call device,memory/test_evaluation.py memory/test_recovery.py)
 
 .PHONY: prepare demo test test-quick test-releases test-add-ons lint hooks docs bench
 .SECONDARY:

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.paired import shown
 from observatory import unwatch, watch
-from observatory.pipelines.offload import MODES, Offload
-from observatory.remedies.rung import Gauges
+from observatory.integrations.diffusers.offload import MODES, Offload
+from observatory.memory.remedies.remedy import Gauges
 from tests.support import toys
 from tests.support.pipelines import generate, image_pipeline
 
@@ -65,7 +65,7 @@ def added_to_a_step():
 
 
 def main():
-    print("| Rung | Peak | Time | Largest pixel difference |\n|---|---|---|---|")
+    print("| Remedy | Peak | Time | Largest pixel difference |\n|---|---|---|---|")
     results = {rung: on_rung(rung) for rung in ("none", "VAE slicing", *MODES)}
     stock_peak, stock_seconds, right = results["none"]
     for rung, (peak, seconds, output) in results.items():

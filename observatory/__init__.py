@@ -15,9 +15,8 @@ from observatory.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from observatory.autoload import install, uninstall
-    from observatory.pipelines.watching import unwatch, watch
-    from observatory.report.page import show
-    from observatory.trainer.callbacks import (
+    from observatory.integrations.diffusers.watching import unwatch, watch
+    from observatory.integrations.transformers.callbacks import (
         GcCallback,
         MemoryGuardCallback,
         ObservatoryCallback,
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
         TelemetryCallback,
         UpdateGuardCallback,
     )
+    from observatory.report.page import show
 
 __all__ = [
     "CheckpointError",
@@ -49,8 +49,8 @@ __all__ = [
 _HOMES = {
     "install": "autoload",
     "uninstall": "autoload",
-    "watch": "pipelines.watching",
-    "unwatch": "pipelines.watching",
+    "watch": "integrations.diffusers.watching",
+    "unwatch": "integrations.diffusers.watching",
     "show": "report.page",
 }
 
@@ -58,7 +58,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     # The callbacks import torch, which reading a record must not need.
     if name in __all__:
-        return getattr(import_module(f"observatory.{_HOMES.get(name, 'trainer.callbacks')}"), name)
+        return getattr(import_module(f"observatory.{_HOMES.get(name, 'integrations.transformers.callbacks')}"), name)
     raise AttributeError(f"module 'observatory' has no attribute {name!r}")
 
 

@@ -7,16 +7,16 @@ from observatory.core.settings import Settings
 from observatory.runtime import installed
 
 _HOOKS = (
-    ("torch", "placement.moves:hook"),
-    ("torch", "placement.plain_loop:hook"),
-    ("accelerate.hooks", "placement.offload_traffic:hook"),
-    ("accelerate.big_modeling", "placement.loading:hook_dispatch"),
-    ("transformers.modeling_utils", "placement.loading:hook_transformers"),
-    ("transformers.trainer", "trainer.everywhere:hook"),
-    ("diffusers.models.modeling_utils", "placement.loading:hook_diffusers"),
-    ("diffusers.loaders.single_file_model", "placement.loading:hook_diffusers"),
-    ("diffusers.hooks.group_offloading", "pipelines.group_offload:hook"),
-    ("diffusers.pipelines.pipeline_utils", "pipelines.everywhere:hook"),
+    ("torch", "loading.moves:hook"),
+    ("torch", "integrations.torch.loop:hook"),
+    ("accelerate.hooks", "integrations.accelerate.offload_traffic:hook"),
+    ("accelerate.big_modeling", "loading.loading:hook_dispatch"),
+    ("transformers.modeling_utils", "loading.loading:hook_transformers"),
+    ("transformers.trainer", "integrations.transformers.everywhere:hook"),
+    ("diffusers.models.modeling_utils", "loading.loading:hook_diffusers"),
+    ("diffusers.loaders.single_file_model", "loading.loading:hook_diffusers"),
+    ("diffusers.hooks.group_offloading", "integrations.diffusers.group_offload:hook"),
+    ("diffusers.pipelines.pipeline_utils", "integrations.diffusers.everywhere:hook"),
 )
 _patches = Patches()
 

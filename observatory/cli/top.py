@@ -11,8 +11,8 @@ from rich.text import Text
 
 from observatory.core.errors import RecordError
 from observatory.core.text import duration, printable
-from observatory.diagnosis.summary import Summary
-from observatory.diagnosis.totals import RankTotals
+from observatory.detectors.summary import Summary
+from observatory.detectors.totals import RankTotals
 from observatory.report.facts import facts
 from observatory.report.reader import Record
 from observatory.report.terminal import render_finding

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from observatory.core.oom import is_oom
-from observatory.probes.arriving import Arriving
+from observatory.probes.async_scalar import AsyncScalar
 from observatory.probes.devices import is_metal
 from observatory.probes.shards import is_dtensor
 from observatory.probes.streams import DeviceEvent
@@ -26,13 +26,13 @@ class Scalars:
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self.numbers: list[Any] = []  # flat: a name, then a number, an Arriving, or None if it was lost
+        self.numbers: list[Any] = []  # flat: a name, then a number, an AsyncScalar, or None if it was lost
 
     def add(self, name: str, value: Any) -> None:
         """Leaves out what is no single number."""
         kind = type(value)
         try:
-            if kind is int or kind is float or kind is Arriving:
+            if kind is int or kind is float or kind is AsyncScalar:
                 self.numbers += name, value
             elif kind is torch.Tensor and value.is_cpu:
                 self.numbers += name, value.item()
@@ -48,7 +48,7 @@ class Scalars:
         sums: dict[str, float] = {}
         lost = []
         for name, value in zip(self.numbers[::2], self.numbers[1::2], strict=True):
-            if isinstance(value, Arriving):
+            if isinstance(value, AsyncScalar):
                 value = value.read() if arrived else None
             if value is None:
                 lost.append(name)
@@ -56,7 +56,7 @@ class Scalars:
                 sums[name] = sums[name] + value if name in sums and not name.startswith(self._latest) else value
         return {name: total for name, total in sums.items() if name not in lost} if lost else sums
 
-    def _send(self, tensor: torch.Tensor) -> Arriving | float | None:
+    def _send(self, tensor: torch.Tensor) -> AsyncScalar | float | None:
         if is_metal(tensor.device):  # no other thread may read it later
             return tensor.item()
         if self._device is None:
@@ -64,7 +64,7 @@ class Scalars:
         try:
             if tensor.requires_grad or tensor.dim() or tensor.device != self._device:
                 tensor = tensor.detach().reshape(()).to(self._device, non_blocking=True)
-            return Arriving(tensor)
+            return AsyncScalar(tensor)
         except RuntimeError as error:  # after a device-side assert every call fails
             self._device = self._device if is_oom(error) else None
             return None
@@ -74,7 +74,7 @@ class LateFlag:
     """A device's yes or no, read once it has arrived."""
 
     def __init__(self, flag: torch.Tensor) -> None:
-        self.value, self._event = Arriving(flag), DeviceEvent(flag.device)
+        self.value, self._event = AsyncScalar(flag), DeviceEvent(flag.device)
 
     def arrived(self) -> bool:
         return self._event.query()

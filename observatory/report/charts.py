@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from observatory.core.events import PHASES
-from observatory.diagnosis.totals import RankTotals
+from observatory.detectors.totals import RankTotals
 
 _COLOURS = {
     "data": "#e69f00",

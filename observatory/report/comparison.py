@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from observatory.core.errors import RecordError
 from observatory.core.text import duration, printable, size
-from observatory.diagnosis.summary import Summary
+from observatory.detectors.summary import Summary
 
 
 class Change(NamedTuple):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from observatory.core.text import counted, duration, size
-from observatory.diagnosis.summary import Summary
+from observatory.detectors.summary import Summary
 
 
 def facts(summary: Summary) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from observatory.core.text import duration, size
-from observatory.diagnosis.summary import Summary
+from observatory.detectors.summary import Summary
 from observatory.report.charts import charts
 from observatory.report.facts import facts
 from observatory.report.reader import Record

@@ -9,8 +9,8 @@ from observatory.core.errors import RecordError
 from observatory.core.events import Event, RunInfo
 from observatory.core.process import is_alive
 from observatory.core.record_format import Writer
-from observatory.diagnosis.history import MOST_STRETCHES
-from observatory.diagnosis.totals import RankTotals
+from observatory.detectors.history import MOST_STRETCHES
+from observatory.detectors.totals import RankTotals
 from observatory.report.lines import Line, Lines
 
 _DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from observatory.core.errors import RecordError
 from observatory.core.parsing import unquoted
-from observatory.diagnosis.summary import Summary, summarize
-from observatory.diagnosis.totals import RankTotals
+from observatory.detectors.summary import Summary, summarize
+from observatory.detectors.totals import RankTotals
 from observatory.report.rank_file import RankFile
 from observatory.report.search import find_run, head_of, rank_files, runs_under
 

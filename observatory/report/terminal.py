@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from observatory.core.text import counted, listed, printable
-from observatory.diagnosis.summary import Summary
+from observatory.detectors.summary import Summary
 from observatory.report.facts import facts
 
 _WIDTH = 110

@@ -22,7 +22,7 @@ from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
 from observatory.report.terminal import render_finding
 from observatory.runtime import installed
-from observatory.runtime.identity import Seat, open_run, script_name
+from observatory.runtime.identity import RankInfo, open_run, script_name
 from observatory.runtime.inbox import failure_of
 from observatory.runtime.run import Run, open_runs, was_forked_in_a_run
 
@@ -69,7 +69,7 @@ def tell(event: Event) -> None:
         if run is None:
             if _prelude is None or not _prelude.is_open:
                 _kept.clear()
-                _prelude = open_run("load", script_name(), settings(), torch.device("cpu"), Seat.from_launcher())
+                _prelude = open_run("load", script_name(), settings(), torch.device("cpu"), RankInfo.from_launcher())
                 _prelude.until_exit()
             run = _prelude
             _kept.append(event)

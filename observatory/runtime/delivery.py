@@ -10,8 +10,8 @@ from observatory.core.events import Event, Interval, RunInfo
 from observatory.core.findings import Finding, finding
 from observatory.core.settings import Settings
 from observatory.core.text import describe
-from observatory.diagnosis.measurements import Measurements
-from observatory.diagnosis.sampling import TraceSampler
+from observatory.detectors.measurements import Measurements
+from observatory.detectors.sampling import TraceSampler
 from observatory.runtime.destinations import allowances, destinations
 from observatory.runtime.inbox import Inbox
 from observatory.sinks.base import Sink

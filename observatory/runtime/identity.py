@@ -14,25 +14,25 @@ from observatory.core.events import RunInfo
 from observatory.core.privacy import redacted
 from observatory.core.settings import Settings
 from observatory.core.version import VERSION
-from observatory.runtime import ranks
+from observatory.distributed import ranks
 from observatory.runtime.run import Run
 
 FOLDER = "_observatory"
 _calls: Counter[str] = Counter()
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     local_rank: int
     world_size: int
 
     @classmethod
-    def alone(cls) -> "Seat":
+    def alone(cls) -> "RankInfo":
         """Each process has its own pipelines, but must not take another's port."""
         return cls(0, cls.from_launcher().local_rank, 1)
 
     @classmethod
-    def from_launcher(cls) -> "Seat":
+    def from_launcher(cls) -> "RankInfo":
         try:
             return cls(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")))
         except (KeyError, ValueError):
@@ -44,7 +44,7 @@ def open_run(
     name: str,
     settings: Settings,
     device: torch.device,
-    seat: Seat,
+    rank_info: RankInfo,
     output_dir: Path = Path(),
     uses_wandb: bool = False,
     checks: dict[str, str] | None = None,
@@ -52,7 +52,7 @@ def open_run(
     """`name` and `output_dir` give way to the settings."""
     started = time.time()
     run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(started))}-{kind}-{secrets.token_hex(3)}"
-    if seat.world_size > 1 and kind != "load":  # ranks need not load equally often
+    if rank_info.world_size > 1 and kind != "load":  # ranks need not load equally often
         _calls[kind] += 1
         run_id = ranks.agree(f"run/{ranks.attempt()}/{kind}/{_calls[kind]}", run_id)
     libraries = (sys.modules.get(name) for name in ("torch", "transformers", "accelerate", "diffusers"))
@@ -64,7 +64,7 @@ def open_run(
         redacted(str(settings.run_name or name)),
         kind,
         started,
-        *seat,
+        *rank_info,
         str(device),
         settings.mode,
         versions,

@@ -17,7 +17,7 @@ from observatory.core.findings import Finding, finding
 from observatory.core.frames import origin
 from observatory.core.patching import Patches
 from observatory.core.settings import Settings
-from observatory.diagnosis.summary import summarize
+from observatory.detectors.summary import summarize
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Timeline

@@ -7,8 +7,8 @@ from time import perf_counter
 from observatory.core.findings import Finding, Repeats, finding
 from observatory.core.frames import stack
 from observatory.core.text import duration
-from observatory.diagnosis.stall import Patience
-from observatory.diagnosis.totals import RankTotals
+from observatory.detectors.stall import Patience
+from observatory.detectors.totals import RankTotals
 from observatory.probes.timeline import Timeline
 
 _MOST_THREADS = 32

@@ -13,9 +13,9 @@ import torch
 from observatory.core.events import Event, HostMemory, Interval, Reading, RunEnd, RunInfo
 from observatory.core.findings import CATALOG, Finding, FirstTime
 from observatory.core.settings import Settings
-from observatory.diagnosis.bottlenecks import diagnose
-from observatory.diagnosis.nonfinite import NonFiniteLosses
-from observatory.diagnosis.totals import RankTotals
+from observatory.detectors.bottlenecks import diagnose
+from observatory.detectors.nonfinite import NonFiniteLosses
+from observatory.detectors.totals import RankTotals
 from observatory.probes import nvml, streams
 from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Pending, Timeline

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from observatory import NonFiniteError
 from tests.add_ons.zero import Mean, Plain, trained, trainer, weights
+from tests.guards.test_updates import ONE_SGD_STEP, is_finite
 from tests.support import toys
 from tests.support.processes import on_ranks
 from tests.support.toys import distance, finding, findings, llama, logged, recorded, report, rows, text, warnings
-from tests.trainer.test_updates import ONE_SGD_STEP, is_finite
 
 NAN = float("nan")
 

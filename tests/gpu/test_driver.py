@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from observatory import unwatch, watch
+from observatory.memory.remedies.streaming import Streamer
 from observatory.probes.timeline import Timeline
-from observatory.remedies.streaming import Streamer
 from tests.support import processes
 from tests.support.pipelines import generate, image_pipeline
 

@@ -9,7 +9,7 @@ import torch
 
 import observatory
 from observatory import NonFiniteError
-from observatory.probes import arriving
+from observatory.probes import async_scalar
 from tests.gpu.sizes import roomy, run, train
 from tests.support import processes
 from tests.support.toys import (
@@ -69,10 +69,10 @@ def test_a_healthy_run_is_untouched_and_measured(options):
 
 
 def test_numbers_that_are_not_waited_for_are_the_logged_ones():
-    slots = len(arriving._free_slots())
+    slots = len(async_scalar._free_slots())
     built = train(logging_steps=1, **SMALL)
     gc.collect()
-    assert len(arriving._free_slots()) >= slots > 0
+    assert len(async_scalar._free_slots()) >= slots > 0
     for key, name in (("loss", "loss"), ("norm", "grad_norm")):
         assert [step[key] for step in recorded("step")] == pytest.approx(logged(built, name), abs=1e-3)
     assert (report()["tokens"], report()["padding"]) == (16 * 5, 16 * 11)

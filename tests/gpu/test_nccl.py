@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from observatory import NonFiniteError
+from tests.distributed.test_ranks import failing
 from tests.gpu.sizes import limit, roomy, run, train
 from tests.support import processes
 from tests.support.toys import Toy, distance, finding, findings, llama, report, rows, stop_at, text, trainer, warnings
-from tests.trainer.test_ranks import failing
 
 pytestmark = pytest.mark.gpu
 on_ranks = functools.partial(processes.on_ranks, backend="nccl")

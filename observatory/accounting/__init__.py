@@ -1,1 +1,0 @@
-"""Pure arithmetic of steps, passes and resume points."""

@@ -1,0 +1,1 @@
+"""Other libraries' private names, and what differs between their releases."""

@@ -1,0 +1,1 @@
+"""Where in the data a run stands, and where it goes on after a checkpoint."""

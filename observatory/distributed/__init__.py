@@ -1,0 +1,1 @@
+"""What differs between one device, DDP, FSDP and DeepSpeed, and how ranks tell each other."""

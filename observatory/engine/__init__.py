@@ -1,0 +1,1 @@
+"""Runs the plugins of a loop, and knows no framework."""

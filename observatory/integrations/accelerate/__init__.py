@@ -1,0 +1,1 @@
+"""accelerate's data loaders, dispatch and offload hooks."""

@@ -1,0 +1,210 @@
+"""Keeps diffusers' group offload right, and sums what it moves."""
+
+import contextlib
+import functools
+import weakref
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from observatory.core.findings import finding
+from observatory.core.patching import Call, Patches, Shared
+from observatory.core.settings import Settings
+from observatory.integrations.accelerate.offload_traffic import timed
+from observatory.integrations.diffusers import offload_files
+from observatory.integrations.diffusers.components import first_weight, settings_for, tidy_forward
+from observatory.loading import moves
+from observatory.probes import census
+from observatory.runtime import ambient
+
+_PART = "Correcting group offload"
+_HOOK = "group_offloading"
+_ALL_HOOKS = (_HOOK, "layer_execution_tracker", "lazy_prefetch_group_offloading")
+ENTRY_POINTS = ("encode", "decode", "tiled_encode", "tiled_decode")
+_EDITS = ("load_state_dict", "fuse_lora", "unfuse_lora")
+_repairs: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDictionary()
+_inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_named: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_bypassed: weakref.WeakSet[Any] = weakref.WeakSet()
+_applications = [0]
+_applying: list[Settings] = []
+
+
+def _hook_diffusers(patches: Patches) -> None:
+    module = import_module("diffusers.hooks.group_offloading")
+    patches.wrap(module, "_apply_group_offloading", _apply, takes=2)
+    patches.wrap_class(module.ModuleGroup, "onload_", _onload, takes=1)
+    patches.wrap_class(module.ModuleGroup, "offload_", _offload, takes=1)
+    patches.on_undo(_undo_repairs)
+
+
+HOOKS = Shared(_hook_diffusers)
+
+
+def hook(group_offloading: object, patches: Patches) -> None:
+    HOOKS.hold(patches)
+
+
+def hook_of(module: nn.Module) -> Any:
+    registry = vars(module).get("_diffusers_hook")
+    return registry and registry.get_hook(_HOOK)
+
+
+def hooks_in(model: nn.Module) -> list[Any]:
+    return [hook for module in model.modules() if (hook := hook_of(module))]
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        if registry := vars(module).get("_diffusers_hook"):
+            for name in _ALL_HOOKS:
+                _remove_hook(registry, name)
+            if not registry.hooks:
+                del vars(module)["_diffusers_hook"]
+                tidy_forward(module)
+    _repairs.pop(model, Patches()).undo()
+
+
+def _remove_hook(registry: Any, name: str) -> None:
+    """diffusers joins the chain up wrongly below a hook that replaces `forward`, as a cache's does."""
+    later = registry._fn_refs[registry._hook_order.index(name) + 1 :] if name in registry.hooks else []
+    replaced = later[0].forward if later and later[0].original_forward is not None else None
+    registry.remove_hook(name, recurse=False)
+    if replaced is not None and later[0].forward is not replaced:
+        later[0].original_forward, later[0].forward = later[0].forward, replaced
+
+
+def send_home(model: nn.Module) -> None:
+    """A forward pass that fails leaves its groups on the device."""
+    for group in {each.group for each in hooks_in(model)}:
+        group.offload_()
+
+
+def editing(model: nn.Module, method: str) -> contextlib.AbstractContextManager[None]:
+    groups = {each.group for each in hooks_in(model) if each.group.offload_to_disk_path}
+    return offload_files.editing(model, groups, method)
+
+
+def adopt(model: nn.Module) -> None:
+    """For a model that was offloaded before we could see it."""
+    if model in _repairs or not (hooks := hooks_in(model)):
+        return
+    for each in hooks:
+        each.group.onload_device = each.config.onload_device = _real_device(model, each.config.onload_device)
+        if each.group.offload_to_disk_path:
+            offload_files.remember(each.group)
+    _repair(model, on_disk=bool(hooks[0].group.offload_to_disk_path))
+
+
+def _apply(call: Call, model: nn.Module, config: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _applications[0] += 1
+    ambient.observing(_PART, _aim, model, config)
+    _applying.append(settings_for(model))
+    try:
+        result = call(model, config, *args, **kwargs)
+    finally:
+        _applying.pop()
+    ambient.observing(_PART, lambda: _repair(model, bool(config.offload_to_disk_path)))
+    return result
+
+
+def _aim(model: nn.Module, config: Any) -> None:
+    config.onload_device = _real_device(model, config.onload_device)
+
+
+def _real_device(model: nn.Module, asked: torch.device) -> torch.device:
+    if asked.type != "meta":
+        return asked
+    weight, settings = first_weight(model), settings_for(model)
+    device = weight.device if weight is not None and not (weight.is_cpu or weight.is_meta) else None
+    device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    fixes = settings.allows("execution-device")
+    if model not in _named:
+        _named.add(model)
+        message = f"The group offload of {type(model).__name__} was given meta as its onload_device."
+        action = f"It computes on {device} instead." if fixes else settings.why_not("execution-device")
+        ambient.tell(finding("meta-execution-device", None, message, action, corrected=fixes, device=str(device)))
+    return device if fixes else asked
+
+
+def _repair(model: nn.Module, on_disk: bool) -> None:
+    _repairs.pop(model, Patches()).undo()
+    patches, reference = _repairs.setdefault(model, Patches()), weakref.ref(model)
+    if on_disk:
+        patches.hook(model, "state_dict", lambda call, *a, **k: offload_files.state_dict(reference(), call, *a, **k))  # type: ignore[arg-type]
+        for name in _EDITS:
+            if hasattr(type(model), name):
+                patches.hook(model, name, functools.partial(_edit, reference, name))
+    for name in ENTRY_POINTS:
+        if callable(getattr(type(model), name, None)):
+            patches.hook(model, name, functools.partial(_enter, reference, name))
+
+
+def _undo_repairs() -> None:
+    while _repairs:
+        _repairs.popitem()[1].undo()
+
+
+def _edit(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    model = reference()
+    if name == "load_state_dict" and not offload_files.holds_any(model, args[0] if args else kwargs["state_dict"]):
+        return call(*args, **kwargs)  # as for a new adapter
+    with editing(model, name):
+        return call(*args, **kwargs)
+
+
+def _enter(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """The weights that are in no block are one group, which only `forward` brings to the device."""
+    model = reference()
+    root, settings = hook_of(model), settings_for(model)
+    if not root or model in _inside or not _tensors(root.group):
+        return call(*args, **kwargs)
+    if root not in _bypassed:
+        _bypassed.add(root)
+        fixes = settings.allows(offload_files.SWITCH)
+        message = f"{type(model).__name__}.{name}() bypasses the hook that onloads {len(_tensors(root.group))} tensors."
+        action = "They are onloaded for it." if fixes else settings.why_not(offload_files.SWITCH)
+        ambient.tell(
+            finding(
+                "offload-hook-bypassed", None, message, action, severity=None if fixes else "warning", corrected=fixes
+            )
+        )
+    if not settings.allows(offload_files.SWITCH):
+        return call(*args, **kwargs)
+    _inside.add(model)
+    try:
+        args, kwargs = root.pre_forward(model, *args, **kwargs)
+        return call(*args, **kwargs)
+    finally:
+        _inside.discard(model)
+        root.post_forward(model, None)
+
+
+def _tensors(group: Any) -> list[torch.Tensor]:
+    inner = [tensor for module in group.modules for tensor in (*module.parameters(), *module.buffers())]
+    return [*inner, *group.parameters, *group.buffers]
+
+
+def _onload(call: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return call(group, *args, **kwargs)
+    via = "disk" if group.offload_to_disk_path else "group"
+    return timed(via, "onload", lambda: census.bytes_of(_tensors(group)), lambda: call(group, *args, **kwargs))
+
+
+def _offload(call: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return call(group, *args, **kwargs)
+    writes = group.offload_to_disk_path and not group._is_offloaded_to_disk
+    if writes:
+        settings = _applying[-1] if _applying else ambient.settings()
+        ambient.observing(_PART, offload_files.claim_file, group, _applications[0], settings)
+    elif group.offload_to_disk_path or group.stream is not None:  # the device's copy is only dropped
+        with moves.unreported():
+            return call(group, *args, **kwargs)
+    moved = (tensor for tensor in _tensors(group) if writes or not tensor.is_cpu)
+    return timed(
+        "disk" if writes else "group", "offload", lambda: census.bytes_of(moved), lambda: call(group, *args, **kwargs)
+    )

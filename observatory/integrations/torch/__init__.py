@@ -1,0 +1,1 @@
+"""Plain PyTorch: optimizer steps and device moves."""

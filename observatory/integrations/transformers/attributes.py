@@ -1,0 +1,41 @@
+"""What a subclass of Trainer keeps on itself as it runs a batch, such as trl's counters and metrics."""
+
+from typing import Any
+
+from observatory.snapshots.containers import Contents, contents_of, refill, small_containers
+from observatory.snapshots.module_state import ModuleState
+
+_WIDEST = 128  # what a dict of more keys holds is data, such as the documents of each query
+_DEPTH = 3
+_WRAPPERS = ("model_wrapped", "deepspeed")
+
+
+class Attributes:
+    """A copy of them as they are now, which can be put back in place."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._objects = contents_of((vars(trainer), vars(trainer.state)))
+        self._containers: Contents = []
+        self._copy_containers(self._objects[0][1], _DEPTH)
+
+    def restore(self) -> None:
+        for own, saved in self._objects:
+            own.update(saved)
+        refill(self._containers)
+
+    def forget_containers(self) -> None:
+        """They may hold tensors."""
+        self._containers = []
+
+    def _copy_containers(self, holder: dict[Any, Any], depth: int) -> None:
+        """`holder` is a copy, since another thread may be writing to the original."""
+        self._containers += (contents := contents_of(small_containers(holder.values())))
+        for _, saved in contents:
+            if depth > 1 and isinstance(saved, dict) and len(saved) <= _WIDEST:
+                self._copy_containers(saved, depth - 1)
+
+
+def state_of(trainer: Any) -> ModuleState:
+    """Of the model, and of what the Trainer holds beside it, such as a teacher. It cannot be put back."""
+    held = vars(trainer).copy().items()
+    return ModuleState(trainer.model, {f"Trainer.{name}": value for name, value in held if name not in _WRAPPERS})

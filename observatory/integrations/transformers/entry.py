@@ -1,0 +1,180 @@
+"""Gets a session around train(), evaluate() and predict().
+
+Trainer has no event before a resume is decided, and none after an exception. So its instance is given a subclass that
+wraps those three calls. An attribute on the instance would not do: holding the Trainer strongly it makes a cycle, and
+holding it weakly it lets `Trainer(...).train()` lose its Trainer before the call.
+"""
+
+import abc
+import contextlib
+import functools
+import inspect
+import logging
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Protocol, cast
+
+from transformers import Trainer
+
+from observatory.core.patching import Call, without_hooks
+from observatory.core.settings import Settings
+from observatory.core.signals import reraise_if_signalled
+from observatory.core.text import describe
+from observatory.integrations.transformers import adapter
+from observatory.integrations.transformers.members import wanted_parts
+from observatory.integrations.transformers.part import Part
+from observatory.integrations.transformers.session import Session, UnseenError
+
+logger = logging.getLogger("observatory")
+_set_class = vars(object)["__class__"].__set__
+_RESUME = "resume_from_checkpoint"
+_left_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # Trainers whose user has been told
+
+
+def before_run(parts: Iterable[type[Part]], settings: Settings) -> None:
+    for part in parts:
+        try:
+            part.before_run(settings)
+        except Exception as error:
+            reraise_if_signalled(error)
+            logger.warning("Observatory: %s failed: %s", part.title, describe(error))
+
+
+def adopt(state: object) -> None:
+    if (trainer := adapter.find_trainer(state)) is not None:
+        observe(trainer)
+
+
+def join_training(state: object) -> None:
+    """For a callback that was added after construction, and is first heard now."""
+    trainer = adapter.find_trainer(state)
+    if trainer is None:
+        logger.warning("Observatory: no Trainer is calling this callback, so it does nothing.")
+    elif Session.of(trainer) is None:
+        observe(trainer)
+        if session := _open(trainer, "train", late=True):
+            try:
+                session.begin()
+            except BaseException as error:
+                session.close(error)
+                raise
+
+
+def join_evaluation(state: object) -> None:
+    if Session.is_open_for(state) or (trainer := adapter.find_trainer(state)) is None:
+        return
+    running = adapter.running_methods(trainer)
+    if Session.of(trainer) is None and (kind := next((k for k in ("evaluate", "predict") if k in running), None)):
+        observe(trainer)
+        _open(trainer, kind, late=True)
+
+
+def warn_if_left_out(state: object) -> None:
+    """A callback that is added after training has begun cannot know what the loop has done so far."""
+    if Session.is_open_for(state) or (trainer := adapter.find_trainer(state)) is None or id(trainer) in _left_out:
+        return
+    if "_inner_training_loop" in adapter.running_methods(trainer):
+        _left_out[id(trainer)] = trainer
+        logger.warning("Observatory was added in mid-run, and this train() runs without it. Add it before the call.")
+
+
+def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
+    try:
+        return Session(trainer, kind, late) if wanted_parts(trainer) else None
+    except Exception as error:
+        reraise_if_signalled(error)
+        _left_out[id(trainer)] = trainer
+        logger.warning("Observatory could not start, and this call runs without it: %s", describe(error))
+        return None
+
+
+def observe(trainer: Any) -> None:
+    if "_observatory_base" in vars(type(trainer)):
+        return
+    try:
+        _set_class(trainer, _observed_class(trainer.__class__))
+    except Exception as error:
+        reraise_if_signalled(error)
+        logger.warning("Observatory cannot subclass this Trainer, and joins each call late: %s", describe(error))
+
+
+@functools.lru_cache(maxsize=32)
+def _observed_class(base: type) -> type:
+    """The wrappers come first in its MRO, then `base`, and only then the class itself.
+
+    So `super(type(self), self)` in a method of `base` goes on to the parents of `base`, as it does on stock.
+    """
+    alike = {"_observatory_base": base, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    alike["__doc__"] = base.__doc__
+    methods: dict[str, object] = {
+        "__class__": property(lambda self: base, _set_class),
+        "__reduce_ex__": lambda self, protocol: _reduced(self, base, protocol),
+    }
+    methods |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict") if _is_method(base, kind)}
+    wrappers = _quiet_subclass(type(base), base, alike | methods)
+
+    def mro(kind: type) -> list[type]:
+        return [wrappers, base, kind, *base.__mro__[1:]] if kind.__bases__ == (wrappers,) else type.mro(kind)
+
+    return _quiet_subclass(type(type(base).__name__, (type(base),), {"mro": mro}), wrappers, alike)
+
+
+def _quiet_subclass(metaclass: Any, base: type, namespace: Mapping[str, object]) -> type:
+    """It is no class of the user's, so their metaclass and their __init_subclass__ must not hear of it."""
+    make = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__
+    if any("__init_subclass__" in vars(kind) for kind in base.__mro__ if kind not in (object, Generic, Protocol)):
+        subclass: type = make(metaclass, base.__name__, (Trainer,), dict(namespace))
+        with contextlib.suppress(TypeError):  # it is laid out otherwise
+            subclass.__bases__ = (base,)
+            return subclass
+    return cast(type, make(metaclass, base.__name__, (base,), dict(namespace)))
+
+
+def _is_method(base: type, name: str) -> bool:
+    return callable(getattr(base, name)) and not isinstance(inspect.getattr_static(base, name), staticmethod)
+
+
+def _reduced(trainer: Any, base: Any, protocol: int) -> tuple[Any, ...]:
+    """Our hooks are left out, since those of a shallow copy would call the methods of the original."""
+    _, _, state, *rest = base.__reduce_ex__(trainer, max(protocol, 2))
+    return _blank, (base,), without_hooks(state) if type(state) is dict else state, *rest
+
+
+def _blank(base: type) -> object:
+    return object.__new__(_observed_class(base))
+
+
+def _wrapped(base: type, kind: str) -> Call:
+    @functools.wraps(getattr(base, kind))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(getattr(base, kind), self)
+        session = Session.of(self)
+        if session and session.late and kind == "train":
+            session.close(UnseenError())
+        elif session:
+            return call(*args, **kwargs) if kind == "train" else session.evaluate(kind, call, *args, **kwargs)
+        if (session := _open(self, kind)) is None:
+            return call(*args, **kwargs)
+        try:
+            if kind == "train":
+                session.prepare()
+            if kind != "train":
+                result = session.evaluate(kind, call, *args, **kwargs)
+            elif _RESUME in kwargs:
+                result = call(*args, **kwargs | {_RESUME: session.choose_checkpoint(kwargs[_RESUME])})
+            elif args and _takes_checkpoint_first(base):
+                result = call(session.choose_checkpoint(args[0]), *args[1:], **kwargs)
+            else:
+                result = call(*args, **kwargs)
+            session.close()
+        except BaseException as error:
+            session.close(error)
+            raise
+        return result
+
+    return method
+
+
+def _takes_checkpoint_first(base: Any) -> bool:
+    first = list(inspect.signature(base.train).parameters.values())[1]
+    return first.name == _RESUME or first.kind is first.VAR_POSITIONAL

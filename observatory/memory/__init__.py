@@ -1,0 +1,1 @@
+"""The plugins that keep a run alive when memory runs short."""

@@ -1,0 +1,131 @@
+"""Shows that a loss is a sum or mean of terms that each depend on one row alone.
+
+Values would not show it: a term that spans the rows may be small now, or lost in 16-bit rounding. So the loss's graph
+must be linear in its reductions, and what those reduce must not change for one row when another row does.
+"""
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from observatory.memory.remedies import splitting
+from observatory.probes.batches import rows_of, tensors_in
+
+_REDUCTIONS = {
+    *(torch.sum, torch.mean, torch.Tensor.sum, torch.Tensor.mean),
+    *(functional.cross_entropy, functional.nll_loss, functional.kl_div),
+    *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+}
+_LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"}
+_DDP = "_DDPSink"  # it passes each of the model's outputs on
+_PARTNERS = 2
+_ROUNDING = 1e-6  # of the largest entry. Experts of a mixture get other numbers of tokens, and round differently.
+
+
+class NoDropout(TorchFunctionMode):
+    """Leaves the modules in training mode, in which a loss may have further terms."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            args, kwargs = (
+                ((*args[:4], 0.0, *args[5:]), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
+            )
+        elif "training" in kwargs and ("dropout" in func.__name__ or func is functional.multi_head_attention_forward):
+            kwargs = kwargs | {"training": False}
+        return func(*args, **kwargs)
+
+
+class _Reductions(TorchFunctionMode):
+    """Notes each reduction to one number under its node in the graph: which it is, and what it took."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_node: dict[Any, tuple[str, list[torch.Tensor]]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _REDUCTIONS and args and result.numel() == 1 and result.grad_fn:
+            taken = [arg.detach().to("cpu", copy=True) for arg in args[:2] if isinstance(arg, torch.Tensor)]
+            self.by_node[result.grad_fn] = func.__name__, taken
+        return result
+
+
+def outline(loss: torch.Tensor) -> list[str]:
+    """The kinds of its terms. It changes when a term sets in, as one may after a warmup."""
+    return sorted(node.name() for node in _terms(loss))
+
+
+def outline_if_rowwise(batch: splitting.Batch, loss_of: Callable[[Any], torch.Tensor]) -> list[str] | None:
+    """Runs one row beside itself, and before and after some others. None unless that leaves its terms as they are."""
+    row, *partners = _unlike_rows(batch)
+    form, alone = _reduced(loss_of, splitting.taken(batch, [row, row]))
+    if not (partners and alone):
+        return None
+    for partner in partners:
+        for is_first in (True, False):
+            pair = splitting.taken(batch, [row, partner] if is_first else [partner, row])
+            beside = _reduced(loss_of, pair)[1]
+            if len(beside) != len(alone) or not all(map(_agree, alone, beside, [is_first] * len(alone))):
+                return None
+    return form
+
+
+def _reduced(loss_of: Callable[[Any], torch.Tensor], batch: Any) -> tuple[list[str], list[torch.Tensor]]:
+    """The outline, and what the terms reduce. Terms of several kinds may each need another weighing, so have none."""
+    keeping_nothing = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed)
+    with torch.enable_grad(), keeping_nothing, _Reductions() as seen:
+        loss = loss_of(batch)
+    terms = _terms(loss, seen.by_node)
+    if not all(node in seen.by_node for node in terms):
+        return [], []
+    found = [seen.by_node[node] for node in terms]
+    are_alike = len({(name, taken[0].shape) for name, taken in found}) == 1
+    return outline(loss), [tensor for _, taken in found for tensor in taken] if are_alike else []
+
+
+def _terms(loss: torch.Tensor, known: Container[Any] = ()) -> list[Any]:
+    """The nodes of its graph in which it is linear, as far from it as it is still a single number."""
+    terms, waiting = [], [(loss.grad_fn, loss.output_nr)] if loss.grad_fn else list[tuple[Any, int]]()
+    while waiting:
+        node, output = waiting.pop()
+        kind, edges = node.name().partition("Backward")[0], node.next_functions
+        if kind == _DDP:
+            edges = edges[output : output + 1]
+        below = [(source, slot) for source, slot in edges if source]
+        shapes = [source._input_metadata[slot].shape for source, slot in below]
+        scales = len(below) == 1 and (kind in ("Mul", _DDP) or (kind == "Div" and edges[0][0] is not None))
+        is_linear = (kind in _LINEAR or scales) and node not in known and all(math.prod(shape) == 1 for shape in shapes)
+        if is_linear or (kind in ("Sum", "Mean") and not any(shapes)):  # of a scalar
+            waiting += below
+        else:
+            terms.append(node)
+    return terms
+
+
+def _agree(twice: torch.Tensor, beside: torch.Tensor, is_first: bool) -> bool:
+    """In the entries of the row that both have. A mask may have left it any number of them."""
+    if not (twice.dim() and beside.dim()) or len(twice) % 2 or not (half := len(twice) // 2):
+        return False
+    own = slice(None, half) if is_first else slice(-half, None)
+    right, got = twice[own].float(), beside[own].float()
+    largest = float(right.nan_to_num(0, 0, 0).abs().max())
+    return right.shape == got.shape and torch.allclose(got, right, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
+
+
+def _unlike_rows(batch: splitting.Batch) -> list[int]:
+    """First the one with most padding, since attention takes another kernel where no row has any."""
+    singles = [[tensor.cpu() for tensor in tensors_in(row)] for row in splitting.cut(batch, rows_of(batch) or 1)]
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    order = list(range(len(singles)))
+    if isinstance(labels, torch.Tensor) and labels.dim():
+        order.sort(key=lambda index: bool((labels[index].cpu() == splitting.IGNORED_LABEL).all()))
+    if isinstance(mask, torch.Tensor) and mask.dim():
+        order.sort(key=lambda index: float(mask[index].cpu().sum()))
+    row, *others = order
+    return [row, *[index for index in others if not all(map(torch.equal, singles[row], singles[index]))][:_PARTNERS]]

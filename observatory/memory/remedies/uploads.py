@@ -1,0 +1,100 @@
+"""Copies weights to the device, the next one on a second stream while this one is computed with."""
+
+from time import perf_counter
+
+import torch
+from torch import nn
+
+from observatory.core.oom import is_oom
+from observatory.memory.remedies.inference_mode import outside_inference_mode
+from observatory.probes import traffic
+from observatory.probes.devices import is_metal
+
+VIA = "weights"
+
+
+class Uploads:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds = 0.0
+        self._side = _side_stream(device)
+        # The order of the last pass predicts this one's.
+        self._expected: list[nn.Parameter] = []
+        self._seen: list[nn.Parameter] | None = None
+        self._ahead: tuple[nn.Parameter, torch.Tensor] | None = None
+        self._is_under_way = False
+        self._exposed: set[int] = set()
+
+    def begin_pass(self) -> None:
+        self._seen = []
+
+    def end_pass(self) -> None:
+        """Nothing is fetched across passes, since the optimizer changes the weights between them."""
+        self.forget_ahead()
+        self._expected, self._seen = self._seen or [], None
+
+    def forget_ahead(self) -> None:
+        """Before the host writes to a weight. An upload reads its pinned source only when the device gets to it."""
+        self._take_ahead()
+        if self._side and self._is_under_way:
+            self._is_under_way = False
+            self._side.synchronize()
+
+    def expose(self, weight: nn.Parameter) -> None:
+        """Someone has its `.data`, and may write to that at any time, unseen."""
+        self._exposed.add(id(weight))
+
+    def upload(self, weight: nn.Parameter) -> torch.Tensor:
+        start = perf_counter()
+        with torch._C.DisableTorchFunctionSubclass(), outside_inference_mode():
+            fetched, copy = self._take_ahead() or (None, None)
+            if fetched is not weight or copy is None:
+                del copy
+                copy = weight.detach().to(self.device)
+            if self._seen is not None:
+                self._seen.append(weight)
+                self._fetch_next(weight, len(self._seen))
+        self._note("onload", copy.nbytes, start)
+        return copy
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        start, copy = perf_counter(), tensor.cpu()
+        self._note("offload", copy.numel() * copy.itemsize, start)
+        return copy
+
+    def _note(self, direction: str, moved: int, start: float) -> None:
+        seconds = perf_counter() - start
+        self.seconds += seconds
+        traffic.note(VIA, direction, moved, seconds)
+
+    def _fetch_next(self, weight: nn.Parameter, index: int) -> None:
+        if self._side is None or index >= len(self._expected) or self._expected[index - 1] is not weight:
+            return
+        if id(self._expected[index]) in self._exposed:
+            return
+        source = self._expected[index].detach()
+        try:
+            copy = torch.empty_like(source, device=self.device)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            return
+        # The block is the computing stream's, whose earlier kernels may still be using it.
+        self._side.wait_stream(torch.accelerator.current_stream(self.device))
+        self._is_under_way = True
+        with self._side:
+            copy.copy_(source, non_blocking=True)
+        self._ahead = self._expected[index], copy
+
+    def _take_ahead(self) -> tuple[nn.Parameter, torch.Tensor] | None:
+        ahead, self._ahead = self._ahead, None
+        if ahead and self._side:
+            torch.accelerator.current_stream(self.device).wait_stream(self._side)
+        return ahead
+
+
+def _side_stream(device: torch.device) -> torch.Stream | None:
+    try:
+        return None if is_metal(device) else torch.Stream(device)
+    except RuntimeError:
+        return None

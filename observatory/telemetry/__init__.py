@@ -1,0 +1,1 @@
+"""The plugins that time and count."""
