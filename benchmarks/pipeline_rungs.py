@@ -12,7 +12,7 @@ import torch
 from benchmarks.paired import shown
 from observatory import unwatch, watch
 from observatory.integrations.diffusers.offload import MODES, Offload
-from observatory.memory.remedies.remedy import Gauges
+from observatory.memory.gauges import Gauges
 from tests.support import toys
 from tests.support.pipelines import generate, image_pipeline
 
@@ -22,7 +22,7 @@ def on_rung(rung):
     pipe = image_pipeline()
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     pipe.vae = diffusers.AutoencoderKL(block_out_channels=(32,) * 4, **blocks).eval()  # eightfold, as real ones are
-    offload = Offload(Gauges(lambda: 0, lambda: 0), lambda: pipe)
+    offload = Offload(Gauges(torch.device("cpu"), None, None), lambda: pipe)
     offload.device, offload.mode = DEVICE, rung if rung in MODES else None
     offload.put_on()
     if rung != "none":

@@ -4,13 +4,13 @@ import contextlib
 import copy
 import functools
 import inspect
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from observatory.core import signatures
+from observatory.core.isolation import OnFault, isolated
 
 Call = Callable[..., Any]
 _MISSING: Any = object()
@@ -19,11 +19,10 @@ _MISSING: Any = object()
 class _Method:
     """The class's method as it is at each call, since a front end may patch the class after we have hooked."""
 
-    def __init__(self, owner: object, name: str, weakly: bool) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self._owner, self._name = weakref.ref(owner), name
-        self._kept = None if weakly else owner
         found = inspect.getattr_static(type(owner), name, None)
-        self._function: Any = found if inspect.isfunction(found) else _MISSING
+        self._function = cast(Call, found if inspect.isfunction(found) else _MISSING)
         self._lent = None if found else getattr(owner, name)  # by a wrapper's __getattr__
 
     def bound(self) -> Call:
@@ -34,7 +33,7 @@ class _Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         owner = self._owner()
-        if getattr(type(owner), self._name, None) is self._function:
+        if getattr(type(owner), self._name, False) is self._function:
             return self._function(owner, *args, **kwargs)
         return self.bound()(*args, **kwargs)
 
@@ -52,10 +51,10 @@ class Hook(functools.partial[Any]):
     owner: weakref.ref[Any]
     shadowed: Any
 
-    def __new__(cls, owner: object, name: str, around: Call, weakly: bool) -> "Hook":
+    def __new__(cls, owner: object, name: str, around: Call) -> "Hook":
         below = shadowed = vars(owner).get(name, _MISSING)
         if shadowed is _MISSING:
-            below = _Method(owner, name, weakly)
+            below = _Method(owner, name)
         hook = super().__new__(cls, around, below)
         hook.below, hook.shadowed, hook.is_removed = below, shadowed, False
         hook.owner, hook.name = weakref.ref(owner), name
@@ -105,19 +104,12 @@ class Hook(functools.partial[Any]):
             vars(owner)[self.name] = below
 
 
-def _keep_quick(attributes: dict[str, Any]) -> None:
-    """After `vars()` Python reads an object's attributes the slow way, while it shares its keys with its class."""
-    if sys.version_info[:2] in ((3, 11), (3, 12)):
-        attributes["_observatory_spare"] = None
-        attributes.popitem()  # which gives it keys of its own
-
-
 class Patches:
     """A set of changes that are undone together, the last one first."""
 
-    def __init__(self, weakly: bool = True) -> None:
-        """Hooks that hold their owner strongly are quicker. They are for patches that a `finally` undoes."""
-        self._weakly = weakly
+    def __init__(self, on_fault: OnFault | None = None) -> None:
+        """With `on_fault`, an error of a hook's own goes there, and the hooked call goes on without the hook."""
+        self._on_fault = on_fault
         self._undo: list[Callable[[], object]] = []
 
     def wrap(self, owner: object, name: str, around: Call, *, takes: int = 0) -> None:
@@ -129,9 +121,8 @@ class Patches:
 
     def hook(self, owner: object, name: str, around: Call) -> None:
         """As `wrap`, for a target that has been checked before: reading a signature is slow."""
-        hook = vars(owner)[name] = Hook(owner, name, around, self._weakly)
+        hook = vars(owner)[name] = Hook(owner, name, self._isolated(around))
         self._undo.append(hook.remove)
-        _keep_quick(vars(owner))
 
     def wrap_class(self, kind: type, name: str, around: Call, *, takes: int = 0) -> None:
         """Hooks a method, class method or property where it is defined: `around(function, self, *args, **kwargs)`."""
@@ -143,7 +134,7 @@ class Patches:
         elif not is_property:
             signatures.check(owner, name, takes)
         function: Any = getattr(original, "fget" if is_property else "__func__", original)
-        active = [around]
+        active = [self._isolated(around)]
 
         @functools.wraps(function)
         def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -159,6 +150,9 @@ class Patches:
                 setattr(owner, name, original)
 
         self._undo.append(restore)
+
+    def _isolated(self, around: Call) -> Call:
+        return around if self._on_fault is None else functools.partial(isolated, around, self._on_fault)
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Sets an instance attribute, past any `__setattr__`."""

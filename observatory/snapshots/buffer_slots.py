@@ -52,7 +52,7 @@ class Copies:
             if buffer_in(slot) is not buffer or buffer._version != self._versions[slot]
         ]
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         put_back(self._copies)
 
 

@@ -182,8 +182,8 @@ class BufferBackup:
             shelf.take([buffers[index] for index in indices])
         return buffers
 
-    def restore(self) -> bool:
-        """Returns whether every buffer is back as it was."""
+    def restore(self) -> None:
+        """`had_all` then tells whether every buffer is back as it was."""
         held = self._held or []
         replaced = [index for index in self._beside if held and buffer_in(self._tracked[index]) is not held[index]]
         for index in replaced:
@@ -191,7 +191,6 @@ class BufferBackup:
         self.rewound = [self._tracked[index][0] for index in replaced]
         for shelf, indices in self._shelves if held else ():
             self._put_back(shelf, indices)
-        return self.had_all()
 
     def _put_back(self, shelf: FlatBuffer, indices: list[int]) -> None:
         assert self._held
@@ -234,7 +233,7 @@ class BufferBackup:
         try:
             yield
         finally:
-            copies.put_back()
+            copies.restore()
 
     def copy_of(self, block: nn.Module) -> Copies:
         own = dict.fromkeys(slots_of(block))

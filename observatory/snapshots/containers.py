@@ -8,25 +8,25 @@ from typing import Any
 _KINDS = frozenset((dict, defaultdict, OrderedDict, list, set, deque))
 _LONGEST = 4096  # a longer one is data, and too slow to copy for each batch
 
-Contents = list[tuple[Any, Any]]  # each container, with a copy of it
-
 
 def small_containers(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if type(value) in _KINDS and len(value) <= _LONGEST]
 
 
-def contents_of(containers: Iterable[Any]) -> Contents:
-    return [(container, container.copy()) for container in containers]
+class Containers:
+    """A snapshot of what these hold."""
 
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self.contents = [(container, container.copy()) for container in containers]
 
-def refill(contents: Contents) -> None:
-    """Another thread may be using one, so those that are as they were are left alone, and a dict keeps its keys."""
-    for container, held in contents:
-        if isinstance(container, set):  # with the least change, since its order depends on its past
-            for member in container ^ held:
-                (container.add if member in held else container.discard)(member)
-        elif not _is_alike(container, held):
-            _put_in_order(container, held)
+    def restore(self) -> None:
+        """Another thread may be using one, so those that are as they were are left alone, and a dict keeps its keys."""
+        for container, held in self.contents:
+            if isinstance(container, set):  # with the least change, since its order depends on its past
+                for member in container ^ held:
+                    (container.add if member in held else container.discard)(member)
+            elif not _is_alike(container, held):
+                _put_in_order(container, held)
 
 
 def _put_in_order(container: Any, held: Any) -> None:

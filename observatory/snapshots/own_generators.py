@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,7 +47,10 @@ class OwnGenerators:
         generators = ((key, getattr(*place, None)) for key, place in self._places.items())
         return {key: _state_of(generator) for key, generator in generators if isinstance(generator, _KINDS)}
 
-    def restore(self, states: dict[str, Any] | None) -> None:
+    def snapshot(self) -> "GeneratorStates":
+        return GeneratorStates(self, self.states())
+
+    def load(self, states: dict[str, Any] | None) -> None:
         states = states or {}
         for key in states.keys() & self._places.keys():
             holder, name = self._places[key]
@@ -64,6 +67,14 @@ class OwnGenerators:
         self._places |= {f"{path}.{name}": (holder, name) for name in names}
         if (inner := attributes.get(role)) is not None and not any(inner is each for each in (holder, *outer)):
             self._find(role, f"{path}.{role}", inner, holder, *outer)
+
+
+class GeneratorStates(NamedTuple):
+    generators: OwnGenerators
+    states: dict[str, Any]
+
+    def restore(self) -> None:
+        self.generators.load(self.states)
 
 
 def _has_state(generator: object) -> bool:

@@ -13,9 +13,11 @@ from observatory.core.text import size
 from observatory.integrations.diffusers import components
 from observatory.integrations.diffusers.offload import Offload
 from observatory.integrations.diffusers.vae_remedies import VaeSlicing, VaeTiling
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
 from observatory.memory.remedies import kernels
 from observatory.memory.remedies.reclaim import Reclaimed, reclaim
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.remedies.remedy import Remedy
 from observatory.memory.remedies.stack import RemedyStack
 from observatory.probes import census
 from observatory.probes.allocator import AllocatorProbe
@@ -30,7 +32,7 @@ class Fallback:
         self._pipe, self._settings, self._say = pipe, settings, say
         self._host = HostProbe(settings.host_memory_limit)
         self.allocator: AllocatorProbe | None = None
-        gauges = Gauges(self._used, self._host.room)
+        gauges = self._gauges = Gauges(torch.device("cpu"), None, self._host)
         self.offload = Offload(gauges, pipe)
         remedies = [VaeSlicing(gauges, pipe), self.offload]
         self._remedies: list[Remedy] = [remedy for remedy in remedies if settings.allows(remedy.switch)]
@@ -43,7 +45,7 @@ class Fallback:
     def aim_at(self, device: torch.device) -> None:
         if device.type != "meta" and (self.offload.mode is None or device.type != "cpu"):
             if device != self.offload.device:
-                self.allocator = AllocatorProbe.of(device)
+                self.allocator = self._gauges.allocator = AllocatorProbe.of(device)
             self.offload.device = device
 
     def reset(self) -> None:
@@ -174,10 +176,6 @@ class Fallback:
 
     def _silent_refusals(self) -> int:
         return kernels.silent_refusals(self.allocator, components.working(self._pipe()).values())
-
-    def _used(self) -> int:
-        memory = self.allocator and self.allocator.read()
-        return memory.allocated if memory else 0
 
     def _room(self) -> int:
         memory = self.allocator and self.allocator.read(fresh=True)

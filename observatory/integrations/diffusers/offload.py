@@ -18,7 +18,9 @@ from observatory.core.text import size
 from observatory.integrations.accelerate.offload_traffic import away_from_host
 from observatory.integrations.diffusers import components, group_offload
 from observatory.loading import moves
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
+from observatory.memory.remedies.remedy import Remedy
 from observatory.probes import census
 
 MODES = ("model offload", "group offload", "sequential offload")

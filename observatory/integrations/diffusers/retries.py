@@ -12,7 +12,7 @@ from observatory.integrations.diffusers.call_trace import CallTrace
 from observatory.integrations.diffusers.fallback import Fallback
 from observatory.integrations.diffusers.offload import is_misplaced
 from observatory.integrations.diffusers.rewind import Rewind
-from observatory.memory.remedies.remedy import Failure
+from observatory.memory.failure import Failure
 
 
 class Retries:

@@ -4,7 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
+from observatory.memory.remedies.remedy import Remedy
 
 
 class VaeSlicing(Remedy):

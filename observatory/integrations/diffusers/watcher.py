@@ -20,7 +20,7 @@ from observatory.integrations.diffusers.fallback import Fallback
 from observatory.integrations.diffusers.offload import release
 from observatory.integrations.diffusers.retries import Retries
 from observatory.integrations.diffusers.rewind import Rewind
-from observatory.memory.remedies.remedy import Failure
+from observatory.memory.failure import Failure
 from observatory.probes.work import Work
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run

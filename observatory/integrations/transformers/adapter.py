@@ -232,6 +232,6 @@ def loss_without_trace(trainer: Any, batch: Any, items: object, compiles: bool =
             loss: torch.Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items)
     finally:
         attributes.restore()
-        generators.restore(states)
+        generators.load(states)
         bindings.restore()
     return loss.float().mean()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from observatory.snapshots.containers import Contents, contents_of, refill, small_containers
+from observatory.snapshots.containers import Containers, small_containers
 from observatory.snapshots.module_state import ModuleState
 
 _WIDEST = 128  # what a dict of more keys holds is data, such as the documents of each query
@@ -14,14 +14,15 @@ class Attributes:
     """A copy of them as they are now, which can be put back in place."""
 
     def __init__(self, trainer: Any) -> None:
-        self._objects = contents_of((vars(trainer), vars(trainer.state)))
-        self._containers: Contents = []
+        self._objects = Containers((vars(trainer), vars(trainer.state))).contents
+        self._containers: list[Containers] = []
         self._copy_containers(self._objects[0][1], _DEPTH)
 
     def restore(self) -> None:
         for own, saved in self._objects:
             own.update(saved)
-        refill(self._containers)
+        for containers in self._containers:
+            containers.restore()
 
     def forget_containers(self) -> None:
         """They may hold tensors."""
@@ -29,8 +30,8 @@ class Attributes:
 
     def _copy_containers(self, holder: dict[Any, Any], depth: int) -> None:
         """`holder` is a copy, since another thread may be writing to the original."""
-        self._containers += (contents := contents_of(small_containers(holder.values())))
-        for _, saved in contents:
+        self._containers.append(containers := Containers(small_containers(holder.values())))
+        for _, saved in containers.contents:
             if depth > 1 and isinstance(saved, dict) and len(saved) <= _WIDEST:
                 self._copy_containers(saved, depth - 1)
 

@@ -25,7 +25,7 @@ class Changes:
 
     def __init__(self, session: "Session", roster: Roster) -> None:
         self._session, self._roster = session, roster
-        self._patches, self._optimizer_patches = Patches(weakly=session.late), Patches()
+        self._patches, self._optimizer_patches = Patches(), Patches()
         self.leave()
 
     def leave(self) -> None:

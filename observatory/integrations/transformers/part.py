@@ -31,9 +31,9 @@ class Part:
         self.reference = session.reference
         if not session.late:
             self.trainer = session.trainer
-        self.patches = Patches(weakly=session.late)
-        self.loop_patches = Patches(weakly=session.late)  # undone when auto_find_batch_size starts the loop again
-        self.optimizer_patches = Patches(weakly=session.late)  # undone with those, and when the optimizer is replaced
+        self.patches = Patches()
+        self.loop_patches = Patches()  # undone when auto_find_batch_size starts the loop again
+        self.optimizer_patches = Patches()  # undone with those, and when the optimizer is replaced
         self.first_time = FirstTime()
 
     def leave_loop(self) -> None:

@@ -57,7 +57,7 @@ class Session:
         self._depth = 0  # of hooked calls
         self._evaluating = False
         self._buffers: BufferBackup | None = None
-        self._patches = Patches(weakly=late)
+        self._patches = Patches()
         self.run = start_run(trainer, kind, run_settings(trainer))
         self._finalizer = weakref.finalize(trainer, self.close, UnseenError())
         self._roster = roster = Roster(self.run.turn_off)

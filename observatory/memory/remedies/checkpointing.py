@@ -12,8 +12,10 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from observatory.core.patching import Call, Patches
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
 from observatory.memory.remedies.first_pass import FirstPass
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.remedies.remedy import Remedy
 from observatory.snapshots.buffers import BufferBackup
 
 _PLAIN = (torch.Tensor, int, float, bool, str, type(None), torch.dtype, torch.device)

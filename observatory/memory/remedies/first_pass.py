@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from observatory.snapshots.buffers import BufferBackup
-from observatory.snapshots.containers import contents_of, refill, small_containers
+from observatory.snapshots.containers import Containers, small_containers
 from observatory.snapshots.own_generators import OwnGenerators
 from observatory.snapshots.random_state import capture_random
+from observatory.snapshots.snapshot import Snapshots, restoring
 
 _SMALL = 16 << 10  # bytes
 
@@ -21,17 +22,16 @@ class FirstPass:
     """
 
     def __init__(self, block: nn.Module, buffers: BufferBackup) -> None:
-        self._block, self._attributes = block, contents_of(map(vars, block.modules()))
-        held = (value for _, attributes in self._attributes for value in attributes.values())
-        self._containers = contents_of(small_containers(held))
+        self._block, self._attributes = block, Containers(map(vars, block.modules()))
+        held = (value for _, attributes in self._attributes.contents for value in attributes.values())
+        self._containers = Containers(small_containers(held))
         self._buffers, self._copies = buffers, buffers.copy_of(block)
-        self._generators = OwnGenerators.of_model(block)
-        self._random, self._states = capture_random(), self._generators.states()
+        self._random, self._generators = capture_random(), OwnGenerators.of_model(block).snapshot()
 
     def end(self) -> None:
         """Lets go of what is large, and is a constant or the result of an earlier pass, such as an attention map."""
         self._copies.drop_unchanged(larger_than=_SMALL)
-        for now, then in self._attributes:
+        for now, then in self._attributes.contents:
             for name, value in then.items():
                 if (
                     type(value) is torch.Tensor
@@ -43,15 +43,8 @@ class FirstPass:
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
         """What the second pass changes is undone, or BatchNorm would count the batch twice."""
-        then = self._attributes + self._containers
-        with self._buffers.preserved(self._block), contextlib.ExitStack() as undo:
-            undo.callback(refill, contents_of(container for container, _ in then))
-            refill(then)
-            self._copies.put_back()
-            undo.callback(self._generators.restore, self._generators.states())
-            self._generators.restore(self._states)
-            now = capture_random()
-            if now.python is not self._random.python or now.numpy is not self._random.numpy:
-                undo.callback(now.restore)
-                self._random.restore()
+        containers = Containers(container for container, _ in self._attributes.contents + self._containers.contents)
+        now = containers, self._generators.generators.snapshot(), capture_random()
+        with self._buffers.preserved(self._block), restoring(*now):
+            Snapshots(self._attributes, self._containers, self._copies, self._generators, self._random).restore()
             yield

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from observatory.core.text import size
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
+from observatory.memory.remedies.remedy import Remedy
 from observatory.probes import traffic
 
 _SMALLEST = 1024

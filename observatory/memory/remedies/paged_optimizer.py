@@ -15,11 +15,13 @@ from torch import nn, optim
 
 from observatory.core.patching import Call, temporarily
 from observatory.core.text import size
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
 from observatory.memory.remedies.host_weights import part_from_snapshots, put
 from observatory.memory.remedies.inference_mode import outside_inference_mode
 from observatory.memory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.memory.remedies.pages import Pages
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.remedies.remedy import Remedy
 from observatory.probes import traffic
 
 # Those that step each parameter on its own.

@@ -1,49 +1,12 @@
-"""What the ladder knows of an out-of-memory error, and of a remedy."""
+"""One way to need less memory."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
-from observatory.core.events import DeviceMemory
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
 
 UNAFFECTED = "The weights are unaffected."
-
-
-@dataclass(frozen=True)
-class Failure:
-    phase: str  # data, forward, backward, clipping, optimizer or evaluate; in a pipeline move, call or vae
-    on_host: bool
-    requested: int | None
-    memory: DeviceMemory | None  # when the allocation failed. `reserved` is None unless the error says.
-    elements: int = 0  # of the batch
-    gradients: int = 0  # bytes
-    rows: int = 0
-
-    @property
-    def shortfall(self) -> int | None:
-        """What the device lacked for the allocation that failed. None if it was not full, or that is not known."""
-        memory = self.memory
-        if self.on_host or not (memory and memory.capacity and self.requested):
-            return None
-        return max(memory.allocated + self.requested - memory.capacity, 0) or None
-
-    @property
-    def is_fragmentation(self) -> bool:
-        """The allocator held enough unused bytes, but in pieces."""
-        memory = self.memory
-        if self.on_host or not (memory and memory.reserved and self.requested):
-            return False
-        unused = memory.reserved - memory.allocated
-        return unused >= self.requested and unused > 0.1 * memory.reserved
-
-
-@dataclass(frozen=True)
-class Gauges:
-    """How remedies see memory."""
-
-    used: Callable[[], int]  # where the model computes
-    host_room: Callable[[], int]
 
 
 class Remedy:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from observatory.memory.remedies.remedy import Failure, Remedy
+from observatory.memory.failure import Failure
+from observatory.memory.remedies.remedy import Remedy
 
 _FIRST_PATIENCE = 8
 _SMALLER = 0.7

@@ -8,7 +8,9 @@ from torch import nn
 
 from observatory.core.oom import is_oom
 from observatory.core.text import size
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
+from observatory.memory.remedies.remedy import Remedy
 from observatory.memory.remedies.streaming import Streamer
 
 SWITCH = "offload-weights"

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import Trainer, set_seed
 
+from observatory.memory.gauges import Gauges
 from observatory.memory.remedies.checkpointing import Checkpointing
-from observatory.memory.remedies.remedy import Gauges
 from observatory.snapshots.buffers import BufferBackup
 from tests.device.memory.test_recovery import only, remedies
 from tests.support import simdev
@@ -98,7 +98,7 @@ def test_neither_an_earlier_result_nor_a_copy_of_a_constant_is_held_until_the_ba
         return built
 
     model, x = Residual(block).to("npu"), torch.randn(8, 128, WIDTH).to("npu")
-    rung = Checkpointing(Gauges(int, int), model, BufferBackup(model))
+    rung = Checkpointing(Gauges(torch.device("cpu"), None, None), model, BufferBackup(model))
     assert rung.obstacle(None) is None
     model(x)
     before = torch.accelerator.memory_allocated()

@@ -73,7 +73,7 @@ class Bookmarking(Part):
 
     def rewind_sampler(self, state: dict[str, Any] | None) -> None:
         if state:
-            self.loader.sampler_generators.restore(state)
+            self.loader.sampler_generators.load(state)
             self._sampler_state = state
 
     def sampler_now(self) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class FastForward:
         """Called before the torch loader under accelerate's reads its batch `index`."""
         if state := self._restores.pop(index, None):
             state.restore()
-            self._loader.data_generators.restore(self._bookmark.data_generators)
+            self._loader.data_generators.load(self._bookmark.data_generators)
 
     def cancel(self) -> None:
         self._until_read.undo()
@@ -143,7 +143,7 @@ class FastForward:
     def _before_first_read(self) -> None:
         """No sooner, since set_epoch() may seed the data's generators, and the sampler may draw from one."""
         self._ahead.restore()
-        self._loader.data_generators.restore(self._bookmark.ahead_generators or self._bookmark.data_generators)
+        self._loader.data_generators.load(self._bookmark.ahead_generators or self._bookmark.data_generators)
 
     def _prepare_stream(self) -> None:
         loader, position, state = self._loader, self._position, self._bookmark.stream_state

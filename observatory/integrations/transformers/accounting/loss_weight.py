@@ -57,7 +57,7 @@ class LossWeight(Part):
         if not (is_short or self._rescales or (self._scale is None and session.is_sampled)):
             return call(*args, **kwargs)
         self._factor = 1.0
-        with Patches(weakly=False) as patches:
+        with Patches() as patches:
             patches.hook(trainer, "compute_loss", self._around_loss)
             patches.hook(trainer.accelerator, "backward", self._around_backward)
             try:

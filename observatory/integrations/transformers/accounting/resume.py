@@ -266,7 +266,7 @@ class ExactResume(Part):
 
     def _rewind_to(self, begin: EpochBegin) -> None:
         begin.random.restore()
-        self._bookmarks.loader.data_generators.restore(begin.generators)
+        self._bookmarks.loader.data_generators.load(begin.generators)
 
     def _load_rng_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._steering and self._resumption and self.session.loop):
@@ -295,7 +295,7 @@ class ExactResume(Part):
             self._resumption = replace(resumption, saved=saved)
 
     def _restore_generators(self, resumption: Resumption) -> None:
-        self._bookmarks.loader.data_generators.restore(resumption.saved.data_generators)
+        self._bookmarks.loader.data_generators.load(resumption.saved.data_generators)
         self._bookmarks.rewind_sampler(resumption.saved.sampler_state)
 
     def _pay_evaluation(self, resumption: Resumption, loop: adapter.Loop) -> None:

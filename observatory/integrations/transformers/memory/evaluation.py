@@ -17,9 +17,10 @@ from observatory.integrations.transformers.memory.evaluated_batch import Evaluat
 from observatory.integrations.transformers.memory.recovery import OomRecovery
 from observatory.integrations.transformers.memory.scene import MemoryPart
 from observatory.integrations.transformers.memory.split import TALKS
+from observatory.memory.failure import Failure
 from observatory.memory.remedies import splitting
 from observatory.memory.remedies.joining import Join
-from observatory.memory.remedies.remedy import Failure, Remedy
+from observatory.memory.remedies.remedy import Remedy
 from observatory.probes.batches import rows_of, shallow_copy
 
 _NO_JOIN = "its loss or its outputs are not made of those of its rows, or the few rows that fit do not show it"

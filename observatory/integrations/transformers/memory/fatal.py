@@ -17,8 +17,8 @@ from observatory.integrations.transformers.memory.evaluation import EvaluationRe
 from observatory.integrations.transformers.memory.recovery import OomRecovery
 from observatory.integrations.transformers.memory.scene import MemoryPart, noted_failure
 from observatory.integrations.transformers.memory.window import Window
+from observatory.memory.failure import Failure
 from observatory.memory.remedies.optimizer_state import tensors_of
-from observatory.memory.remedies.remedy import Failure
 from observatory.probes.shards import own_part
 
 

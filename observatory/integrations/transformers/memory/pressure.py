@@ -12,7 +12,8 @@ from observatory.integrations.transformers import adapter
 from observatory.integrations.transformers.memory.emergency import EmergencyCheckpoint
 from observatory.integrations.transformers.memory.recovery import OomRecovery
 from observatory.integrations.transformers.memory.scene import MemoryPart, smaller_batch
-from observatory.memory.remedies.remedy import UNAFFECTED, Failure
+from observatory.memory.failure import Failure
+from observatory.memory.remedies.remedy import UNAFFECTED
 from observatory.probes.pacing import Paced
 
 _LEAST_DEVICE_LEAK = 2 << 20

@@ -18,10 +18,11 @@ from observatory.integrations.transformers.memory.updates import Update
 from observatory.integrations.transformers.memory.window import Window
 from observatory.integrations.transformers.placement import plan
 from observatory.integrations.transformers.step_hooks import StepHooks
+from observatory.memory.failure import Failure
 from observatory.memory.remedies.checkpointing import Checkpointing
 from observatory.memory.remedies.host_activations import HostActivations
 from observatory.memory.remedies.paged_optimizer import PagedOptimizer, is_paged_out, load_on_host
-from observatory.memory.remedies.remedy import UNAFFECTED, Failure, Remedy
+from observatory.memory.remedies.remedy import UNAFFECTED, Remedy
 from observatory.memory.remedies.stack import RemedyStack
 from observatory.memory.remedies.streamed_weights import StreamedWeights
 from observatory.memory.remedies.streaming import Streamer
@@ -37,7 +38,7 @@ class OomRecovery(MemoryPart):
         self.obstacle: str | None = "training had not begun"
         self.update: Update | None = None
         self._stepping: object = None  # whose step `update` is around
-        self._update_patches = Patches(weakly=self.session.late)
+        self._update_patches = Patches()
         self.window: Window | None = None
         self.streaming: StreamedWeights | None = None
         self.ladder = RemedyStack([])

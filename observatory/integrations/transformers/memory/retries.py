@@ -14,10 +14,11 @@ from observatory.core.text import listed
 from observatory.integrations.transformers import adapter
 from observatory.integrations.transformers.attributes import state_of
 from observatory.integrations.transformers.memory.outside_gradients import OutsideGradients
+from observatory.memory.failure import Failure
 from observatory.memory.remedies import kernels
 from observatory.memory.remedies.checkpointing import Checkpointing
 from observatory.memory.remedies.reclaim import Reclaimed
-from observatory.memory.remedies.remedy import UNAFFECTED, Failure, Remedy
+from observatory.memory.remedies.remedy import UNAFFECTED, Remedy
 from observatory.memory.remedies.streamed_weights import STREAMED
 from observatory.snapshots.module_state import ModuleState
 

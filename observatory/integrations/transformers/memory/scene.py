@@ -7,8 +7,9 @@ from observatory.core.oom import is_host_oom, requested_bytes
 from observatory.core.text import size
 from observatory.integrations.transformers import adapter
 from observatory.integrations.transformers.part import Part
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
 from observatory.memory.remedies.reclaim import Reclaimed, reclaim
-from observatory.memory.remedies.remedy import Failure, Gauges
 from observatory.probes.shards import own_part
 
 _DOING = {
@@ -58,7 +59,8 @@ class MemoryPart(Part):
 
     @property
     def gauges(self) -> Gauges:
-        return Gauges(self.used, self.host_room)
+        run = self.session.run
+        return Gauges(run.device, run.allocator, run.host, self.settings.allows("reclaim"))
 
     def what_happened(self, failure: Failure) -> str:
         place = "the host" if failure.on_host else str(self.session.run.device)

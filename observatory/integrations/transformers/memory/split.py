@@ -13,8 +13,10 @@ from observatory.core.signals import reraise_if_signalled
 from observatory.distributed import ranks
 from observatory.integrations.transformers import adapter
 from observatory.integrations.transformers.memory.training_loss import training_loss
+from observatory.memory.failure import Failure
+from observatory.memory.gauges import Gauges
 from observatory.memory.remedies import loss_terms, splitting
-from observatory.memory.remedies.remedy import Failure, Gauges, Remedy
+from observatory.memory.remedies.remedy import Remedy
 from observatory.probes.batches import rows_of
 from observatory.snapshots.random_state import capture_random
 

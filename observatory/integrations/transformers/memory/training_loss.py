@@ -12,7 +12,7 @@ from observatory.integrations.transformers.attributes import Attributes
 from observatory.memory.remedies.loss_terms import NoDropout
 from observatory.memory.remedies.splitting import cloned
 from observatory.snapshots.buffer_slots import Copies, is_saved, slots_of
-from observatory.snapshots.containers import contents_of, refill, small_containers
+from observatory.snapshots.containers import Containers, small_containers
 from observatory.snapshots.module_state import Bindings
 from observatory.snapshots.own_generators import OwnGenerators
 from observatory.snapshots.random_state import capture_random
@@ -45,7 +45,7 @@ def _rewound(trainer: Any) -> Iterator[None]:
     modules = list(trainer.model.modules())
     modes = [module.training for module in modules]
     held = (value for module in modules for name, value in vars(module).items() if not name.startswith("_"))
-    containers, generators = contents_of(small_containers(held)), OwnGenerators.of_model(trainer.model)
+    containers, generators = Containers(small_containers(held)), OwnGenerators.of_model(trainer.model)
     attributes, bindings, buffers = Attributes(trainer), Bindings(modules), Copies(slots_of(trainer.model))
     random, states = capture_random(trainer.args.device), generators.states()
     try:
@@ -53,10 +53,10 @@ def _rewound(trainer: Any) -> Iterator[None]:
         if any(map(is_saved, buffers.changed())):
             raise WritesBuffersError
     finally:
-        buffers.put_back()
-        refill(containers)
+        buffers.restore()
+        containers.restore()
         for kept in (attributes, bindings, random):
             kept.restore()
-        generators.restore(states)
+        generators.load(states)
         for module, training in zip(modules, modes, strict=True):
             module.training = training

@@ -13,7 +13,7 @@ from observatory.core.patching import Call
 from observatory.distributed import ranks
 from observatory.integrations.transformers.memory.recovery import OomRecovery
 from observatory.integrations.transformers.memory.scene import MemoryPart
-from observatory.memory.remedies.remedy import Failure
+from observatory.memory.failure import Failure
 
 
 class BatchTransfer(MemoryPart):

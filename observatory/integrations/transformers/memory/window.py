@@ -189,12 +189,13 @@ class Window:
         if not OwnGenerators.of_model(trainer.model).are_among(self._generators):
             self.why_inexact = "a module has a new random generator, whose state was not kept"
         if self._generators:
-            self._generators.restore(self._generator_states)
+            self._generators.load(self._generator_states)
         trainer.model.zero_grad(set_to_none=True)
         for weight in adapter.optimized_parameters(trainer):
             weight.grad = None
         torch.clear_autocast_cache()
-        if not self._buffers.restore():
+        self._buffers.restore()
+        if not self._buffers.had_all():
             self.why_inexact = "a buffer that the model changes could not be restored"
         if self._noted:
             self._batches[0].random.restore()

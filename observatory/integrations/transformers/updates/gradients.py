@@ -135,6 +135,7 @@ class GradientGuard(Part):
             meter.work.add("skipped", 1)
         if bad and self._skips:
             self.session.buffers.restore()
+            self.session.buffers.had_all()  # which copies from now on those that it lacked
         if not (self._flags or (bad and self._cleaner)):
             self._judge(step, bad)
         is_last_word = norm is meter.grad_norm and not (is_late or self._edited_after_clipping)
