@@ -7,11 +7,19 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from observatory.compat.torch import (
+    DDP_PRE_FORWARD,
+    gradient_hooks,
+    has_rebuilt_buckets,
+    parameter_table,
+    reset_reducer,
+    uncompiled,
+)
 from observatory.core.patching import Call, Patches, temporarily
 
 
 def find_wrapper(model: nn.Module) -> DistributedDataParallel | None:
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return model if isinstance(model, DistributedDataParallel) else None
 
 
@@ -48,7 +56,7 @@ class LocalRedo(Redo):
         super().__init__(count_collectives)
         self._wrapper = wrapper
         self._prepared = self._redoing = self._reducer_is_stuck = False
-        patches.wrap(wrapper, "_pre_forward", self._pre_forward)
+        patches.wrap(wrapper, DDP_PRE_FORWARD, self._pre_forward)
 
     def begin_window(self) -> None:
         super().begin_window()
@@ -63,8 +71,8 @@ class LocalRedo(Redo):
         if not wrapper.require_backward_grad_sync:
             return
         # A reset makes the reducer build its buckets anew, which is a collective unless every rank has yet to do it.
-        if wrapper.find_unused_parameters or not wrapper._has_rebuilt_buckets:
-            wrapper.reducer._reset_state()
+        if wrapper.find_unused_parameters or not has_rebuilt_buckets(wrapper):
+            reset_reducer(wrapper)
         else:
             self._reducer_is_stuck = True
 
@@ -90,18 +98,21 @@ class LocalRedo(Redo):
 def _stand_ins(model: nn.Module) -> Iterator[None]:
     """A reducer left in mid-pass would take the next gradients for that pass's. These are free of its hooks."""
     slots = [
-        (m, name, w) for m in model.modules() for name, w in m._parameters.items() if w is not None and w.requires_grad
+        (m, name, w)
+        for m in model.modules()
+        for name, w in parameter_table(m).items()
+        if w is not None and w.requires_grad
     ]
     copies = {weight: nn.Parameter(weight.detach()) for _, _, weight in slots}
     for weight, copy in copies.items():
         copy.grad = weight.grad
-        for hook in (weight._backward_hooks or {}).values():
+        for hook in gradient_hooks(weight).values():
             copy.register_hook(hook)
     for module, name, weight in slots:
-        module._parameters[name] = copies[weight]
+        parameter_table(module)[name] = copies[weight]
     try:
         yield
     finally:
         for module, name, weight in slots:
-            module._parameters[name] = weight
+            parameter_table(module)[name] = weight
             weight.grad = copies[weight].grad

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from observatory.compat.torch import TorchDispatchMode, collectives_begun, default_store
 
 _ANSWER_WAIT = 2.0
 _LONGEST_WAIT = 60.0
@@ -20,7 +21,7 @@ class NoAnswerError(Exception):
 def _store() -> Any:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
-    return dist.distributed_c10d._get_default_store()
+    return default_store()
 
 
 def agree(key: str, proposal: str) -> str:
@@ -87,7 +88,7 @@ def briefly(ask: Callable[[], str | None]) -> str | None:
 
 def collectives_so_far() -> int:
     """Counts the collectives that this rank has begun in the default group."""
-    return 0 if _store() is None else int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    return 0 if _store() is None else collectives_begun()
 
 
 class _NoCollectives(TorchDispatchMode):

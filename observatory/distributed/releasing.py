@@ -1,6 +1,5 @@
 """Frees the ranks that wait in a collective for this one, which has failed but may live on."""
 
-import json
 import time
 from datetime import timedelta
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from observatory.compat.torch import collectives_in_flight
 from observatory.distributed import ranks
 
 _UNUSED_TAG = 0x0B5E
@@ -37,18 +37,9 @@ def _close_connections(group: Any) -> None:
 def _let_collectives_end() -> None:
     """gloo may never wake a rank whose connection is cut in mid-transfer."""
     before, deadline = 0, 0.0
-    while left := _collectives_under_way():
+    while left := collectives_in_flight():
         if left != before:
             before, deadline = left, time.monotonic() + _PATIENCE
         elif time.monotonic() > deadline:
             return
         time.sleep(_POLL)
-
-
-def _collectives_under_way() -> int:
-    """By torch's flight recorder. With that turned off, there seem to be none."""
-    try:
-        entries = json.loads(vars(torch._C._distributed_c10d)["_dump_fr_trace_json"]())["entries"]
-    except (KeyError, RuntimeError, ValueError):
-        return 0
-    return sum(entry.get("retired") is False for entry in entries)
