@@ -11,6 +11,10 @@ from observatory.core.errors import (
     RecordError,
     SettingsError,
 )
+from observatory.core.events import Event, Interval, Move, PipelineCall, Placement, Plan, Reading, RunEnd, RunInfo
+from observatory.core.findings import Finding
+from observatory.core.keywords import SettingsKeywords
+from observatory.core.protocols import Detector, Sink
 from observatory.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -28,14 +32,27 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "Detector",
+    "Event",
+    "Finding",
     "GcCallback",
+    "Interval",
     "MemoryGuardCallback",
+    "Move",
     "NonFiniteError",
     "ObservatoryCallback",
     "ObservatoryError",
+    "PipelineCall",
+    "Placement",
     "PlacementError",
+    "Plan",
+    "Reading",
     "RecordError",
+    "RunEnd",
+    "RunInfo",
     "SettingsError",
+    "SettingsKeywords",
+    "Sink",
     "StepAccountingCallback",
     "TelemetryCallback",
     "UpdateGuardCallback",

@@ -1,10 +1,15 @@
 """install() and uninstall(): Observatory for all that a process does, with no other line."""
 
 import sys
+from typing import TYPE_CHECKING
 
+from observatory.core.keywords import SettingsKeywords, takes_settings
 from observatory.core.patching import Patches
 from observatory.core.settings import Settings
 from observatory.runtime import installed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _HOOKS = (
     ("torch", "loading.moves:hook"),
@@ -21,20 +26,43 @@ _HOOKS = (
 _patches = Patches()
 
 
-def install(**settings: object) -> None:
-    """Sees loading, warmup, moves and plain loops, adds the callback to each Trainer, and watches each pipeline.
+@takes_settings
+def install(**settings: "Unpack[SettingsKeywords]") -> None:
+    """Turns Observatory on for the whole process: each Trainer, pipeline, model load and plain training loop.
 
     It imports no library: each is hooked once the program has imported it. A second call only replaces the settings.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        import observatory
+
+        observatory.install(prometheus_port=9400)
+        ```
     """
     Settings.load(settings)
-    is_first, installed.keywords = installed.keywords is None, settings
+    is_first, installed.keywords = installed.keywords is None, dict(settings)
     if is_first:
         for library, ours in _HOOKS:
             installed.when_imported(_patches, library, ours)
 
 
 def uninstall() -> None:
-    """Leaves every patched attribute as it was. Trainers that exist keep their callback."""
+    """Undoes `install()`, and restores all that it patched. Trainers that exist keep their callback.
+
+    Example:
+        ```python
+        observatory.install()
+        trainer = Trainer(model, args, train_dataset=data)
+        trainer.train()
+        observatory.uninstall()
+        ```
+    """
     _patches.undo()
     installed.keywords = None
     if ambient := sys.modules.get("observatory.runtime.ambient"):

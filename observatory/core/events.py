@@ -1,4 +1,4 @@
-"""What probes measure. A field that was not measured is None."""
+"""The events that detectors and sinks get. A field that was not measured is None."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,17 +13,39 @@ WAITING_PHASES = ("data", "forward", "backward")  # in which a rank can wait for
 
 @dataclass(frozen=True)
 class RunInfo:
+    """The first event of a run: one call of `train()`, `evaluate()` or `predict()`, or a watched pipeline.
+
+    Attributes:
+        id: The name of the record's folder, the same on all ranks.
+        name: The `run` label of its metrics.
+        kind: `"train"`, `"evaluate"`, `"predict"`, `"pipeline"`, or `"load"` for what precedes any of them.
+        started: Seconds since the Unix epoch. The times of other events count from here.
+        rank: This process's global rank.
+        local_rank: Its rank on this node.
+        world_size: The number of ranks.
+        device: Such as `"cuda:0"`.
+        mode: The setting `mode`.
+        versions: Of Observatory and the libraries that it hooks.
+        checks: What is checked, and by which plugin. None in a record that does not say.
+
+    Example:
+        ```python
+        if isinstance(event, RunInfo) and event.rank == 0:
+            print(f"{event.name} started on {event.device}")
+        ```
+    """
+
     id: str
     name: str
-    kind: str  # train, evaluate, predict, pipeline, or load for what precedes any of them
-    started: float  # seconds since the Unix epoch; all other times count from here
+    kind: str
+    started: float
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
     device: str = "cpu"
     mode: str = "fix"
     versions: dict[str, str] = field(default_factory=dict)
-    checks: dict[str, str] | None = None  # what is checked, and by which part. Older records do not say.
+    checks: dict[str, str] | None = None
 
     @property
     def is_evaluation(self) -> bool:
@@ -80,32 +102,63 @@ class Traffic(NamedTuple):
 
 @dataclass(slots=True)
 class Interval:
-    """A stretch of a run. Intervals follow each other without a gap, so their phases add up to the wall time."""
+    """An optimizer step, an evaluation or a checkpoint save. Intervals have no gaps, so they add up to the wall time.
 
-    kind: str  # step, evaluate, predict, save, or between for what belongs to none of them
+    A figure that was not measured is None.
+
+    Attributes:
+        kind: `"step"`, `"evaluate"`, `"predict"`, `"save"`, or `"between"` for time that belongs to none of them.
+        step: The global step, from 1.
+        start: Seconds since the run started.
+        duration: Its length in seconds.
+        seconds: That time by phase, such as `"data"`, `"forward"`, `"backward"` and `"optimizer"`.
+        samples: The samples of this rank, over all micro-batches.
+        tokens: Their tokens, without padding.
+        padding: Their padding tokens.
+        epochs: The epochs of this run so far.
+        loss: The step's training loss on this rank.
+        learning_rate: The step's learning rate.
+        grad_norm: The gradient norm before clipping.
+        mfu: Model FLOPs utilization, from 0 to 1.
+        skipped: Whether the update was skipped.
+        values: A step's other losses, or an evaluation's metrics.
+        memory: The device allocator's figures, in bytes.
+        gc: Garbage collections, by generation and phase.
+        traffic: Offload transfers between the host and the device.
+        waited: The part of `seconds` spent waiting for other ranks.
+        count: 1, unless a reader of the record has merged steps and summed their amounts.
+
+    Example:
+        ```python
+        if isinstance(event, Interval) and event.kind == "step":
+            print(event.step, event.loss, event.seconds.get("data", 0) / event.duration)
+        ```
+    """
+
+    kind: str
     step: int
     start: float = 0.0
     seconds: dict[str, float] = field(default_factory=dict)
     samples: int | None = None
     tokens: int | None = None
     padding: int | None = None
-    epochs: float | None = None  # of this run so far
+    epochs: float | None = None
     loss: float | None = None
     learning_rate: float | None = None
     grad_norm: float | None = None
     mfu: float | None = None
     skipped: bool = False
-    values: dict[str, float] = field(default_factory=dict)  # a step's other losses, or an evaluation's metrics
+    values: dict[str, float] = field(default_factory=dict)
     memory: DeviceMemory | None = None
     gc: Sequence[GcTotal] = ()
     traffic: Sequence[Traffic] = ()
-    waited: dict[str, float] = field(default_factory=dict)  # the part of `seconds` spent waiting for other ranks
-    count: int = 1  # a reader merges steps: amounts are then sums, and the other numbers are the last step's
-    # The detail below feeds spans and histograms, and is not recorded.
-    phases: Sequence[str] = ()  # in turn
-    lengths: Sequence[float] = ()  # of those, in seconds
+    waited: dict[str, float] = field(default_factory=dict)
+    count: int = 1
+
+    phases: Sequence[str] = ()
+    lengths: Sequence[float] = ()
     pauses: Sequence[GcPause] = ()
-    trace_id: int | None = None  # set if it was chosen to become a trace
+    trace_id: int | None = None
     duration: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -118,39 +171,88 @@ class Interval:
 
 @dataclass(frozen=True)
 class Reading:
-    """What the background thread reads on its own clock. It is also the sign that a run is alive."""
+    """A sample of the host and the GPU, taken every `sample_interval` seconds. It also shows that a run is alive.
+
+    Attributes:
+        at: Seconds since the run started.
+        host: Host memory in bytes: `rss`, `used` and `limit`.
+        gpu: NVML's figures, such as `"utilization"` and `"power_watts"`. Empty without NVML.
+        throttled: For each reason to throttle the GPU, whether it is active.
+        dropped: The events lost so far.
+        phase: The phase that the run is in.
+        stalled: Whether the run has stopped making progress.
+
+    Example:
+        ```python
+        if isinstance(event, Reading) and event.host:
+            print(f"{event.host.used / event.host.limit:.0%} of host memory is in use")
+        ```
+    """
 
     at: float
     host: HostMemory | None = None
     gpu: dict[str, float] = field(default_factory=dict)
     throttled: dict[str, bool] = field(default_factory=dict)
-    dropped: int = 0  # events that were lost, so far
+    dropped: int = 0
     phase: str | None = None
     stalled: bool = False
 
 
 @dataclass(frozen=True)
 class Move:
-    """A load, an allocator warmup, a move or a dispatch."""
+    """A model load, an allocator warmup, a move between devices, or a dispatch by accelerate.
+
+    Attributes:
+        kind: Which of those it was.
+        what: The model's class.
+        source: Where the weights were.
+        target: Where they went.
+        bytes: Their size, if known.
+        began: Seconds since the Unix epoch, since it may precede its run.
+        seconds: How long it took.
+        outcome: `"ok"`, `"oom"` or `"error"`.
+        line: The line of your code that asked for it.
+        traced: Whether an earlier run has exported its span.
+
+    Example:
+        ```python
+        if isinstance(event, Move):
+            print(f"{event.what} went to {event.target} in {event.seconds:.1f} s")
+        ```
+    """
 
     kind: str
     what: str
     source: str
     target: str
     bytes: int | None
-    began: float  # seconds since the Unix epoch, since it may precede its run
+    began: float
     seconds: float
-    outcome: str  # ok, oom or error
-    line: str  # the user's
-    traced: bool = False  # by the run that first held it
+    outcome: str
+    line: str
+    traced: bool = False
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a model's parameters are, and what training them takes."""
+    """Where a model's parameters are, and how much memory training them takes.
+
+    Attributes:
+        what: The model's class.
+        places: Parameter bytes on each device, and on `"host"`, `"disk"` and `"meta"`.
+        gradients: The bytes of its gradients.
+        optimizer_state: The bytes of its optimizer state, if known.
+        capacity: The bytes that the device has, if known.
+
+    Example:
+        ```python
+        if isinstance(event, Placement):
+            print(event.what, event.places)
+        ```
+    """
 
     what: str
-    places: dict[str, int]  # bytes on each device, and on "host", "disk" and "meta"
+    places: dict[str, int]
     gradients: int
     optimizer_state: int | None = None
     capacity: int | None = None
@@ -164,32 +266,80 @@ class ComponentUse(NamedTuple):
 
 @dataclass(frozen=True)
 class PipelineCall:
-    """It lies within the run's intervals, and adds nothing to their time."""
+    """One call of a diffusers pipeline. It lies within the run's intervals, and adds nothing to their time.
+
+    Attributes:
+        pipeline: The pipeline's class.
+        start: Seconds since the run started.
+        seconds: How long it took.
+        steps: Its denoising steps.
+        outcome: `"ok"`, `"oom"` or `"error"`.
+        components: For each component, its `calls`, `seconds` and `peak` memory.
+        traffic: Offload transfers between the host and the device.
+        step: The step of the training run that made the call, if any.
+        segments: Each component call and denoising step, for spans. They are not recorded.
+
+    Example:
+        ```python
+        if isinstance(event, PipelineCall):
+            print(f"{event.steps} denoising steps in {event.seconds:.1f} s")
+        ```
+    """
 
     pipeline: str
     start: float
     seconds: float
     steps: int
-    outcome: str  # ok, oom or error
+    outcome: str
     components: dict[str, ComponentUse]
     traffic: Sequence[Traffic]
-    step: int | None = None  # of the training run that made the call
-    segments: list[Segment] = field(default_factory=list)  # for spans, and not recorded
+    step: int | None = None
+    segments: list[Segment] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The optimizer steps that a training run is going to take.
+
+    Attributes:
+        first_step: 1, or the step after the checkpoint that it resumes from.
+        last_step: The step at which it will end.
+
+    Example:
+        ```python
+        if isinstance(event, Plan):
+            print(f"{event.last_step - event.first_step + 1} steps to go")
+        ```
+    """
+
     first_step: int
     last_step: int
 
 
 @dataclass(frozen=True)
 class RunEnd:
+    """The end of a run. Only reports of sinks that failed to close can follow it.
+
+    Attributes:
+        at: Seconds since the run started.
+        status: `"finished"`, `"failed"`, or `"killed"` by SIGTERM.
+        error: The exception's type and line. Its message is left out, since it could quote a sample.
+        epochs: The epochs that the run trained.
+        phase: The phase in which it failed.
+
+    Example:
+        ```python
+        if isinstance(event, RunEnd) and event.status != "finished":
+            print(f"The run died: {event.error}")
+        ```
+    """
+
     at: float
-    status: str  # finished, failed, or killed by a signal that could be heard
-    error: str | None = None  # its type and line; its message could quote a sample
+    status: str
+    error: str | None = None
     epochs: float | None = None
-    phase: str | None = None  # in which it failed
+    phase: str | None = None
 
 
-Event = Interval | Reading | Plan | Move | Placement | PipelineCall | Finding | RunEnd
+Event = RunInfo | Interval | Reading | Plan | Move | Placement | PipelineCall | Finding | RunEnd
+"""Any event that a detector or a sink gets. Tell them apart with `isinstance` or `match`."""

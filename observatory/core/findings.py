@@ -305,6 +305,11 @@ CATALOG: dict[str, Kind] = {
         "The record or an exporter could not be written to.",
         "Check the address, port or folder that is named. Training is not affected.",
     ),
+    "extension-failed": Kind(
+        "warning",
+        "One of your `detectors`, `sinks` or `on_finding` raised or blocked, and was turned off.",
+        "Fix the function that is named, or catch its errors inside it. Training and the record are not affected.",
+    ),
     "probe-failed": Kind(
         "warning",
         "A part of Observatory raised, or did not find what it hooks, and was turned off.",
@@ -315,14 +320,32 @@ CATALOG: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that went wrong in a run, or that Observatory changed.
+
+    Args:
+        code: A short name for the kind of finding, such as `"oom-recovered"`. Your detectors choose their own.
+        severity: `"info"`, `"warning"` or `"error"`.
+        step: The optimizer step, from 1, or None for the whole run. A detector's defaults to the step of its event.
+        message: What happened.
+        evidence: The figures behind it, as values that JSON can hold.
+        action: What was done about it.
+        advice: What to change so that it does not happen again.
+        corrected: Whether the fault was fixed or survived. None in a record that does not say.
+
+    Example:
+        ```python
+        Finding("loss-spike", "warning", 120, "The loss tripled.", {"loss": 9.3}, advice="Lower learning_rate.")
+        ```
+    """
+
     code: str
-    severity: Severity
-    step: int | None
-    message: str
+    severity: Severity = "warning"
+    step: int | None = None
+    message: str = ""
     evidence: dict[str, Any] = field(default_factory=dict)
     action: str = ""
     advice: str = ""
-    corrected: bool | None = False  # None in a record from before this was written down
+    corrected: bool | None = False
 
 
 def finding(

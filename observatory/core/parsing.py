@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import inspect
+import io
 import math
 import os
 import re
@@ -11,6 +13,7 @@ from urllib.parse import urlsplit
 
 from observatory.core.errors import BadValue
 from observatory.core.privacy import quoted, redacted
+from observatory.core.text import name_of
 
 _TRUE = ("true", "yes", "on", "y", "1")
 _FALSE = ("false", "no", "off", "n", "0")
@@ -189,6 +192,32 @@ def having(method: str) -> Callable[[object], object]:
         if not callable(getattr(value, method, None)):
             raise BadValue(f"expected an OpenTelemetry provider, which has a {method}() method")
         return value
+
+    return parse
+
+
+def callables(method: str | None, argument: str) -> Callable[[object], tuple[object, ...]]:
+    """For one object or a list of them, each with `method` or a plain function, which takes one argument."""
+    expected = f"a function of {argument}" + (f", an object with a {method}() method" if method else "")
+
+    def check(target: object) -> object:
+        function = getattr(target, method, target) if method else target
+        if isinstance(target, type):
+            raise BadValue(f"{target.__name__} is a class; pass an instance of it")
+        if not callable(function) or isinstance(target, io.IOBase):
+            raise BadValue(f"expected {expected}, or a list of them")
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise BadValue("it is called on a thread of its own, so it cannot be async")
+        try:
+            with contextlib.suppress(ValueError):  # a built-in may have no signature
+                inspect.signature(function).bind(None)
+        except TypeError:
+            raise BadValue(f"{name_of(function)}() must take one argument, {argument}") from None
+        return target
+
+    def parse(value: object) -> tuple[object, ...]:
+        is_one = callable(value) or (method and hasattr(value, method)) or isinstance(value, str | dict)
+        return tuple(map(check, value if isinstance(value, Collection) and not is_one else [value]))
 
     return parse
 

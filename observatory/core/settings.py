@@ -1,8 +1,11 @@
 """Every setting is a keyword and an OBSERVATORY_* variable, and the keyword wins."""
 
+import logging
 import os
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +13,7 @@ from typing import Any
 from observatory.core import parsing
 from observatory.core.errors import SettingsError
 from observatory.core.privacy import HIDDEN, describe, quoted
-from observatory.core.text import nearest
+from observatory.core.text import name_of, nearest
 
 PREFIX = "OBSERVATORY_"
 # What Kubernetes sets in every pod beside a service named "observatory".
@@ -39,6 +42,8 @@ SWITCHES = {
     "group-offload": "Correcting group offload: foreign files, entry points, and saving.",
 }
 _INEXACT = ("split", "vae-slicing")
+_EXTENSIONS = ("on_finding", "detectors", "sinks")
+_is_trying_to_pickle = ContextVar("is_trying_to_pickle", default=False)
 
 
 def _setting(
@@ -98,6 +103,18 @@ class Settings:
     meter_provider: Any = _setting(
         None, parsing.having("get_meter"), "Your OpenTelemetry provider for metrics.", variable=False, secret=True
     )
+    on_finding: tuple[Any, ...] = _setting(
+        (), parsing.callables(None, "a Finding"), "Your function, which is called with each `Finding`.", variable=False
+    )
+    detectors: tuple[Any, ...] = _setting(
+        (),
+        parsing.callables("detect", "an event"),
+        "Your own detectors, which turn events into findings.",
+        variable=False,
+    )
+    sinks: tuple[Any, ...] = _setting(
+        (), parsing.callables("write", "a list of events"), "Your own sinks, which get every event.", variable=False
+    )
     given: frozenset[str] = frozenset()  # the names that came as keywords
 
     @classmethod
@@ -110,10 +127,13 @@ class Settings:
 
     @classmethod
     def merged(cls, members: Iterable["Settings"]) -> "Settings":
-        """For callbacks that share a run: a keyword given to any of them counts, and the first one wins."""
+        """For callbacks that share a run: the first to give a keyword wins, and their extensions add up."""
         merged, *others = members
         for other in others:
             added = {name: getattr(other, name) for name in other.given - merged.given}
+            for name in _EXTENSIONS:
+                known = getattr(merged, name)
+                added[name] = (*known, *(each for each in getattr(other, name) if not _is_among(each, known)))
             merged = replace(merged, **added, given=merged.given | other.given)
         return merged
 
@@ -129,13 +149,34 @@ class Settings:
 
     def __getstate__(self) -> dict[str, object]:
         # Providers hold locks and threads. A copy in another process exports by the OTEL_* variables.
-        return vars(self) | {"tracer_provider": None, "meter_provider": None}
+        extensions = {name: tuple(filter(_can_pickle, getattr(self, name))) for name in _EXTENSIONS}
+        return vars(self) | {"tracer_provider": None, "meter_provider": None} | extensions
 
     def __deepcopy__(self, memo: object) -> "Settings":
         return self
 
 
 OPTIONS = {option.name: option for option in fields(Settings) if option.metadata}
+
+
+def _is_among(target: object, others: Iterable[object]) -> bool:
+    """Two bound methods are equal but not identical. Two empty sinks may be equal, and are not the same."""
+    return any(target is other or (hasattr(target, "__self__") and target == other) for other in others)
+
+
+def _can_pickle(target: object) -> bool:
+    if _is_trying_to_pickle.get():  # it refers back to its callback
+        return False
+    token = _is_trying_to_pickle.set(True)
+    try:
+        pickle.dumps(target)
+    except Exception:
+        message = "Observatory: %s cannot be pickled, so the pickled copy of the callback goes without it."
+        logging.getLogger("observatory").warning(message, name_of(target))
+        return False
+    finally:
+        _is_trying_to_pickle.reset(token)
+    return True
 
 
 def _is_blank(value: object) -> bool:

@@ -1,5 +1,6 @@
 """What a run's checks could not see. Only a run with nothing left out is called healthy."""
 
+from observatory.core.findings import CATALOG
 from observatory.detectors.totals import RankTotals
 
 _EXPECTED = {
@@ -15,7 +16,7 @@ def unchecked(rank: RankTotals) -> list[str] | None:
     """None for a record from before the checks were written down."""
     if rank.info.checks is None:
         return None
-    evidence = [found.evidence for found in rank.findings]
+    evidence = [found.evidence for found in rank.findings if found.code in CATALOG]
     turned_off = [each["part"] for each in evidence if "part" in each]
     out_of_reach = [each["unchecked"] for each in evidence if "unchecked" in each]
     checked = {name: part not in turned_off and name not in out_of_reach for name, part in rank.info.checks.items()}

@@ -2,7 +2,7 @@
 
 import math
 
-from observatory.core.events import Interval
+from observatory.core.events import Event, Interval
 from observatory.core.findings import Finding, Repeats, finding
 
 
@@ -10,8 +10,10 @@ class NonFiniteLosses:
     def __init__(self) -> None:
         self._repeats = Repeats()
 
-    def check(self, step: Interval) -> Finding | None:
-        if step.loss is None or math.isfinite(step.loss) or not self._repeats.speaks():
+    def detect(self, step: Event) -> Finding | None:
+        if not isinstance(step, Interval) or step.loss is None or math.isfinite(step.loss):
+            return None
+        if not self._repeats.speaks():
             return None
         if step.skipped:
             action = "Its gradients were non-finite too, and the update was skipped."

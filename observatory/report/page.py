@@ -33,7 +33,24 @@ class Page:
 
 
 def show(folder: str | os.PathLike[str] | None = None) -> Page:
-    """The newest run under a folder, or the run that it is. Default: OBSERVATORY_DIR, else the working folder."""
+    """Shows a run's report: as a page with charts in a notebook, and as text in a terminal.
+
+    Args:
+        folder: A run's record, or a folder whose newest run is shown. Default: `OBSERVATORY_DIR`, else the working
+            folder.
+
+    Returns:
+        The report. Its `html` is the page, and its `summary` is what `observatory report --json` prints.
+
+    Raises:
+        RecordError: The folder has no record that can be read.
+
+    Example:
+        ```python
+        trainer.train()
+        observatory.show(trainer.args.output_dir)
+        ```
+    """
     return page_of(Record(Path(folder or os.environ.get("OBSERVATORY_DIR", "").strip() or ".")))
 
 

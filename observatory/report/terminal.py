@@ -49,7 +49,7 @@ def title_of(found: Mapping[str, Any], ranks: int) -> str:
 
 
 def advice_of(found: Mapping[str, Any]) -> str:
-    return "" if found["advice"].startswith("Nothing") else f"To avoid it: {found['advice']}"
+    return "" if not found["advice"] or found["advice"].startswith("Nothing") else f"To avoid it: {found['advice']}"
 
 
 def stack_lines(found: Mapping[str, Any]) -> list[str]:

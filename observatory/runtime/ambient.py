@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 
 from observatory.core.events import Event, Move
-from observatory.core.findings import Finding
+from observatory.core.findings import CATALOG, Finding
 from observatory.core.oom import is_oom
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
@@ -86,9 +86,10 @@ def flush() -> None:
 
 def begin(open_next: Callable[[], Run]) -> Run:
     """Opens a run, or takes an open one, and gives it what has happened since the last."""
+    earlier = _prelude.settings if _prelude else None
     events = _end_prelude()
     run = open_next()
-    run.adopt(events)
+    run.adopt(events, earlier)
     return run
 
 
@@ -136,6 +137,7 @@ def _end_prelude() -> list[Event]:
     prelude.worker.discards_record = True
     prelude.end("finished")
     prelude.worker.recorded.wait(1)
+    events += [found for found in prelude.worker.totals.findings if found.code not in CATALOG]  # the user's own
     traced = prelude.worker.delivery.traces
     return [replace(event, traced=traced) if isinstance(event, Move) else event for event in events]
 

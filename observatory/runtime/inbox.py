@@ -10,6 +10,7 @@ from observatory.core.events import Event, RunEnd
 from observatory.core.findings import Finding, finding
 from observatory.core.frames import trail
 from observatory.core.oom import is_oom
+from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
 from observatory.probes.timeline import StepLap
@@ -33,6 +34,7 @@ class Inbox:
         self.queue: deque[Unresolved | StepLap | Event] = deque()
         self.findings: deque[Finding] = deque()  # never dropped
         self.adopted: deque[Event] = deque()
+        self.adopted_from: Settings | None = None  # of the run that held those events first
         self.dropped = 0
         self.end: RunEnd | None = None
         self._complained: dict[str, Finding] = {}

@@ -23,7 +23,7 @@ from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Timeline
 from observatory.probes.work import Work
 from observatory.report.terminal import render
-from observatory.runtime import child_process, sigterm
+from observatory.runtime import child_process, extensions, sigterm
 from observatory.runtime.inbox import Inbox
 from observatory.runtime.worker import Worker
 
@@ -74,8 +74,9 @@ class Run:
     def report(self, found: Finding) -> None:
         self._inbox.findings.append(found)
 
-    def adopt(self, events: Iterable[Event]) -> None:
-        """Takes over what happened before it began. Those findings have been logged already."""
+    def adopt(self, events: Iterable[Event], earlier: Settings | None = None) -> None:
+        """Takes over events from before it began, which a run with the settings `earlier` has logged already."""
+        self._inbox.adopted_from = earlier
         self._inbox.adopted.extend(events)
 
     def read_memory(self) -> DeviceMemory | None:
@@ -96,7 +97,7 @@ class Run:
             ended = self.end("failed", "SIGTERM" if terminated else cause, epochs)
         if ended:
             try:
-                self._await(time.monotonic() + _CLOSE_WAIT)
+                self._await(time.monotonic() + _CLOSE_WAIT, waits_for_extensions=True)
             finally:
                 self.probe("Hearing SIGTERM", _release_sigterm)
 
@@ -118,7 +119,7 @@ class Run:
             _open.remove(self)
         return True
 
-    def _await(self, deadline: float) -> None:
+    def _await(self, deadline: float, waits_for_extensions: bool = False) -> None:
         worker, allowance = self.worker, self.worker.delivery.allowance
         if threading.current_thread() is worker.thread:  # gc can finalize a Trainer on any thread
             return
@@ -126,6 +127,8 @@ class Run:
         began = time.monotonic()
         worker.thread.join(min(_until(deadline), allowance.seconds if self.info.is_evaluation else _CLOSE_WAIT))
         allowance.spend(time.monotonic() - began)
+        if waits_for_extensions and worker.recorded.is_set() and (self.settings.sinks or self.settings.on_finding):
+            worker.thread.join(extensions.LONGEST_WAIT)
         self.probe("The summary", self._print_summary)
 
     def _print_summary(self) -> None:

@@ -21,6 +21,7 @@ from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Pending, Timeline
 from observatory.report.terminal import render_finding
 from observatory.runtime.delivery import EXPORT_WAIT, Delivery
+from observatory.runtime.extensions import Extensions
 from observatory.runtime.inbox import Inbox
 from observatory.runtime.watchdog import Watchdog
 
@@ -34,7 +35,7 @@ _DIAGNOSE_EVERY = 60.0
 _HEARTBEAT_EVERY = 30.0  # seconds, however long a step or `sample_interval` is
 _NOTABLE_GROWTH = 0.02  # of the host's limit
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_OF_OUR_OWN = ("export-failed", "probe-failed")
+_OF_OUR_OWN = ("export-failed", "probe-failed", "extension-failed")
 _first_in_process = FirstTime()
 
 
@@ -55,6 +56,7 @@ class Worker:
         self.totals = RankTotals(info)
         self.watchdog = Watchdog(timeline, self.totals, settings.stall_after)
         self.delivery = Delivery(info, settings, folder, inbox, uses_wandb)
+        self._extensions = Extensions(info, settings, inbox)
         self.discards_record = False
         self.told_before: list[Finding] = []
         self.recorded = threading.Event()  # the end is in the record, though exporters may still be at it
@@ -114,6 +116,7 @@ class Worker:
             later += self._new_bottlenecks()
         if self._is_reading_due(is_idle=not events):
             later.append(self._reading())
+        later += self._extensions.detect([*events, *later])
         self._fold(later)
         self._deliver([*events, *later])
 
@@ -124,18 +127,25 @@ class Worker:
         self._deliver_adopted()
         events = [*self._drain_all(), *self._drain(wait_for_device=False), self._reading()]
         self._fold([*events, end])
-        self._deliver(events)
-        self.delivery.write([*self._new_bottlenecks(), end])  # not logged, since the summary follows
+        detected = [*self._extensions.detect([*events, end]), *self._drain()]
+        self._fold(detected)
+        self._deliver([*events, *detected])
+        self._write([*self._new_bottlenecks(), end])  # not logged, since the summary follows
         self.recorded.set()
         if self._nvml:
             self._nvml.close()
         for close in (self.delivery.close_first, self.delivery.close_last):
             close(deadline)
-            events = self._drain()
-            if self._inbox.dropped != self.totals.dropped:
-                events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
-            self._fold(events)
-            self._deliver(events)
+            self._deliver_failures(end)
+        self._extensions.close(lambda: self._deliver_failures(end))
+
+    def _deliver_failures(self, end: RunEnd) -> None:
+        """What went wrong while the sinks were closed."""
+        events = self._drain()
+        if self._inbox.dropped != self.totals.dropped:
+            events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
+        self._fold(events)
+        self._deliver(events)
 
     def _drain_all(self) -> list[Event]:
         events, deadline = self._drain(), time.monotonic() + _DEVICE_WAIT
@@ -159,7 +169,7 @@ class Worker:
                 self._inbox.dropped += 1
                 continue
             events.append(event)
-            if isinstance(event, Interval) and (found := self._losses.check(event)):
+            if found := self._losses.detect(event):
                 events.append(found)
         # Findings are taken last, so that a step never gets ahead of its own.
         return events + [findings.popleft() for _ in range(len(findings))]
@@ -200,6 +210,11 @@ class Worker:
         if events := [adopted.popleft() for _ in range(len(adopted))]:
             self._fold(events)
             self.delivery.write(events)
+            self._extensions.catch_up(events, self._inbox.adopted_from)
+
+    def _write(self, events: Sequence[Event]) -> None:
+        self.delivery.write(events)
+        self._extensions.write(events)
 
     def _fold(self, events: Sequence[Event]) -> None:
         self._probe("Summing up", self._sum_up, events)
@@ -213,7 +228,7 @@ class Worker:
     def _deliver(self, events: Sequence[Event]) -> None:
         if events or self._now() >= self._heartbeat_due:
             self._heartbeat_due = self._now() + _HEARTBEAT_EVERY
-            self.delivery.write(events)
+            self._write(events)
         for event in events:
             if isinstance(event, Finding):
                 self._probe("Logging", self._log, event)
@@ -221,9 +236,10 @@ class Worker:
     def _log(self, found: Finding) -> None:
         """A fault of our own is in each record, and need not be told again by each of many evaluations."""
         is_repeated = found.code in _OF_OUR_OWN and not _first_in_process(str(found.evidence))
+        on_every_rank = found.code in CATALOG and CATALOG[found.code].on_every_rank
         if is_repeated and self._info.is_evaluation:
             self.told_before.append(found)
-        elif self._info.rank == 0 or not CATALOG[found.code].on_every_rank:
-            ranks = 1 if CATALOG[found.code].on_every_rank else self._info.world_size
+        elif self._info.rank == 0 or not on_every_rank:
+            ranks = 1 if on_every_rank else self._info.world_size
             text = render_finding(vars(found) | {"ranks": [self._info.rank]}, ranks)
             logger.log(_LEVELS[found.severity], "Observatory: %s", text)

@@ -1,5 +1,6 @@
 """Each script in examples/ runs as a user would run it."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,3 +40,16 @@ def test_small_device():
 def test_resume(tmp_path):
     assert "uninterrupted run: True" in run("resume.py", tmp_path)
     assert len(findings("checkpoint-incomplete")) == 2
+
+
+def test_on_finding(tmp_path):
+    assert "parameters-without-gradient" in run("on_finding.py", tmp_path)
+
+
+def test_detector(tmp_path):
+    run("detector.py", tmp_path)
+    assert [found["step"] for found in findings("loss-too-high")] == [10]
+
+
+def test_sink(tmp_path):
+    assert re.findall(r"(\d+),\d\.\d+,256", run("sink.py", tmp_path)) == [str(step) for step in range(1, 17)]

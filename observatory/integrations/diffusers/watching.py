@@ -3,10 +3,11 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from observatory.core.keywords import SettingsKeywords, takes_settings
 from observatory.core.patching import Call, Patches, Shared
 from observatory.core.privacy import describe
 from observatory.core.signals import reraise_if_signalled
@@ -23,6 +24,9 @@ from observatory.integrations.accelerate import offload_traffic
 from observatory.integrations.diffusers import call_trace, components, group_offload
 from observatory.integrations.diffusers.watcher import Watcher
 from observatory.loading import moves
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 P = TypeVar("P")
 _METHODS = {
@@ -45,8 +49,27 @@ _watchers: dict[int, tuple[Watcher, Callable[[], object]]] = {}
 _shared: dict[tuple[type, str], Shared] = {}
 
 
-def watch(pipe: P, **settings: object) -> P:
-    """Measures, corrects and protects a diffusers pipeline, and returns it. The settings are the callback's."""
+@takes_settings
+def watch(pipe: P, **settings: "Unpack[SettingsKeywords]") -> P:
+    """Measures, corrects and protects a diffusers pipeline.
+
+    Args:
+        pipe: The pipeline. It is hooked in place.
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Returns:
+        The same pipeline.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+        TypeError: `pipe` is not a diffusers pipeline.
+
+    Example:
+        ```python
+        pipe = observatory.watch(DiffusionPipeline.from_pretrained(name))
+        image = pipe.to("cuda")("a lighthouse at night").images[0]
+        ```
+    """
     if not (callable(pipe) and hasattr(type(pipe), "components")):
         raise TypeError(
             f"watch() takes a diffusers pipeline, not {type(pipe).__name__}. For a Trainer, use ObservatoryCallback."
@@ -71,7 +94,19 @@ def watch(pipe: P, **settings: object) -> P:
 
 
 def unwatch(pipe: P) -> P:
-    """Takes the hooks off, ends the pipeline's run, and returns the pipeline."""
+    """Removes the hooks of `watch()`, and ends the pipeline's run.
+
+    Args:
+        pipe: A pipeline. One that is not watched is left as it is.
+
+    Returns:
+        The same pipeline.
+
+    Example:
+        ```python
+        pipe = observatory.unwatch(pipe)
+        ```
+    """
     if id(pipe) in _watchers:
         _watchers[id(pipe)][1]()
     return pipe

@@ -1,9 +1,10 @@
 """The callbacks. They hold settings and name parts; all state lives in a session, so they pickle and can be reused."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from observatory.core.keywords import SettingsKeywords, takes_settings
 from observatory.integrations.transformers import entry
 from observatory.integrations.transformers.accounting.audit import Audit
 from observatory.integrations.transformers.accounting.bookmarking import Bookmarking
@@ -32,14 +33,18 @@ from observatory.integrations.transformers.updates.stale_gradients import StaleG
 from observatory.integrations.transformers.updates.weights import WeightGuard
 from observatory.runtime import installed
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class _Member(TrainerCallback):
     """It passes its events on, since a user may mix it with a callback of their own."""
 
     observatory_parts: ClassVar[tuple[type[Part], ...]] = ()
 
-    def __init__(self, **settings: object) -> None:
-        """Each setting is also an OBSERVATORY_* variable, and the keyword wins. See docs/settings.md."""
+    @takes_settings
+    def __init__(self, **settings: "Unpack[SettingsKeywords]") -> None:
+        """Each setting is also an OBSERVATORY_* variable, and the keyword wins."""
         self.settings = installed.settings(settings)
         entry.before_run(self.observatory_parts, self.settings)
 
@@ -66,11 +71,35 @@ class _Member(TrainerCallback):
 
 
 class TelemetryCallback(_Member):
-    """Measures and exports, and changes nothing. Every other callback does this too."""
+    """Measures and exports, and changes nothing. Every other callback does this too.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[TelemetryCallback()])
+        ```
+    """
 
 
 class StepAccountingCallback(_Member):
-    """Makes a run take the steps, and see the rows, that its arguments promise, also across a resume."""
+    """Makes a run take the steps, and see the rows, that its arguments promise, also across a resume.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[StepAccountingCallback()])
+        ```
+    """
 
     observatory_parts = (
         StepAccounting,
@@ -86,13 +115,37 @@ class StepAccountingCallback(_Member):
 
 
 class UpdateGuardCallback(_Member):
-    """Keeps non-finite gradients out of the weights, and names updates that are too large or never happen."""
+    """Keeps non-finite gradients out of the weights, and reports updates that are too large or never happen.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[UpdateGuardCallback(max_skips=3)])
+        ```
+    """
 
     observatory_parts = (GradientGuard, WeightGuard, ParameterWatch, StaleGradients, EvaluationLosses, LossWeight)
 
 
 class MemoryGuardCallback(_Member):
-    """Reclaims memory under pressure, names leaks, survives out-of-memory errors, and streams what does not fit."""
+    """Reclaims memory under pressure, reports leaks, survives out-of-memory errors, and offloads what does not fit.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[MemoryGuardCallback(exact=True)])
+        ```
+    """
 
     observatory_parts = (
         PressureWatch,
@@ -109,13 +162,37 @@ class MemoryGuardCallback(_Member):
 
 
 class GcCallback(_Member):
-    """Moves garbage collections to step boundaries where their pauses cost over 1% of the time."""
+    """Moves garbage collections to step boundaries where their pauses cost over 1% of the time.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[GcCallback()])
+        ```
+    """
 
     observatory_parts = (GcPacing,)
 
 
 class ObservatoryCallback(_Member):
-    """The whole suite: `Trainer(..., callbacks=[ObservatoryCallback()])`."""
+    """Measures a Trainer run, corrects its steps and resumes, and guards its updates and memory: all callbacks in one.
+
+    Args:
+        **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.
+
+    Raises:
+        SettingsError: A setting has an unknown name or a value that cannot be used.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=data, callbacks=[ObservatoryCallback()])
+        ```
+    """
 
     observatory_parts = (
         *StepAccountingCallback.observatory_parts,
