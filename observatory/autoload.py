@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _HOOKS = (
-    ("torch", "loading.moves:hook"),
+    ("torch", "integrations.torch.moves:hook"),
     ("torch", "integrations.torch.loop:hook"),
     ("accelerate.hooks", "integrations.accelerate.offload_traffic:hook"),
-    ("accelerate.big_modeling", "loading.loading:hook_dispatch"),
-    ("transformers.modeling_utils", "loading.loading:hook_transformers"),
+    ("accelerate.big_modeling", "integrations.accelerate.dispatch:hook"),
+    ("transformers.modeling_utils", "integrations.transformers.loading:hook"),
     ("transformers.trainer", "integrations.transformers.everywhere:hook"),
-    ("diffusers.models.modeling_utils", "loading.loading:hook_diffusers"),
-    ("diffusers.loaders.single_file_model", "loading.loading:hook_diffusers"),
+    ("diffusers.models.modeling_utils", "integrations.diffusers.loading:hook_models"),
+    ("diffusers.loaders.single_file_model", "integrations.diffusers.loading:hook_warmup"),
     ("diffusers.hooks.group_offloading", "integrations.diffusers.group_offload:hook"),
-    ("diffusers.pipelines.pipeline_utils", "integrations.diffusers.everywhere:hook"),
+    ("diffusers.pipelines.pipeline_utils", "integrations.diffusers.loading:hook_pipelines"),
 )
 _patches = Patches()
 

@@ -1,1 +1,1 @@
-"""Loading, allocator warmup, device moves, and undoing a dispatch."""
+"""Reports loads and device moves, and diagnoses the allocator warmup. The integrations put these wrappers in place."""

@@ -1,8 +1,6 @@
-"""Sees each move of a module, with the user's line, and names a model that bounces between devices."""
+"""Reports each move of a module, with the user's line, and names a model that bounces between devices."""
 
 import contextlib
-import functools
-import sys
 import threading
 import time
 import weakref
@@ -18,22 +16,20 @@ from observatory.core.events import Move
 from observatory.core.findings import finding
 from observatory.core.frames import users_line
 from observatory.core.oom import outcome_of
-from observatory.core.patching import Call, Patches, Shared
 from observatory.core.text import duration, size
 from observatory.probes import census, traffic
 from observatory.runtime import ambient, installed
 
-_PART = "Watching device moves"
 _EVENTS_PER_LINE = 20  # later moves from that line are only summed
 _BOUNCES = 6
 
 
 @dataclass
-class _Past:
+class _History:
     trips: Counter[tuple[str, str]] = field(default_factory=Counter)
     seconds: float = 0.0
     bytes: int = 0
-    named: bool = False
+    was_reported: bool = False
 
 
 class _Inside(threading.local):
@@ -42,25 +38,8 @@ class _Inside(threading.local):
 
 _inside = _Inside()
 _lines: Counter[str] = Counter()
-_past: weakref.WeakKeyDictionary[nn.Module, _Past] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
 parked_at: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()  # the line that moved it to meta
-# peft makes an adapter on the host and moves it to its layer's device. On meta that would lose its first values.
-first_values: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
-
-
-def _hook_moves(patches: Patches) -> None:
-    patches.wrap_class(nn.Module, "to", functools.partial(_move, None))
-    for name in ("cpu", "cuda", "xpu", torch._C._get_privateuse1_backend_name()):
-        if hasattr(nn.Module, name):
-            patches.wrap_class(nn.Module, name, functools.partial(_move, name))
-    patches.on_undo(_lines.clear)
-
-
-HOOKS = Shared(_hook_moves)
-
-
-def hook(torch_module: object, patches: Patches) -> None:
-    HOOKS.hold(patches)
 
 
 @contextlib.contextmanager
@@ -73,59 +52,46 @@ def unreported() -> Iterator[None]:
         _inside.depth -= 1
 
 
+def is_unreported() -> bool:
+    return _inside.depth > 0
+
+
+def forget_lines() -> None:
+    _lines.clear()
+
+
 def report(kind: str, what: str, source: str, target: str, moved: int | None, began: float, error: Any) -> None:
     ambient.tell(Move(kind, what, source, target, moved, began, time.time() - began, outcome_of(error), users_line()))
 
 
-def _move(kind: str | None, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or _inside.depth or (target := _target(kind, args, kwargs)) is None:
-        return call(module, *args, **kwargs)
-    by_peft = str(sys._getframe(2).f_globals.get("__name__")).startswith("peft.")
-    if by_peft and target.type == "meta":
-        ambient.observing(_PART, _keep_first_values, module, args, kwargs)
-    sources = ambient.observing(_PART, _before, module, target)
-    began, failure = time.time(), None
+@contextlib.contextmanager
+def reported(module: nn.Module, target: torch.device) -> Iterator[None]:
+    """Spans one move of a module. The moves of its submodules are not reported again."""
+    sources, failure, began = _sources(module, target), None, time.time()
+    if sources and target.type == "meta":
+        parked_at[module] = users_line()
     try:
         with unreported():
-            return call(module, *args, **kwargs)
+            yield
     except BaseException as error:
         failure = error
         raise
     finally:
         if sources:
-            ambient.observing(_PART, _after, module, sources, target, began, failure)
+            _report_move(module, sources, target, began, failure)
         del failure
 
 
-def _target(kind: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
-    try:
-        if kind is None:
-            device: torch.device | None = torch._C._nn._parse_to(*args, **kwargs)[0]
-            return device
-        index = args[0] if args else kwargs.get("device")
-        return torch.device(kind, index) if isinstance(index, int) else torch.device(index or kind)
-    except (TypeError, RuntimeError):  # the call itself will say what is wrong
-        return None
-
-
-def _before(module: nn.Module, target: torch.device) -> Counter[str]:
+def _sources(module: nn.Module, target: torch.device) -> Counter[str]:
     """The bytes that will move, by where they are."""
     sources: Counter[str] = Counter()
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.device.type != target.type or target.index not in (None, tensor.device.index or 0):
             sources[census.place_of(tensor.device)] += census.bytes_of([tensor])
-    if sources and target.type == "meta":
-        parked_at[module] = users_line()
     return sources
 
 
-def _keep_first_values(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    dtype = torch._C._nn._parse_to(*args, **kwargs)[1]
-    if values := {name: w.detach().to(dtype) for name, w in module.named_parameters() if not w.is_meta}:
-        first_values[module] = values
-
-
-def _after(module: nn.Module, sources: Counter[str], target: torch.device, began: float, error: Any) -> None:
+def _report_move(module: nn.Module, sources: Counter[str], target: torch.device, began: float, error: Any) -> None:
     if installed.keywords is None and ambient.current() is None:
         return
     line, moved, seconds = users_line(), sources.total(), time.time() - began
@@ -141,15 +107,15 @@ def _after(module: nn.Module, sources: Counter[str], target: torch.device, began
 
 
 def _note_trip(module: nn.Module, source: str, target: str, moved: int, seconds: float, line: str) -> None:
-    past = _past.setdefault(module, _Past())
-    past.trips[source, target] += 1
-    past.seconds, past.bytes = past.seconds + seconds, past.bytes + moved
-    trips = past.trips[source, target] + past.trips[target, source]
-    if trips >= _BOUNCES and past.trips[target, source] and not past.named:
-        past.named = True
+    history = _histories.setdefault(module, _History())
+    history.trips[source, target] += 1
+    history.seconds, history.bytes = history.seconds + seconds, history.bytes + moved
+    trips = history.trips[source, target] + history.trips[target, source]
+    if trips >= _BOUNCES and history.trips[target, source] and not history.was_reported:
+        history.was_reported = True
         message = (
             f"{type(module).__name__} has gone between {source} and {target} {trips} times, the last at {line}. "
-            f"That moved {size(past.bytes)} in {duration(past.seconds)}."
+            f"That moved {size(history.bytes)} in {duration(history.seconds)}."
         )
-        evidence: dict[str, Any] = {"moves": trips, "bytes": past.bytes, "seconds": past.seconds, "line": line}
+        evidence: dict[str, Any] = {"moves": trips, "bytes": history.bytes, "seconds": history.seconds, "line": line}
         ambient.tell(finding("device-bouncing", None, message, "Nothing was changed.", **evidence))

@@ -15,14 +15,15 @@ from observatory.loading import moves
 from observatory.probes import census, devices
 from observatory.runtime import ambient
 
-_PART = "Watching the allocator warmup"
+TITLE = "Watching the allocator warmup"
 _SWITCH = "warmup"
 _PROBES = 10
 _MOST_BLOCKS = 256
 
 
-def guarded(call: Call, model: nn.Module, device_map: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    wanted, began = ambient.observing(_PART, _wanted, model, device_map) or {}, time.time()
+def around_warmup(call: Call, model: nn.Module, device_map: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    # A fault in the diagnosis must not decide whether the load goes on.
+    wanted, began = ambient.observing(TITLE, _wanted, model, device_map) or {}, time.time()
 
     def report(error: BaseException | None) -> None:
         moves.report(
@@ -32,16 +33,16 @@ def guarded(call: Call, model: nn.Module, device_map: dict[str, Any], *args: Any
     try:
         call(model, device_map, *args, **kwargs)
     except Exception as error:
-        ambient.observing(_PART, report, error)
+        ambient.observing(TITLE, report, error)
         if not is_oom(error):
             raise
         if wanted:
-            ambient.observing(_PART, _explain, wanted, requested_bytes(error))
+            ambient.observing(TITLE, _explain, wanted, requested_bytes(error))
         if not ambient.settings().allows(_SWITCH):
             raise
     else:
         if wanted:
-            ambient.observing(_PART, report, None)
+            ambient.observing(TITLE, report, None)
 
 
 def _wanted(model: nn.Module, device_map: dict[str, Any]) -> dict[torch.device, int]:

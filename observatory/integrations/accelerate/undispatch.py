@@ -9,9 +9,12 @@ import torch
 from accelerate.hooks import ModelHook, remove_hook_from_module
 from torch import nn
 
+from observatory.compat.loading import kept_in_float32, tied_weight_names
+from observatory.compat.offload import accelerate_hook, replace_accelerate_hook
+from observatory.compat.torch import buffer_table, version_of
 from observatory.core.errors import PlacementError
 from observatory.core.text import listed
-from observatory.loading import moves, precision
+from observatory.integrations.torch.moves import initial_values
 from observatory.probes import census
 
 
@@ -22,7 +25,7 @@ def undispatch(model: nn.Module) -> list[str]:
     """
     values, buffers = _stored(model)
     for module in model.modules():
-        for name, value in moves.first_values.get(module, {}).items():
+        for name, value in initial_values.get(module, {}).items():
             weight = module.get_parameter(name)
             values.setdefault(weight, value.to(weight.dtype))
     lost = {name: w for name, w in model.named_parameters() if w.is_meta and w not in values}
@@ -35,14 +38,14 @@ def undispatch(model: nn.Module) -> list[str]:
     for weight, value in values.items():
         _fill(weight, value)
     for (module, name), value in buffers.items():
-        module._buffers[name] = value.cpu()
+        buffer_table(module)[name] = value.cpu()
     for name, weight in lost.items():
         _fill(weight, torch.zeros(weight.shape, dtype=weight.dtype))
         if ".lora_A." in name:
             nn.init.kaiming_uniform_(weight, a=math.sqrt(5))  # peft's default
     for module in model.modules():
-        if "_hf_hook" in vars(module):
-            vars(module)["_hf_hook"] = ModelHook()  # its own detaching would put the placeholders back
+        if accelerate_hook(module):
+            replace_accelerate_hook(module, ModelHook())  # its own detaching would put the placeholders back
             remove_hook_from_module(module)
         for name in ("hf_device_map", "to", "cuda", "npu", "xpu"):  # older releases leave their refusal to move
             vars(module).pop(name, None)
@@ -52,7 +55,7 @@ def undispatch(model: nn.Module) -> list[str]:
 
 
 def _stored(model: nn.Module) -> tuple[dict[nn.Parameter, torch.Tensor], dict[tuple[nn.Module, str], torch.Tensor]]:
-    values, buffers, kept = {}, {}, precision.kept_in_float32(model)
+    values, buffers, kept = {}, {}, kept_in_float32(model)
     for module in model.modules():
         for hook in census.offload_hooks(module):
             for name, weight in module.named_parameters(recurse=hook.place_submodules):
@@ -73,7 +76,7 @@ def _written_to(model: nn.Module) -> set[nn.Parameter]:
         for module in model.modules()
         for hook in census.offload_hooks(module)
         for name, weight in module.named_parameters(recurse=hook.place_submodules)
-        if weight.is_meta and weight._version and census.kept_at(hook.weights_map, name) == "host"
+        if weight.is_meta and version_of(weight) and census.kept_at(hook.weights_map, name) == "host"
     }
 
 
@@ -106,7 +109,7 @@ def _tied_names(model: nn.Module) -> set[str]:
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in model.named_modules()
         if getattr(getattr(module, "config", None), "tie_word_embeddings", False)
-        for name in getattr(type(module), "_tied_weights_keys", None) or ()
+        for name in tied_weight_names(module)
     }
 
 
@@ -114,7 +117,7 @@ def _come_untied(model: nn.Module) -> list[nn.Module]:
     """Models whose tied weight the offload has parted from its twin. One that the user has replaced is not on meta."""
     loose = []
     for module in model.modules():
-        if names := hasattr(type(module), "tie_weights") and getattr(type(module), "_tied_weights_keys", None):
+        if names := hasattr(type(module), "tie_weights") and tied_weight_names(module):
             weights = dict(module.named_parameters(remove_duplicate=False))
             uses = Counter(weights.values())
             if any(name in weights and weights[name].is_meta and uses[weights[name]] == 1 for name in names):

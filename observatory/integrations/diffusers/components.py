@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from observatory.compat.torch import buffer_table, version_of
 from observatory.core.patching import temporarily
 from observatory.core.settings import Settings
 from observatory.loading import moves
@@ -69,15 +70,15 @@ def place(module: nn.Module, device: torch.device | str) -> None:
     with torch.inference_mode(weight is not None and is_made_for_inference(weight)):
         module.to(device)
         for layer in module.modules():
-            for name, buffer in layer._buffers.items():
+            for name, buffer in buffer_table(layer).items():
                 if buffer is not None and is_made_for_inference(buffer):  # as one that an offload hook has moved
-                    layer._buffers[name] = buffer.clone()
+                    buffer_table(layer)[name] = buffer.clone()
 
 
 def is_made_for_inference(tensor: torch.Tensor) -> bool:
     """`is_inference` tells only of its present data."""
     try:
-        _ = tensor._version
+        version_of(tensor)
     except RuntimeError:
         return True
     return False

@@ -9,19 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from observatory.compat.diffusers import (
+    APPLY_GROUP_OFFLOADING,
+    group_offload_hook,
+    is_written_to_disk,
+    remove_group_offload_hooks,
+)
 from observatory.core.findings import finding
+from observatory.core.isolation import user_call
 from observatory.core.patching import Call, Patches, Shared
 from observatory.core.settings import Settings
 from observatory.integrations.accelerate.offload_traffic import timed
 from observatory.integrations.diffusers import offload_files
 from observatory.integrations.diffusers.components import first_weight, settings_for, tidy_forward
+from observatory.integrations.hooks import isolated_hooks
 from observatory.loading import moves
 from observatory.probes import census
 from observatory.runtime import ambient
 
-_PART = "Correcting group offload"
-_HOOK = "group_offloading"
-_ALL_HOOKS = (_HOOK, "layer_execution_tracker", "lazy_prefetch_group_offloading")
+_TITLE = "Correcting group offload"
 ENTRY_POINTS = ("encode", "decode", "tiled_encode", "tiled_decode")
 _EDITS = ("load_state_dict", "fuse_lora", "unfuse_lora")
 _repairs: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDictionary()
@@ -34,9 +40,10 @@ _applying: list[Settings] = []
 
 def _hook_diffusers(patches: Patches) -> None:
     module = import_module("diffusers.hooks.group_offloading")
-    patches.wrap(module, "_apply_group_offloading", _apply, takes=2)
-    patches.wrap_class(module.ModuleGroup, "onload_", _onload, takes=1)
-    patches.wrap_class(module.ModuleGroup, "offload_", _offload, takes=1)
+    hooks = isolated_hooks(_TITLE, patches)
+    hooks.wrap(module, APPLY_GROUP_OFFLOADING, _apply, takes=2)
+    hooks.wrap_class(module.ModuleGroup, "onload_", _onload, takes=1)
+    hooks.wrap_class(module.ModuleGroup, "offload_", _offload, takes=1)
     patches.on_undo(_undo_repairs)
 
 
@@ -47,33 +54,15 @@ def hook(group_offloading: object, patches: Patches) -> None:
     HOOKS.hold(patches)
 
 
-def hook_of(module: nn.Module) -> Any:
-    registry = vars(module).get("_diffusers_hook")
-    return registry and registry.get_hook(_HOOK)
-
-
 def hooks_in(model: nn.Module) -> list[Any]:
-    return [hook for module in model.modules() if (hook := hook_of(module))]
+    return [hook for module in model.modules() if (hook := group_offload_hook(module))]
 
 
 def remove(model: nn.Module) -> None:
     for module in model.modules():
-        if registry := vars(module).get("_diffusers_hook"):
-            for name in _ALL_HOOKS:
-                _remove_hook(registry, name)
-            if not registry.hooks:
-                del vars(module)["_diffusers_hook"]
-                tidy_forward(module)
+        if remove_group_offload_hooks(module):
+            tidy_forward(module)
     _repairs.pop(model, Patches()).undo()
-
-
-def _remove_hook(registry: Any, name: str) -> None:
-    """diffusers joins the chain up wrongly below a hook that replaces `forward`, as a cache's does."""
-    later = registry._fn_refs[registry._hook_order.index(name) + 1 :] if name in registry.hooks else []
-    replaced = later[0].forward if later and later[0].original_forward is not None else None
-    registry.remove_hook(name, recurse=False)
-    if replaced is not None and later[0].forward is not replaced:
-        later[0].original_forward, later[0].forward = later[0].forward, replaced
 
 
 def send_home(model: nn.Module) -> None:
@@ -100,18 +89,14 @@ def adopt(model: nn.Module) -> None:
 
 def _apply(call: Call, model: nn.Module, config: Any, /, *args: Any, **kwargs: Any) -> Any:
     _applications[0] += 1
-    ambient.observing(_PART, _aim, model, config)
+    config.onload_device = _real_device(model, config.onload_device)
     _applying.append(settings_for(model))
     try:
         result = call(model, config, *args, **kwargs)
     finally:
         _applying.pop()
-    ambient.observing(_PART, lambda: _repair(model, bool(config.offload_to_disk_path)))
+    _repair(model, bool(config.offload_to_disk_path))
     return result
-
-
-def _aim(model: nn.Module, config: Any) -> None:
-    config.onload_device = _real_device(model, config.onload_device)
 
 
 def _real_device(model: nn.Module, asked: torch.device) -> torch.device:
@@ -131,9 +116,9 @@ def _real_device(model: nn.Module, asked: torch.device) -> torch.device:
 
 def _repair(model: nn.Module, on_disk: bool) -> None:
     _repairs.pop(model, Patches()).undo()
-    patches, reference = _repairs.setdefault(model, Patches()), weakref.ref(model)
+    patches, reference = isolated_hooks(_TITLE, _repairs.setdefault(model, Patches())), weakref.ref(model)
     if on_disk:
-        patches.hook(model, "state_dict", lambda call, *a, **k: offload_files.state_dict(reference(), call, *a, **k))  # type: ignore[arg-type]
+        patches.hook(model, "state_dict", functools.partial(_state_dict, reference))
         for name in _EDITS:
             if hasattr(type(model), name):
                 patches.hook(model, name, functools.partial(_edit, reference, name))
@@ -147,9 +132,15 @@ def _undo_repairs() -> None:
         _repairs.popitem()[1].undo()
 
 
+def _state_dict(reference: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return offload_files.state_dict(reference(), call, *args, **kwargs)
+
+
 def _edit(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     model = reference()
-    if name == "load_state_dict" and not offload_files.holds_any(model, args[0] if args else kwargs["state_dict"]):
+    if name == "load_state_dict" and not offload_files.holds_any(
+        model, args[0] if args else kwargs.get("state_dict", ())
+    ):
         return call(*args, **kwargs)  # as for a new adapter
     with editing(model, name):
         return call(*args, **kwargs)
@@ -158,7 +149,7 @@ def _edit(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -
 def _enter(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The weights that are in no block are one group, which only `forward` brings to the device."""
     model = reference()
-    root, settings = hook_of(model), settings_for(model)
+    root, settings = group_offload_hook(model), settings_for(model)
     if not root or model in _inside or not _tensors(root.group):
         return call(*args, **kwargs)
     if root not in _bypassed:
@@ -175,7 +166,7 @@ def _enter(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) 
         return call(*args, **kwargs)
     _inside.add(model)
     try:
-        args, kwargs = root.pre_forward(model, *args, **kwargs)
+        args, kwargs = user_call(root.pre_forward, model, *args, **kwargs)
         return call(*args, **kwargs)
     finally:
         _inside.discard(model)
@@ -191,20 +182,18 @@ def _onload(call: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return call(group, *args, **kwargs)
     via = "disk" if group.offload_to_disk_path else "group"
-    return timed(via, "onload", lambda: census.bytes_of(_tensors(group)), lambda: call(group, *args, **kwargs))
+    return timed(via, "onload", census.bytes_of(_tensors(group)), lambda: call(group, *args, **kwargs))
 
 
 def _offload(call: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return call(group, *args, **kwargs)
-    writes = group.offload_to_disk_path and not group._is_offloaded_to_disk
+    writes = group.offload_to_disk_path and not is_written_to_disk(group)
     if writes:
         settings = _applying[-1] if _applying else ambient.settings()
-        ambient.observing(_PART, offload_files.claim_file, group, _applications[0], settings)
+        offload_files.claim_file(group, _applications[0], settings)
     elif group.offload_to_disk_path or group.stream is not None:  # the device's copy is only dropped
         with moves.unreported():
             return call(group, *args, **kwargs)
     moved = (tensor for tensor in _tensors(group) if writes or not tensor.is_cpu)
-    return timed(
-        "disk" if writes else "group", "offload", lambda: census.bytes_of(moved), lambda: call(group, *args, **kwargs)
-    )
+    return timed("disk" if writes else "group", "offload", census.bytes_of(moved), lambda: call(group, *args, **kwargs))

@@ -10,13 +10,16 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from diffusers.hooks.group_offloading import apply_group_offloading
 from torch import nn
-from torch._dynamo.exc import Unsupported
 
+from observatory.compat.diffusers import forget_model_offload
+from observatory.compat.offload import accelerate_hook
+from observatory.compat.torch import is_graph_break, parse_to
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.text import size
 from observatory.integrations.accelerate.offload_traffic import away_from_host
 from observatory.integrations.diffusers import components, group_offload
+from observatory.integrations.hooks import isolated_hooks
 from observatory.loading import moves
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
@@ -119,7 +122,7 @@ class Offload(Remedy):
             for module in modules.values():
                 _strip(module)
         if modules and pipe is not None:
-            vars(pipe)["_all_hooks"] = []
+            forget_model_offload(pipe)
 
     def put_on(self) -> None:
         pipe = self._pipe()
@@ -138,7 +141,7 @@ class Offload(Remedy):
                 for module in working.values():
                     if groups := _COARSER[self._trips.get(module, 0)] if self.mode == MODES[2] else _GROUPS[self.mode]:
                         apply_group_offloading(module, self.device, **groups)
-                        _offloaded_by_us[module].hook(module, "to", _to)
+                        isolated_hooks("Casting under offload", _offloaded_by_us[module]).hook(module, "to", _to)
                     else:
                         components.place(module, self.device)
                     self._grouped[module] = set(module.parameters())
@@ -169,7 +172,7 @@ class Offload(Remedy):
 
     def breaks_graph(self, error: Exception) -> bool:
         """The hooks of each mode are barred from compilation, which is an error under fullgraph=True."""
-        in_hook = isinstance(error, Unsupported) and re.search(r"(accelerate|diffusers).hooks", str(error))
+        in_hook = is_graph_break(error) and re.search(r"(accelerate|diffusers).hooks", str(error))
         return bool(in_hook) and self.is_on and not self.is_uncompiled
 
     @property
@@ -189,7 +192,7 @@ class Offload(Remedy):
         """Model offload leaves a component on the device after a call that raised, or after one made on it alone."""
         with moves.unreported():
             for module in self._modules.values():
-                if "_hf_hook" in vars(module) and away_from_host(module):
+                if accelerate_hook(module) and away_from_host(module):
                     components.place(module, "cpu")
 
     def note_places(self) -> None:
@@ -241,7 +244,7 @@ def users_mode(pipe: Any) -> str | None:
             continue
         if group_offload.hooks_in(module):
             return MODES[1]
-        if "_hf_hook" in vars(module):
+        if accelerate_hook(module):
             return MODES[2] if census.is_offloaded(module) else MODES[0]
     return None
 
@@ -249,7 +252,7 @@ def users_mode(pipe: Any) -> str | None:
 def _to(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """Under group offload, diffusers ignores all of a `to()` that names a device, and its cast with it."""
     model = call(*args, **kwargs)
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, memory_format = parse_to(*args, **kwargs)
     rest = {name: value for name, value in {"dtype": dtype, "memory_format": memory_format}.items() if value}
     return call(**rest) if device and rest else model
 
@@ -258,7 +261,7 @@ def _strip(model: nn.Module) -> None:
     _offloaded_by_us.pop(model, Patches()).undo()
     group_offload.remove(model)
     for module in model.modules():
-        if "_hf_hook" in vars(module):
+        if accelerate_hook(module):
             remove_hook_from_module(module)
             components.tidy_forward(module)
     if not components.is_parked(model):

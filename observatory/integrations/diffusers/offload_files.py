@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from observatory.compat.diffusers import mark_unwritten
 from observatory.core.findings import finding
 from observatory.core.patching import Call
 from observatory.core.settings import Settings
@@ -113,7 +114,7 @@ def editing(model: nn.Module, groups: Collection[Any], method: str) -> Iterator[
         for group in groups:
             if not _holds(path := Path(group.safetensors_file_path), group.key_to_tensor):
                 group.safetensors_file_path = str(_own_file(path, group.key_to_tensor))
-            group._is_offloaded_to_disk = False
+            mark_unwritten(group)
         for group in groups:
             group.offload_()
 

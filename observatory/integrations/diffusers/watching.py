@@ -23,7 +23,7 @@ except ImportError as error:
 from observatory.integrations.accelerate import offload_traffic
 from observatory.integrations.diffusers import call_trace, components, group_offload
 from observatory.integrations.diffusers.watcher import Watcher
-from observatory.loading import moves
+from observatory.integrations.torch import moves
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

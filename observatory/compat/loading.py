@@ -1,4 +1,4 @@
-"""transformers keeps some weights of a half-precision model in float32, but forgets those that it leaves on disk."""
+"""The private names by which transformers ties weights and picks their dtype. This module does not import it."""
 
 import re
 from typing import Any
@@ -7,8 +7,16 @@ import torch
 from torch import nn
 
 
+def tied_weight_names(model: nn.Module) -> list[str]:
+    """The weights that this model's `tie_weights()` replaces by others."""
+    return list(getattr(type(model), "_tied_weights_keys", None) or ())
+
+
 def kept_in_float32(model: nn.Module) -> dict[nn.Parameter, torch.dtype]:
-    """The placeholders of such weights, each with the dtype that it would have had without the offload."""
+    """transformers keeps some weights of a half-precision model in float32, but forgets those that it leaves on disk.
+
+    Returns the placeholders of such weights, each with the dtype that it would have had without the offload.
+    """
     found: dict[nn.Parameter, torch.dtype] = {}
     for module in model.modules():
         loaded_as = _loaded_as(module)
