@@ -21,6 +21,16 @@ A loop emits events, which plugins hear (`on_...`), and passes its calls through
             LOG; EVAL_BATCH for each batch, then on_evaluation_end; SAVE_CHECKPOINT, SAVE_CALLBACKS
         on_epoch_end
     LOAD_BEST_MODEL, on_train_end; or else on_exception
+
+A diffusers pipeline has stages of its own (`PipelineStage`, in integrations/diffusers/loop.py). Its call is:
+
+    on_component_added, on_call_start
+    CALL
+        COMPONENT                       the text encoder
+        for each denoising step:
+            COMPONENT, SCHEDULER_STEP
+        COMPONENT                       the VAE's decode
+        after running out of memory: on_attempt_failed, on_retry, and all of that again
 """
 
 from enum import Enum, auto
@@ -61,6 +71,8 @@ class Stage(Enum):
 PLUGINS = (
     # Where the weights are. The model is placed before anything looks at it.
     "OffloadFallback",  # *
+    "ParkedComponents",  # * It hides them from each attempt to move a pipeline.
+    "GroupOffloadRepair",  # *
     "StreamedSteps",  # it replaces the clipping, so all other wrappers must lie around it
     # Memory that is reclaimed between steps is reclaimed before anything is copied for the next.
     "PressureWatch",
