@@ -22,8 +22,8 @@ def on_rung(rung):
     pipe = image_pipeline()
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     pipe.vae = diffusers.AutoencoderKL(block_out_channels=(32,) * 4, **blocks).eval()  # eightfold, as real ones are
-    offload = Offload(Gauges(torch.device("cpu"), None, None), lambda: pipe)
-    offload.device, offload.mode = DEVICE, rung if rung in MODES else None
+    offload = Offload(Gauges(DEVICE, None, None), lambda: pipe)
+    offload.mode = rung if rung in MODES else None
     offload.put_on()
     if rung != "none":
         pipe.vae.enable_slicing()

@@ -11,7 +11,6 @@ from torch import nn
 from observatory.compat.torch import buffer_table, version_of
 from observatory.core.patching import temporarily
 from observatory.core.settings import Settings
-from observatory.loading import moves
 from observatory.probes import census
 from observatory.runtime import ambient
 
@@ -59,9 +58,15 @@ def without(pipe: Any, names: Iterable[str]) -> Iterator[None]:
         yield
 
 
-def who_parked(pipe: Any, name: str) -> str:
-    line = moves.parked_at.get(vars(pipe)[name])
-    return f"{name} was moved to meta at {line}" if line else f"{name} was on meta before it could be seen moving there"
+def has_gradients(pipe: Any) -> bool:
+    """Whether a component is being trained."""
+    return any(w is not None and w.grad is not None for w in map(first_weight, modules_of(pipe).values()))
+
+
+def target_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, torch.dtype | None]:
+    """The device and the dtype in the arguments of a pipeline's `to()`."""
+    device = kwargs.get("device") or next((arg for arg in args if isinstance(arg, str | int | torch.device)), None)
+    return device, kwargs.get("dtype") or next((arg for arg in args if isinstance(arg, torch.dtype)), None)
 
 
 def place(module: nn.Module, device: torch.device | str) -> None:

@@ -21,7 +21,8 @@ from observatory.core.patching import Call, Patches, Shared
 from observatory.core.settings import Settings
 from observatory.integrations.accelerate.offload_traffic import timed
 from observatory.integrations.diffusers import offload_files
-from observatory.integrations.diffusers.components import first_weight, settings_for, tidy_forward
+from observatory.integrations.diffusers.components import first_weight, modules_of, settings_for, tidy_forward
+from observatory.integrations.diffusers.loop import PipelinePlugin, PipelineStage
 from observatory.integrations.hooks import isolated_hooks
 from observatory.loading import moves
 from observatory.probes import census
@@ -54,6 +55,31 @@ def hook(group_offloading: object, patches: Patches) -> None:
     HOOKS.hold(patches)
 
 
+class GroupOffloadRepair(PipelinePlugin):
+    """What the hooks on diffusers cannot see: models that were offloaded before them, and a pipeline's `fuse_lora`."""
+
+    title = "Correcting the group offload of a pipeline"
+
+    def on_attach(self) -> None:
+        self.wrap(PipelineStage.FUSE_LORA, self._fuse)
+
+    def on_component_added(self, module: nn.Module) -> None:
+        if module in _repairs or not (hooks := hooks_in(module)):
+            return
+        for each in hooks:
+            each.group.onload_device = each.config.onload_device = _real_device(module, each.config.onload_device)
+            if each.group.offload_to_disk_path:
+                offload_files.remember(each.group)
+        _repair(module, on_disk=bool(hooks[0].group.offload_to_disk_path))
+
+    def _fuse(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as edits:
+            for module in modules_of(self.loop.pipe).values():
+                if getattr(module, "peft_config", None):
+                    edits.enter_context(_editing(module, self.loop.method))
+            return call(*args, **kwargs)
+
+
 def hooks_in(model: nn.Module) -> list[Any]:
     return [hook for module in model.modules() if (hook := group_offload_hook(module))]
 
@@ -71,20 +97,9 @@ def send_home(model: nn.Module) -> None:
         group.offload_()
 
 
-def editing(model: nn.Module, method: str) -> contextlib.AbstractContextManager[None]:
+def _editing(model: nn.Module, method: str) -> contextlib.AbstractContextManager[None]:
     groups = {each.group for each in hooks_in(model) if each.group.offload_to_disk_path}
     return offload_files.editing(model, groups, method)
-
-
-def adopt(model: nn.Module) -> None:
-    """For a model that was offloaded before we could see it."""
-    if model in _repairs or not (hooks := hooks_in(model)):
-        return
-    for each in hooks:
-        each.group.onload_device = each.config.onload_device = _real_device(model, each.config.onload_device)
-        if each.group.offload_to_disk_path:
-            offload_files.remember(each.group)
-    _repair(model, on_disk=bool(hooks[0].group.offload_to_disk_path))
 
 
 def _apply(call: Call, model: nn.Module, config: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +157,7 @@ def _edit(reference: Any, name: str, call: Call, /, *args: Any, **kwargs: Any) -
         model, args[0] if args else kwargs.get("state_dict", ())
     ):
         return call(*args, **kwargs)  # as for a new adapter
-    with editing(model, name):
+    with _editing(model, name):
         return call(*args, **kwargs)
 
 

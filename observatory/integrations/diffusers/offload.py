@@ -32,7 +32,7 @@ _GROUPS: dict[str | None, dict[str, Any]] = {
     MODES[1]: {"offload_type": "block_level", "num_blocks_per_group": 1},
     MODES[2]: {"offload_type": "leaf_level"},
 }
-# For a component that uses a weight outside its layer, by how often it has tripped. In the end it stays on the device.
+# For a component that uses a weight outside its layer, by how often that has failed. In the end it stays on the device.
 _COARSER = (_GROUPS[MODES[2]], _GROUPS[MODES[1]], None)
 # The word "device" alone is no sign: it is in the text of every CUDA error. A convolution names only the types.
 _MISPLACED = re.compile(
@@ -46,7 +46,7 @@ _offloads: weakref.WeakSet["Offload"] = weakref.WeakSet()
 
 
 class Offload(Remedy):
-    """It is climbed up to three times. The modes conflict, so each takes the last one off."""
+    """It can be taken up to three times. The modes conflict, so each takes the last one off."""
 
     switch = "offload-weights"
     label = "offload"
@@ -56,7 +56,6 @@ class Offload(Remedy):
     def __init__(self, gauges: Gauges, pipe: Callable[[], Any]) -> None:
         super().__init__(gauges)
         self._pipe = pipe
-        self.device = torch.device("cpu")
         self.mode: str | None = None
         self._were_on_device: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._next: str | None = None
@@ -64,9 +63,13 @@ class Offload(Remedy):
         self._modules: Mapping[str, nn.Module] = {}  # weakly, since a component is dropped to free its memory
         # A weak reference to a weight itself would bar torch.utils.swap_tensors.
         self._grouped: weakref.WeakKeyDictionary[nn.Module, set[nn.Parameter]] = weakref.WeakKeyDictionary()
-        self._trips: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._coarsened: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._uncompiled_modes: set[str | None] = set()
         _offloads.add(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self.gauges.device
 
     def describe(self) -> str:
         return self.mode or self.label
@@ -139,14 +142,18 @@ class Offload(Remedy):
                 pipe.enable_model_cpu_offload(device=self.device)
             elif self.mode:
                 for module in working.values():
-                    if groups := _COARSER[self._trips.get(module, 0)] if self.mode == MODES[2] else _GROUPS[self.mode]:
+                    if (
+                        groups := _COARSER[self._coarsened.get(module, 0)]
+                        if self.mode == MODES[2]
+                        else _GROUPS[self.mode]
+                    ):
                         apply_group_offloading(module, self.device, **groups)
                         isolated_hooks("Casting under offload", _offloaded_by_us[module]).hook(module, "to", _to)
                     else:
                         components.place(module, self.device)
                     self._grouped[module] = set(module.parameters())
 
-    def tripped(self, error: Exception) -> str | None:
+    def misplaced_component(self, error: Exception) -> str | None:
         """The component that needed a weight which its groups had left on the host."""
         if self.mode not in _GROUPS or not is_misplaced(error):
             return None
@@ -156,12 +163,12 @@ class Offload(Remedy):
         return next((name for name, module in self._modules.items() if id(module) in owners), None)
 
     def coarsen(self, name: str) -> bool:
-        """Whether that component now comes in larger parts. Above the last mode, the ladder has finer ones to try."""
+        """Whether that component is now offloaded in larger groups. Before the last mode, the next mode is tried."""
         module = self._modules[name]
-        trips = self._trips.get(module, 0) + 1
-        if self.mode != MODES[2] or trips == len(_COARSER):
+        times = self._coarsened.get(module, 0) + 1
+        if self.mode != MODES[2] or times == len(_COARSER):
             return False
-        self._trips[module] = trips
+        self._coarsened[module] = times
         try:
             self._switch_to(self.mode)
         except Exception as error:
@@ -183,8 +190,8 @@ class Offload(Remedy):
         self._uncompiled_modes.add(self.mode)
 
     def refine(self) -> None:
-        if self._trips:
-            self._trips.clear()
+        if self._coarsened:
+            self._coarsened.clear()
             if self.mode == MODES[2]:
                 self._switch_to(self.mode)
 

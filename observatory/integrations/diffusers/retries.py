@@ -1,6 +1,7 @@
-"""Tries a pipeline's call again, each time with a further remedy."""
+"""What the retry loop does between two attempts at a pipeline's call, or at its move."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,63 +9,109 @@ import torch
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
 from observatory.integrations.diffusers import components, group_offload
-from observatory.integrations.diffusers.call_trace import CallTrace
 from observatory.integrations.diffusers.fallback import Fallback
+from observatory.integrations.diffusers.loop import PipelineLoop
 from observatory.integrations.diffusers.offload import is_misplaced
-from observatory.integrations.diffusers.rewind import Rewind
 from observatory.memory.failure import Failure
+from observatory.memory.retry import until_it_fits
+from observatory.snapshots.snapshot import Snapshot
 
 
-class Retries:
-    def __init__(self, pipe: Any, fallback: Fallback, trace: CallTrace, rewind: Rewind | None, probe: Call) -> None:
-        """`probe` calls what must not raise into the user's call."""
-        self._pipe, self._fallback, self._trace, self._rewind, self._probe = pipe, fallback, trace, rewind, probe
+class CallRetries:
+    """The first retry only reclaims memory. Each further one adds a remedy."""
 
-    def until_it_fits(self, attempt: Call) -> Any:
-        fallback, trace = self._fallback, self._trace
-        story, climbed, last, height = None, False, None, fallback.ladder.height
-        while True:
-            at_rest = fallback.offload.gauges.used()
-            try:
-                with torch.compiler.set_stance("force_eager") if fallback.offload.is_uncompiled else nullcontext():
-                    output = attempt()
-                break
-            except Exception as error:
-                # A model that uses a weight outside its own layer trips over the finer modes of offload.
-                tripped, broke = fallback.offload.tripped(error), fallback.offload.breaks_graph(error)
-                if not (is_oom(error) or tripped or broke or (climbed and is_misplaced(error))):
-                    raise
-                if broke and not story:
-                    story = f"The hooks of {fallback.offload.mode} broke a graph that was compiled whole."
-                if tripped and not story:
-                    story = f"{tripped} met tensors on two devices under {fallback.offload.mode}."
-                phase = "vae" if (trace.component or "").startswith("vae") and not tripped else "call"
-                failure = fallback.failure_of(error, phase, trace.rows, trace.elements)
-                last = failure if is_oom(error) or last is None else last
-                is_first, story = story is None, story or fallback.what_happened(failure, trace.component)
-                trace.begin_again()
-                if not (self._rewind and self._probe(self._prepare, self._rewind, last, is_first, tripped, broke)):
-                    fallback.give_up(story)
-                    self._probe(fallback.step_down_to, height)
-                    raise
-                climbed |= broke or not is_first
-                trace.peaks.transient.clear()
-            trace.resume()
-        if story:
-            fallback.report(story, climbed)
-        peak = trace.peak
-        self._probe(fallback.after_call, peak and peak - at_rest, trace.elements, story is None)
+    def __init__(self, loop: PipelineLoop, fallback: Fallback, snapshot: Snapshot | None, guarded: Call) -> None:
+        """Without a snapshot the failure is only explained. `guarded` is the plugin's."""
+        self._loop, self._fallback, self._snapshot, self._guarded = loop, fallback, snapshot, guarded
+        self._offload, self._height = fallback.offload, fallback.stack.height
+        self._failure: Failure | None = None  # the latest that was for lack of memory
+        self._has_new_remedy = False
+        self.cause: str | None = None  # of the first failure
+        self.used_before = 0  # bytes, when the latest attempt began
+
+    def run(self, call: Call) -> Any:
+        output = until_it_fits(partial(self._attempt, call), self._make_room, is_retried=self._is_retried)
+        if self.cause:
+            self._fallback.report(self.cause, self._has_new_remedy)
         return output
 
-    def _prepare(self, rewind: Rewind, failure: Failure, is_first: bool, tripped: str | None, broke: bool) -> bool:
+    def _attempt(self, call: Call) -> Any:
+        self.used_before = self._fallback.gauges.used()
+        with torch.compiler.set_stance("force_eager") if self._offload.is_uncompiled else nullcontext():
+            return call()
+
+    def _is_retried(self, error: Exception) -> bool:
+        """Also the errors that our own offload has caused."""
+        if is_oom(error) or (self._has_new_remedy and is_misplaced(error)):
+            return True
+        return bool(self._offload.misplaced_component(error)) or self._offload.breaks_graph(error)
+
+    def _make_room(self, error: Exception) -> bool:
+        offload, gauges, component = self._offload, self._fallback.gauges, self._loop.component
+        misplaced, broke_graph = offload.misplaced_component(error), offload.breaks_graph(error)
+        label, rows = (component.label, component.shape[0]) if component else ("The pipeline", 0)
+        phase = "vae" if label.startswith("vae") and not misplaced else "call"
+        failure = gauges.failure_of(error, phase, self._loop.largest_input, rows)
+        self._failure = failure if is_oom(error) else self._failure or failure
+        only_reclaims = not (self.cause or misplaced or broke_graph)
+        if broke_graph:
+            self.cause = self.cause or f"The hooks of {offload.mode} broke a graph that was compiled whole."
+        elif misplaced:
+            self.cause = self.cause or f"{misplaced} met tensors on two devices under {offload.mode}."
+        self.cause = self.cause or gauges.what_happened(failure, label)
+        self._loop.attempt_failed()
+        if not self._guarded(self._prepare, self._failure, only_reclaims, misplaced, broke_graph):
+            self._fallback.give_up(self.cause)
+            self._guarded(self._fallback.step_down_to, self._height)
+            return False
+        self._has_new_remedy |= not only_reclaims
+        self._loop.retry()
+        return True
+
+    def _prepare(self, failure: Failure, only_reclaims: bool, misplaced: str | None, broke_graph: bool) -> bool:
         fallback = self._fallback
-        for module in components.modules_of(self._pipe).values():
+        if self._snapshot is None:
+            return False
+        for module in components.modules_of(self._loop.pipe).values():
             group_offload.send_home(module)
-        if broke:
+        if broke_graph:
             if not fallback.uncompile():
                 return False
-        elif not (is_first or (tripped and fallback.offload.coarsen(tripped)) or fallback.climb(failure)):
+        elif not (only_reclaims or (misplaced and self._offload.coarsen(misplaced)) or fallback.add_remedy(failure)):
             return False
-        rewind.restore(self._pipe)
-        fallback.reclaim()
+        self._snapshot.restore()
+        fallback.gauges.reclaim()
         return True
+
+
+class MoveRetries:
+    """A move is tried again if garbage was in its way. Otherwise offload takes its place."""
+
+    def __init__(self, loop: PipelineLoop, fallback: Fallback, to_host: Call, guarded: Call) -> None:
+        self._loop, self._fallback, self._to_host, self._guarded = loop, fallback, to_host, guarded
+        self._cause: str | None = None
+        self._is_offloaded = False
+
+    def run(self, move: Call) -> Any:
+        moved = until_it_fits(lambda: self._loop.pipe if self._is_offloaded else move(), self._make_room)
+        if self._cause and self._is_offloaded:
+            self._fallback.report(self._cause, has_new_remedy=True)
+        return moved
+
+    def _make_room(self, error: Exception) -> bool:
+        gauges, is_first = self._fallback.gauges, self._cause is None
+        failure = gauges.failure_of(error, "move")
+        self._cause = gauges.what_happened(failure, "Moving the pipeline")
+        if self._loop.settings.allows("replay"):
+            if is_first and gauges.reclaim().garbage:
+                return True
+            self._is_offloaded = bool(self._guarded(self._offload, failure))
+        if not self._is_offloaded:
+            self._fallback.give_up(self._cause)
+        return self._is_offloaded
+
+    def _offload(self, failure: Failure) -> bool:
+        if not self._fallback.can_offload(failure):
+            return False
+        self._to_host()
+        return self._fallback.add_remedy(failure) is not None

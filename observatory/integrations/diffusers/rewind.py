@@ -1,4 +1,4 @@
-"""What a failed call leaves changed, taken down beforehand so that a retry gives the same output."""
+"""Snapshots of all that a failed call leaves changed, so that a retry gives the same output."""
 
 import copy
 from typing import Any
@@ -6,49 +6,105 @@ from typing import Any
 import torch
 from torch import nn
 
+from observatory.compat.diffusers import ADAPTER_SWITCHES
 from observatory.integrations.diffusers import components
 from observatory.snapshots.random_state import capture_random
+from observatory.snapshots.snapshot import Snapshot, Snapshots
 
-_SWITCHES = ("scale", "_disable_adapters", "_active_adapter")  # of an IP-Adapter's processors and of peft's layers
+
+def snapshot_call(pipe: Any, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
+    """Of the pipeline, of the call's arguments, and of the random state."""
+    models = components.working(pipe).values()
+    layers = [layer for model in models for layer in model.modules()]
+    given = [
+        item for value in (*args, *kwargs.values()) for item in (value if type(value) in (list, tuple) else [value])
+    ]
+    has_callback = any(name.startswith("callback") and value for name, value in kwargs.items())
+    latents = kwargs.get("latents")
+    return Snapshots(
+        *(_Mapping(value) for value in kwargs.values() if type(value) is dict),  # a pipeline may pop keys from them
+        *(_Mapping(vars(scheduler)) for scheduler in components.schedulers_of(pipe)),
+        *(_Mapping(scales) for model in models for scales in _lora_scales(model)),
+        _AdapterSwitches(layers) if has_callback else None,
+        _AttentionProcessors(layers),
+        _Latents(latents) if isinstance(latents, torch.Tensor) else None,
+        *map(_Dtype, models),
+        _ModelHooks(pipe),
+        capture_random(device),
+        *(_Generator(item) for item in given if isinstance(item, torch.Generator)),
+    )
 
 
-class Rewind:
-    def __init__(self, pipe: Any, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._random = capture_random(device)
-        given = [
-            item for value in (*args, *kwargs.values()) for item in (value if type(value) in (list, tuple) else [value])
-        ]
-        self._generators = [(item, item.get_state()) for item in given if isinstance(item, torch.Generator)]
-        # A pipeline may scale its latents in place, and pop keys from what it is given.
-        latents = kwargs.get("latents")
-        self._latents = (latents, latents.clone()) if isinstance(latents, torch.Tensor) else None
-        self._mappings = [(value, dict(value)) for value in kwargs.values() if type(value) is dict]
-        self._mappings += [(vars(s), _one_deep(vars(s))) for s in components.schedulers_of(pipe)]
-        modules = components.working(pipe).values()
-        self._dtypes = [(module, w.dtype) for module in modules if (w := components.first_weight(module)) is not None]
-        self._mappings += [(scales, dict(scales)) for module in modules for scales in _lora_scales(module)]
-        self._processors = [found for module in modules for found in _processors(module)]
-        has_callback = any(name.startswith("callback") and value for name, value in kwargs.items())
-        self._switches = [found for module in modules for found in _switches(module)] if has_callback else []
+class _Mapping:
+    def __init__(self, mapping: dict[str, Any]) -> None:
+        self._mapping, self._saved = mapping, _one_deep(mapping)
 
-    def restore(self, pipe: Any) -> None:
-        for mapping, saved in self._mappings:
-            mapping.clear()
-            mapping.update(_one_deep(saved))
-        for attributes, saved in self._switches:
-            attributes.update(_one_deep(saved))
-        for layer, processor in self._processors:
+    def restore(self) -> None:
+        self._mapping.clear()
+        self._mapping.update(_one_deep(self._saved))
+
+
+class _AdapterSwitches:
+    """A step callback may turn an adapter off part of the way."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        found = ((own, {name: own[name] for name in ADAPTER_SWITCHES if name in own}) for own in map(vars, layers))
+        self._saved = [(own, _one_deep(switches)) for own, switches in found if switches]
+
+    def restore(self) -> None:
+        for attributes, switches in self._saved:
+            attributes.update(_one_deep(switches))
+
+
+class _AttentionProcessors:
+    """Perturbed-attention guidance swaps them for a call, and swaps them back only if it gets to its end."""
+
+    def __init__(self, layers: list[Any]) -> None:
+        self._saved = [(layer, layer.processor) for layer in layers if hasattr(type(layer), "set_processor")]
+
+    def restore(self) -> None:
+        for layer, processor in self._saved:
             layer.set_processor(processor)
-        if self._latents:
-            self._latents[0].copy_(self._latents[1])
-        for module, dtype in self._dtypes:  # a VAE is cast up for decoding
-            if (weight := components.first_weight(module)) is not None and weight.dtype != dtype:
-                module.to(dtype)
-        if hasattr(pipe, "maybe_free_model_hooks"):  # also resets the caches of a denoiser
-            pipe.maybe_free_model_hooks()
-        self._random.restore()
-        for generator, state in self._generators:
-            generator.set_state(state)
+
+
+class _Latents:
+    """A pipeline may scale them in place."""
+
+    def __init__(self, latents: torch.Tensor) -> None:
+        self._latents, self._saved = latents, latents.clone()
+
+    def restore(self) -> None:
+        self._latents.copy_(self._saved)
+
+
+class _Dtype:
+    """A VAE is cast up for decoding."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._saved = model, _dtype_of(model)
+
+    def restore(self) -> None:
+        if _dtype_of(self._model) != self._saved:
+            self._model.to(self._saved)
+
+
+class _ModelHooks:
+    """Before a call, offloaded models are on the host and the denoiser's caches are empty."""
+
+    def __init__(self, pipe: Any) -> None:
+        self._pipe = pipe
+
+    def restore(self) -> None:
+        if hasattr(self._pipe, "maybe_free_model_hooks"):
+            self._pipe.maybe_free_model_hooks()
+
+
+class _Generator:
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator, self._saved = generator, generator.get_state()
+
+    def restore(self) -> None:
+        self._generator.set_state(self._saved)
 
 
 def _one_deep(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -56,15 +112,8 @@ def _one_deep(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: copy.copy(value) if type(value) is list else value for name, value in attributes.items()}
 
 
-def _switches(model: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """A step callback may turn an adapter off part of the way."""
-    found = ((own, {name: own[name] for name in _SWITCHES if name in own}) for own in map(vars, model.modules()))
-    return [(own, _one_deep(saved)) for own, saved in found if saved]
-
-
-def _processors(model: nn.Module) -> list[tuple[Any, Any]]:
-    """Perturbed-attention guidance swaps them for a call, and swaps them back only if it gets to its end."""
-    return [(layer, layer.processor) for layer in model.modules() if hasattr(type(layer), "set_processor")]
+def _dtype_of(model: nn.Module) -> torch.dtype | None:
+    return next((weight.dtype for weight in model.parameters()), None)
 
 
 def _lora_scales(model: nn.Module) -> list[dict[str, float]]:

@@ -1,4 +1,4 @@
-"""The remedies of a pipeline that decode in parts."""
+"""The remedies of a pipeline that decode a batch one image or one tile at a time."""
 
 import weakref
 from collections.abc import Callable
