@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from observatory.snapshots.generators import bit_generator, host_generators, numpy_choice_views
-
 
 class RandomState(NamedTuple):
+    """A snapshot of Python's, NumPy's and torch's global generators, and optionally of one device's."""
+
     python: Any
     numpy: Any
     host: torch.Tensor
@@ -22,7 +22,6 @@ class RandomState(NamedTuple):
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.host)
-        _memory.forget()
         if self.device:
             device, state = self.device
             torch.get_device_module(device).set_rng_state(state, device)
@@ -46,33 +45,14 @@ class RandomState(NamedTuple):
         )
 
 
-class _Memory:
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._numpy, self._generators = bit_generator(), host_generators()
-        self._choice = numpy_choice_views()
-        self._views = self._choice + [view for generator in self._generators for view in generator.views]
-        self._seen: bytes | None = None
-
-    def capture(self, device: torch.device | None = None) -> RandomState:
-        if b"".join(self._views) != self._seen:
-            self._export()
-        if device is None or device.type in ("cpu", "meta", "xla"):
-            return self._state
-        return RandomState(*self._state[:3], (device, torch.get_device_module(device).get_rng_state(device)))
-
-    def _export(self) -> None:
-        if bit_generator() is not self._numpy:
-            self.forget()
-        now = b"".join(self._views)
-        self._state = RandomState(*[generator.state() for generator in self._generators])
-        self._seen = now if self._choice and all(generator.seen for generator in self._generators) else None
-
-
-_memory = _Memory()
-capture_random = _memory.capture
+def capture_random(device: torch.device | None = None) -> RandomState:
+    """It takes some tens of microseconds, most of them NumPy's, and does not wait for the device."""
+    numpy: Any = np.random  # its stubs lack get_bit_generator
+    has_tuple_form = type(numpy.get_bit_generator()) is np.random.MT19937  # NumPy warns if another is asked for it
+    on_device = None
+    if device is not None and device.type not in ("cpu", "meta", "xla"):
+        on_device = device, torch.get_device_module(device).get_rng_state(device)
+    return RandomState(random.getstate(), numpy.get_state(legacy=has_tuple_form), torch.get_rng_state(), on_device)
 
 
 def _numpy_to_json(state: Any) -> Any:

@@ -11,7 +11,10 @@ import pytest
 from observatory.probes.collector import GcProbe
 
 
-def test_ctrl_c_in_a_gc_pause_is_not_lost():
+def test_ctrl_c_in_a_gc_pause_is_not_lost(request):
+    others, gc.callbacks[:] = gc.callbacks[:], []  # hypothesis leaves one in Python, which would lose it
+    request.addfinalizer(partial(gc.callbacks.extend, others))
+
     class Garbage:
         # Sends the signal from within the pause. Unlike os.kill, it leaves running the handler to the interpreter.
         __del__ = staticmethod(partial(ctypes.CDLL(None).kill, os.getpid(), int(signal.SIGINT)))

@@ -1,8 +1,10 @@
+import json
 import random
 
 import numpy as np
+import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from observatory.snapshots.random_state import RandomState, capture_random
@@ -14,31 +16,26 @@ DRAWS = {
     "numpy normal": np.random.normal,
     "torch": lambda: torch.rand(()).item(),
     "torch normal": lambda: torch.randn(()).item(),
-    "a whole round": lambda: (random.getrandbits(624 * 32), np.random.random(312), torch.rand(624)),
-    "torch seed": lambda: torch.manual_seed(1),
-    "seed": lambda: (random.seed(1), np.random.seed(1)),
 }
 
 
-@given(st.lists(st.sampled_from([*DRAWS, "capture", "restore"]), max_size=30))
-def test_a_capture_is_never_stale(actions):
-    earlier = capture_random()
-    for action in actions:
-        if action == "restore":
-            earlier.restore()
-        elif action in DRAWS:
-            DRAWS[action]()
-        else:
-            earlier = capture_random()
-            real = RandomState(random.getstate(), np.random.get_state(), torch.get_rng_state())
-            assert earlier.to_json() == real.to_json()
+draws = st.lists(st.sampled_from(list(DRAWS)), max_size=8)
 
 
-def test_another_bit_generator_is_noticed_at_once():
-    np.random.seed(0)
-    before, _ = np.random.get_bit_generator(), capture_random()
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bit_generator", [np.random.MT19937, np.random.PCG64])
+@settings(max_examples=30, deadline=None)
+@given(before=draws, after=draws)
+def test_a_restored_state_gives_the_same_draws_also_after_json(bit_generator, before, after):
+    default = np.random.get_bit_generator()
+    np.random.set_bit_generator(bit_generator(1))
     try:
-        np.random.set_bit_generator(np.random.MT19937(1))
-        assert (capture_random().numpy[1] == np.random.get_state()[1]).all()
+        for name in before:
+            DRAWS[name]()
+        state = capture_random()
+        expected = [DRAWS[name]() for name in after]
+        for snapshot in (state, state, RandomState.from_json(json.loads(json.dumps(state.to_json())))):
+            snapshot.restore()
+            assert [DRAWS[name]() for name in after] == expected
     finally:
-        np.random.set_bit_generator(before)
+        np.random.set_bit_generator(default)
