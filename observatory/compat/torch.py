@@ -27,6 +27,8 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Counts in-place writes, except those through `.data`. Unlike `getattr`, it runs no `__getattr__` of a subclass.
 version_of: Callable[[torch.Tensor], int] = vars(torch._C.TensorBase)["_version"].__get__
 
+CAST_OPERATOR = torch.ops.aten._to_copy.default  # as a dispatch mode sees `to()`, and autocast's casts
+
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
@@ -189,7 +191,7 @@ def output_shape(node: Any, index: int) -> Sequence[int]:
     return shape
 
 
-def active_saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+def active_saved_tensors_hooks() -> tuple[Any, Any] | None:
     """The innermost pair of pack and unpack hooks, which is the only one that runs."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
@@ -199,7 +201,7 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: runs the callback when that has computed all gradients."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -275,7 +277,7 @@ def reset_reducer(wrapper: DistributedDataParallel) -> None:
     wrapper.reducer._reset_state()
 
 
-def default_store() -> "dist.Store":
+def default_store() -> Any:
     """The key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 

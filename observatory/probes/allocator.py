@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from observatory.compat.torch import allocator_stats
 from observatory.core.events import DeviceMemory
 from observatory.core.oom import refusals_seen
 from observatory.probes.pacing import Paced
@@ -47,7 +48,7 @@ class AllocatorProbe:
         )
 
     def read_at(self, error: BaseException) -> DeviceMemory | None:
-        """As it was when this out-of-memory error was raised.
+        """The memory as it was when this out-of-memory error was raised.
 
         Only its message says so: by now autograd has freed the tensors of a backward pass, and they look like cache.
         """
@@ -60,12 +61,12 @@ class AllocatorProbe:
         return memory._replace(allocated=amounts[0], reserved=sum(amounts))
 
     def unseen_refusals(self) -> int:
-        """Those of this run that reached none of our handlers as an error."""
+        """Counts the failed allocations of this run that none of our handlers saw as an error."""
         memory = self.read()
         return max((memory.ooms or 0) - (refusals_seen() - self._seen_before), 0) if memory else 0
 
     def held_by_others(self) -> int | None:
-        """Other processes, and this one's context and libraries."""
+        """The bytes that other processes hold, and this one's context and libraries."""
         memory, room = self.read(), _free_and_total(self._index)
         return max(room[1] - room[0] - (memory.reserved or 0), 0) if memory and room else None
 
@@ -74,10 +75,8 @@ class AllocatorProbe:
 
 
 def _nested_stats(backend: Any, index: int) -> dict[str, Any]:
-    # The public calls flatten and sort some hundred statistics. Asking an idle back end would create a context.
-    if not getattr(backend, "is_initialized", lambda: True)() or not torch._C._accelerator_isAllocatorInitialized():
-        return {}
-    return torch._C._accelerator_getDeviceStats(index)
+    is_initialized = getattr(backend, "is_initialized", lambda: True)()  # asking an idle one would create a context
+    return allocator_stats(index) if is_initialized else {}
 
 
 def _free_and_total(index: int) -> tuple[int, int] | None:

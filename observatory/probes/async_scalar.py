@@ -1,4 +1,4 @@
-"""Brings single numbers from a device without waiting for them."""
+"""Reads scalars from a device without a sync."""
 
 import functools
 import os
@@ -23,9 +23,10 @@ def _free_slots() -> deque[torch.Tensor]:
 
 
 class AsyncScalar:
-    """It can be read, from any thread, when an event recorded behind it has passed."""
+    """A device scalar that is copied to the host without a sync.
 
-    __slots__ = ("_copy", "_has_arrived", "_pid", "_pool")
+    Record a `DeviceEvent` after making it. Once that has completed, any thread may call `read`.
+    """
 
     def __init__(self, scalar: torch.Tensor) -> None:
         self._has_arrived = False

@@ -12,13 +12,13 @@ from observatory.probes.scalars import Scalars
 
 _BY_ROW = ("input_ids", "labels", "attention_mask")
 _MOST_LOSSES = 32
-_length_of = vars(torch._C.TensorBase)["__len__"]  # unlike `shape[0]`, it makes no torch.Size
 
 
 def rows_of(batch: object) -> int | None:
+    """The batch size, by its first tensor."""
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.dim() else None
-    if isinstance(batch, (dict, Mapping)):
+    if isinstance(batch, Mapping):
         for name in _BY_ROW:
             if name in batch and (rows := rows_of(batch[name])) is not None:
                 return rows
@@ -37,7 +37,7 @@ def _counts_each_row(name: str, value: torch.Tensor) -> bool:
     return name.endswith(("_lengths", "_lens")) and not (name.startswith("cu_") or value.is_floating_point())
 
 
-def _holder_of_rows(batch: Mapping[Any, Any], main_input: str) -> Any:
+def _key_with_rows(batch: Mapping[Any, Any], main_input: str) -> Any:
     """The key of a tensor with a row for each sample, or None. A list, as of each picture's boxes, does not tell."""
     lengths = {key: value.size(0) for key, value in batch.items() if _has_rows(value)}
     texts = (key for key in lengths if str(key).endswith("input_ids"))
@@ -52,7 +52,7 @@ def _samples_of(batch: object, main_input: str) -> int | None:
         batch = dict(enumerate(batch))
     if not isinstance(batch, Mapping):
         return batch.size(0) if _has_rows(batch) else None
-    if (key := _holder_of_rows(batch, main_input)) is not None:
+    if (key := _key_with_rows(batch, main_input)) is not None:
         return int(batch[key].size(0))
     nested = (value.get("input_ids") for value in batch.values() if isinstance(value, Mapping))
     return next((ids.size(0) for ids in nested if _has_rows(ids) and ids.dim() > 1), None)
@@ -70,29 +70,29 @@ class BatchCounter:
         self._texts: list[tuple[str, str]] = []
 
     def count(self, batch: Any, into: Scalars) -> None:
-        if type(batch) is not dict and not isinstance(batch, Mapping):
+        if not isinstance(batch, Mapping):
             into.add("samples", _samples_of(batch, self._main_input))
             return
         if (keys := [*batch]) != self._keys:
             self._learn(batch, keys)
         try:
-            rows = None if self._by_row is None else _length_of(batch[self._by_row])
-        except (TypeError, RuntimeError):  # it is no tensor this time, or a nested one
+            rows = None if self._by_row is None else batch[self._by_row].size(0)
+        except (AttributeError, TypeError, IndexError, RuntimeError):  # it has no rows this time, or is nested
             rows = None
         rows = rows or _samples_of(batch, self._main_input)
         filler = None
         if self._may_be_packed:
-            filler = packing.filler_of(batch, self._filler_id)
+            filler = packing.padding_mask(batch, self._filler_id)
             into.add("samples", packing.samples_of(batch, rows, filler))
-        elif rows is not None:
-            into.numbers += "samples", rows
+        else:
+            into.add("samples", rows)
         if self._texts:
             self._count_tokens(batch, into, filler)
 
     def _learn(self, batch: Mapping[Any, Any], keys: list[Any]) -> None:
         """sentence-transformers has several text inputs, such as `anchor_input_ids`."""
         texts = [key for key in keys if isinstance(key, str) and key.endswith("input_ids")]
-        self._keys, self._by_row = keys, _holder_of_rows(batch, self._main_input)
+        self._keys, self._by_row = keys, _key_with_rows(batch, self._main_input)
         self._may_be_packed = packing.may_be_packed(batch)
         self._texts = [(key, key.replace("input_ids", "attention_mask")) for key in texts if key != "decoder_input_ids"]
 
@@ -111,7 +111,7 @@ class BatchCounter:
 
 
 def shallow_copy(batch: Any) -> Any:
-    """For a pass that may pop the labels. What cannot be copied, such as a read-only mapping, stays itself."""
+    """For a forward pass that may pop the labels. What cannot be copied, such as a read-only mapping, stays itself."""
     try:
         return copy.copy(batch)
     except Exception as error:
@@ -141,7 +141,7 @@ def other_losses(output: object, replicas: int = 1) -> dict[str, Any]:
     if isinstance(output, tuple) and hasattr(output, "_asdict"):
         output = output._asdict()
     losses: dict[str, Any] = {}
-    for key, value in output.items() if isinstance(output, (dict, Mapping)) else ():
+    for key, value in output.items() if isinstance(output, Mapping) else ():
         name = str(key)
         named = "loss" in name.lower()
         if name == "loss" or len(losses) >= _MOST_LOSSES:

@@ -1,5 +1,6 @@
 """Finds the variable through which the user's code still reaches an object."""
 
+import inspect
 import sys
 import types
 from collections import deque
@@ -31,7 +32,7 @@ def path_to(target: object) -> str | None:
 
 
 def _scopes() -> Iterator[tuple[str, dict[str, Any]]]:
-    frame: types.FrameType | None = sys._getframe()
+    frame: types.FrameType | None = inspect.currentframe()
     modules: dict[str, dict[str, Any]] = {}
     while frame:
         module = str(frame.f_globals.get("__name__"))

@@ -1,4 +1,4 @@
-"""Sees what a model returns, for the length of one call."""
+"""A forward hook that sees what a model returns, for the length of one call."""
 
 import functools
 import sys
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from observatory.compat.torch import forward_hooks, is_compiled_in_place
+
 _HOOK_ID = -1  # torch's own count from 0
 
 
@@ -14,11 +16,12 @@ class OutputHook(functools.partial[None]):
     """A model that is copied or pickled in mid-call, as for an EMA, gets a hook that does nothing."""
 
     def put_on(self, model: Any) -> dict[int, Any] | None:
-        """Returns what `take_off` needs."""
-        if not isinstance(model, torch.nn.Module) or model._compiled_call_impl:  # which would trace it
+        """Returns the model's table of hooks for `take_off`, or None if it cannot be hooked."""
+        if not isinstance(model, torch.nn.Module) or is_compiled_in_place(model):  # which would trace it
             return None
-        model._forward_hooks[_HOOK_ID] = self
-        return model._forward_hooks
+        hooks = forward_hooks(model)
+        hooks[_HOOK_ID] = self
+        return hooks
 
     @staticmethod
     def take_off(hooks: dict[int, Any]) -> None:

@@ -12,7 +12,7 @@ def may_be_packed(batch: Mapping[Any, Any]) -> bool:
     return "attention_mask" not in batch and any(name in batch for name in ("position_ids", *_BOUNDS))
 
 
-def filler_of(batch: Mapping[Any, Any], filler_id: int | None) -> torch.Tensor | None:
+def padding_mask(batch: Mapping[Any, Any], filler_id: int | None) -> torch.Tensor | None:
     """Where the padding is. trl fills a row up with further sequences, of nothing but that token."""
     ids, positions = batch.get("input_ids"), batch.get("position_ids")
     if filler_id is None or not (isinstance(ids, torch.Tensor) and isinstance(positions, torch.Tensor)):

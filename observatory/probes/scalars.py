@@ -22,19 +22,18 @@ def local(tensor: Any) -> torch.Tensor | None:
 class Scalars:
     """Named sums. What lives on a device without events stays unmeasured, except on MPS."""
 
-    _latest: tuple[str, ...] = ()  # how the names begin whose numbers replace each other, and do not add up
+    _latest: tuple[str, ...] = ()  # prefixes of the names whose last value counts, and not their sum
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
         self.numbers: list[Any] = []  # flat: a name, then a number, an AsyncScalar, or None if it was lost
 
     def add(self, name: str, value: Any) -> None:
-        """Leaves out what is no single number."""
-        kind = type(value)
+        """Ignores a value that is not a scalar. One on a device is copied without a sync."""
         try:
-            if kind is int or kind is float or kind is AsyncScalar:
+            if type(value) in (int, float, AsyncScalar):
                 self.numbers += name, value
-            elif kind is torch.Tensor and value.is_cpu:
+            elif type(value) is torch.Tensor and value.is_cpu:
                 self.numbers += name, value.item()
             elif (tensor := local(value)) is not None and tensor.numel() == 1:
                 self.numbers += name, tensor.item() if tensor.is_cpu else self._send(tensor)
@@ -44,7 +43,7 @@ class Scalars:
             return
 
     def sums(self, arrived: bool) -> dict[str, float]:
-        """`arrived` tells whether an event recorded behind the last `add` has passed."""
+        """`arrived` tells whether an event recorded after the last `add` has completed. A lost term voids its sum."""
         sums: dict[str, float] = {}
         lost = []
         for name, value in zip(self.numbers[::2], self.numbers[1::2], strict=True):
@@ -71,7 +70,7 @@ class Scalars:
 
 
 class LateFlag:
-    """A device's yes or no, read once it has arrived."""
+    """A boolean on the device. `read` syncs only if it is called before `arrived` is true."""
 
     def __init__(self, flag: torch.Tensor) -> None:
         self.value, self._event = AsyncScalar(flag), DeviceEvent(flag.device)

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
+
+from observatory.compat.deepspeed import zero3_numel, zero3_shard
+from observatory.compat.torch import local_shard
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -11,14 +13,11 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def own_part(tensor: Any) -> torch.Tensor:
-    """ZeRO-3 empties a parameter, and keeps a flat shard beside it whose padding can hold anything."""
-    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    if (shard := getattr(tensor, "ds_tensor", None)) is not None:
-        before = dist.get_rank(tensor.ds_process_group) * shard.ds_numel
-        part = shard.reshape(-1)[: max(tensor.ds_numel - before, 0)]
-    return part
+    """Of a DTensor or a ZeRO-3 parameter, this rank's shard. Any other tensor is returned as it is."""
+    shard = zero3_shard(tensor)
+    return local_shard(tensor) if shard is None else shard
 
 
 def whole_size(tensor: torch.Tensor) -> int:
     """In elements, over all ranks."""
-    return getattr(tensor, "ds_numel", None) or tensor.numel()
+    return zero3_numel(tensor) or tensor.numel()

@@ -17,7 +17,7 @@ _pools: defaultdict[tuple[str, int], deque[torch.Event]] = defaultdict(deque)
 
 
 def keep_forever(thing: T) -> T:
-    """For what calls the driver when it is freed, which is an error in a forked worker or after a device's fault."""
+    """Leaks an object that would call the driver when freed, an error in a forked worker or after a device fault."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
 
@@ -28,8 +28,6 @@ class DeviceEvent:
     torch's event goes back to a pool and is never destroyed. Each call selects the device first, since torch's own
     way back to the current device creates a CUDA context there.
     """
-
-    __slots__ = ("_event", "_index", "_pool")
 
     def __init__(self, device: torch.device) -> None:
         self._index = index = torch.accelerator.current_device_index() if device.index is None else device.index
@@ -59,7 +57,7 @@ class DeviceEvent:
 
 
 def has_events(device: torch.device) -> bool:
-    """Whether the background thread can read them."""
+    """Whether the device has events that the background thread can read."""
     if device.type in ("cpu", "meta", "xla") or is_metal(device):
         return False
     try:
@@ -70,14 +68,14 @@ def has_events(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """An event that is recorded into a graph can never be read."""
+    """Whether a CUDA graph is being captured. An event that is recorded into one can never be read."""
     if device.type not in ("cuda", "xpu"):
         return False
     return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())
 
 
 def adopt(device: torch.device) -> None:
-    """Makes this thread fit to read the device's events."""
+    """Lets this thread query the device's events while another captures a CUDA graph."""
     if device.type == "cuda" and not torch.version.hip:
         # Otherwise asking about any event makes a capture on another thread fail. torch has no call for this.
         with contextlib.suppress(OSError):

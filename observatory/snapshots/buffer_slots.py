@@ -5,25 +5,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from observatory.compat.torch import buffer_table, is_persistent, version_of
+
 Slot = tuple[nn.Module, str]
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
-    return [(module, name) for module in model.modules() for name, _ in module._buffers.items()]
+    return [(module, name) for module in model.modules() for name, _ in buffer_table(module).items()]
 
 
 def buffer_in(slot: Slot) -> torch.Tensor:
-    buffers, name = slot[0]._buffers, slot[1]  # TorchScript's have no get()
+    """None where the slot is empty or gone, which `is_plain` tells."""
+    buffers, name = buffer_table(slot[0]), slot[1]  # TorchScript's have no get()
     return buffers[name] if name in buffers else None  # type: ignore[return-value]  # noqa: SIM401
 
 
 def is_plain(buffer: Any) -> bool:
+    """Whether it is a dense tensor that can be copied and written to."""
     is_dense = type(buffer) is torch.Tensor and buffer.layout == torch.strided
     return is_dense and not (buffer.is_meta or buffer.is_nested or buffer.is_quantized or buffer.is_inference())
 
 
 def is_saved(slot: Slot) -> bool:
-    return slot[1] not in slot[0]._non_persistent_buffers_set
+    return is_persistent(*slot)
 
 
 def own_elements(buffer: torch.Tensor) -> tuple[slice, ...]:
@@ -32,16 +36,16 @@ def own_elements(buffer: torch.Tensor) -> tuple[slice, ...]:
 
 
 class Copies:
-    """Of some buffers, as they are now."""
+    """A snapshot of some buffers."""
 
     def __init__(self, slots: list[Slot]) -> None:
         self._copies = [
             (slot, buffer, buffer.detach().clone()) for slot in slots if is_plain(buffer := buffer_in(slot))
         ]
-        self._versions = {slot: buffer._version for slot, buffer, _ in self._copies}
+        self._versions = {slot: version_of(buffer) for slot, buffer, _ in self._copies}
 
     def drop_unchanged(self, larger_than: int) -> None:
-        """Small ones are kept, since a write through `.data` leaves no trace."""
+        """Frees the copies of large buffers that have not changed. Small ones stay: `.data` hides a write."""
         changed = self.changed()
         self._copies = [kept for kept in self._copies if kept[2].nbytes <= larger_than or kept[0] in changed]
 
@@ -49,7 +53,7 @@ class Copies:
         return [
             slot
             for slot, buffer, _ in self._copies
-            if buffer_in(slot) is not buffer or buffer._version != self._versions[slot]
+            if buffer_in(slot) is not buffer or version_of(buffer) != self._versions[slot]
         ]
 
     def restore(self) -> None:
@@ -57,8 +61,9 @@ class Copies:
 
 
 def put_back(copies: list[tuple[Slot, torch.Tensor, torch.Tensor]]) -> None:
+    """Each is a slot, the tensor that was in it, and a copy of that tensor's values."""
     for (module, name), buffer, copy in copies:
-        module._buffers[name] = buffer
+        buffer_table(module)[name] = buffer
         if buffer.shape == copy.shape:
             own = own_elements(buffer)
             buffer.data[own].copy_(copy[own])  # through .data, so that a pending backward pass sees no change

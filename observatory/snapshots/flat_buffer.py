@@ -2,22 +2,25 @@
 
 import torch
 
+from observatory.compat.torch import foreach_copy
+
 
 class FlatBuffer:
-    """For tensors of one dtype on one device."""
+    """Room for a copy of each tensor in `like`. They must have one dtype and be on one device."""
 
     def __init__(self, like: list[torch.Tensor]) -> None:
         self._block, self.copies = _block_like(like)
         self._scratch: tuple[torch.Tensor, list[torch.Tensor]] | None = None
 
     def take(self, tensors: list[torch.Tensor]) -> None:
-        torch._foreach_copy_(self.copies, tensors)
+        foreach_copy(self.copies, tensors)
 
     def restore_where(self, condition: torch.Tensor, tensors: list[torch.Tensor]) -> None:
+        """Restores them only if the condition, a tensor on their device, is true. It causes no sync."""
         block, views = self._scratch = self._scratch or _block_like(tensors)
-        torch._foreach_copy_(views, tensors)
+        foreach_copy(views, tensors)
         torch.where(condition, self._block, block, out=block)
-        torch._foreach_copy_(tensors, views)
+        foreach_copy(tensors, views)
 
 
 def _block_like(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:

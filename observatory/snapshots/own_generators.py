@@ -1,4 +1,4 @@
-"""Random number generators that a dataset, collator, sampler or module keeps for itself, and Trainer does not save."""
+"""Random number generators that a dataset, collator or module keeps as an attribute. No checkpoint holds those."""
 
 import contextlib
 import random
@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+
+from observatory.compat.torch import pytree
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class OwnGenerators:
+    """Where such generators are. It notes the attributes, not the objects, since one may be replaced."""
+
     def __init__(self) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
 
     @classmethod
     def of_data(cls, dataset: object, collator: object) -> "OwnGenerators":
-        """Those that are attributes of either, or of what either wraps."""
+        """Those of the dataset and the collator, and of any dataset or collator that they wrap."""
         found = cls()
         found._find("dataset", "dataset", dataset)
         found._find("data_collator", "data_collator", collator)
@@ -43,7 +46,7 @@ class OwnGenerators:
         return all((id(holder), name) in places for holder, name in self._places.values())
 
     def states(self) -> dict[str, Any]:
-        """As plain values and tensors."""
+        """By attribute path, as plain values and tensors that a checkpoint can hold."""
         generators = ((key, getattr(*place, None)) for key, place in self._places.items())
         return {key: _state_of(generator) for key, generator in generators if isinstance(generator, _KINDS)}
 
@@ -60,8 +63,9 @@ class OwnGenerators:
                 _set_state(getattr(holder, name), states[key])
 
     def _find(self, role: str, path: str, holder: object, *outer: object) -> None:
+        """`role` is the attribute in which a wrapper keeps what it wraps. `outer` are the wrappers so far."""
         attributes = getattr(holder, "__dict__", {})
-        names = [name for name, value in attributes.items() if isinstance(value, _KINDS) and _has_state(value)]
+        names = [name for name, value in attributes.items() if _has_state(value)]
         if attributes.get("seed") is not None and "generator" in attributes and hasattr(holder, "create_rng"):
             names.append("generator")  # transformers' collators make theirs at the first batch
         self._places |= {f"{path}.{name}": (holder, name) for name in names}
@@ -70,6 +74,8 @@ class OwnGenerators:
 
 
 class GeneratorStates(NamedTuple):
+    """A snapshot of those generators."""
+
     generators: OwnGenerators
     states: dict[str, Any]
 
@@ -77,8 +83,8 @@ class GeneratorStates(NamedTuple):
         self.generators.load(self.states)
 
 
-def _has_state(generator: object) -> bool:
-    return not isinstance(generator, random.SystemRandom)
+def _has_state(value: object) -> bool:
+    return isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
 
 
 def _state_of(generator: Any) -> Any:

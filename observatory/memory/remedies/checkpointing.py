@@ -1,4 +1,4 @@
-"""Activation checkpointing, put on for one micro-batch at a time, so that the model is left as it was."""
+"""Activation checkpointing, patched in for one micro-batch at a time, so that the model is left as it was."""
 
 import contextlib
 import functools
@@ -8,22 +8,25 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
+from observatory.compat.pretrained import CHECKPOINT_FUNCTION
+from observatory.compat.torch import base_of, child_table, pytree, version_of
 from observatory.core.patching import Call, Patches
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
-from observatory.memory.remedies.first_pass import FirstPass
-from observatory.memory.remedies.remedy import Remedy
+from observatory.memory.remedies.block_snapshot import BlockSnapshot
+from observatory.memory.remedies.remedy import ALREADY_ON, Remedy
 from observatory.snapshots.buffers import BufferBackup
 
 _PLAIN = (torch.Tensor, int, float, bool, str, type(None), torch.dtype, torch.device)
 _IN_THE_CACHE = ("PREFIX_TUNING", "CARTRIDGE")  # peft's methods whose weights enter as keys and values
-_WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rounds otherwise in a few models."
+_WITHOUT_CACHE = "The weights are those of a run with use_cache=False, which rounds differently in a few models."
 
 
 class Checkpointing(Remedy):
+    """Uses transformers' own checkpointing where a module has it, and else checkpoints each repeated block."""
+
     switch = "checkpointing"
     label = "activation checkpointing"
     exact = True
@@ -33,19 +36,19 @@ class Checkpointing(Remedy):
         self._model, self._buffers = model, buffers
         self._engaged = False
         self.has_worked = False
-        self._rebuilt: list[int] = []
-        self._first_passes: dict[object, FirstPass] = {}
+        self._recomputed_bytes: list[int] = []
+        self._snapshots: dict[object, BlockSnapshot] = {}
 
     def obstacle(self, failure: Failure) -> str | None:
         if self._engaged or any(getattr(module, "gradient_checkpointing", False) for module in self._model.modules()):
-            return "it is on already"
+            return ALREADY_ON
         if any(vars(module).get("peft_type") in _IN_THE_CACHE for module in self._model.modules()):
-            return "it leaves out the cache, through which the prefix is trained"
+            return "it turns off the KV cache, through which the prefix is trained"
         self._flagged, self._blocks = _flagged_modules(self._model), list(_repeated_blocks(self._model))
         return None if self._flagged or self._blocks else "the model has no repeated blocks"
 
     def caveat(self) -> str | None:
-        """A cache lays the keys out otherwise in memory, and for some shapes a product then rounds otherwise."""
+        """A KV cache changes the keys' layout in memory, and for some shapes a matmul then rounds differently."""
         configs = (getattr(module, "config", None) for module in self._flagged)
         return _WITHOUT_CACHE if any(getattr(config, "use_cache", False) for config in configs) else None
 
@@ -57,53 +60,55 @@ class Checkpointing(Remedy):
 
     @contextlib.contextmanager
     def micro_batch(self) -> Iterator[None]:
-        self._rebuilt = []
+        self._recomputed_bytes = []
         with Patches() as patches:
-            patches.on_undo(self._first_passes.clear)  # they may hold an earlier graph, and so its first passes
+            patches.on_undo(self._snapshots.clear)  # they may hold an earlier graph, and so its snapshots
             for module in self._flagged:
                 patches.set(module, "gradient_checkpointing", True)
-                patches.set(module, "_gradient_checkpointing_func", functools.partial(self._checkpoint, module))
+                patches.set(module, CHECKPOINT_FUNCTION, functools.partial(self._checkpoint, module))
             for block in self._blocks:
                 patches.wrap(block, "forward", functools.partial(self._block_forward, block))
             yield
         self.has_worked = True
-        self.saved_bytes = sum(self._rebuilt) - max(self._rebuilt, default=0)
+        self.saved_bytes = sum(self._recomputed_bytes) - max(self._recomputed_bytes, default=0)
 
     def _block_forward(self, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Any other argument, such as a cache, may be changed by the call, and would be changed twice.
         leaves = pytree.tree_leaves((args, kwargs))
         if not all(isinstance(leaf, _PLAIN) for leaf in leaves):
             return call(*args, **kwargs)
-        versions = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+        versions = [
+            (leaf, version_of(leaf)) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+        ]
         output = self._checkpoint(block, lambda *inputs: call(*inputs, **kwargs), *args)
         for tensor, version in versions:
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 # Its graph now holds the checkpoint that holds it, in a cycle that gc cannot see.
-                (tensor if tensor._base is None else tensor._base).detach_()
-                raise RuntimeError("a block changes its input in place, so it cannot be computed again")
+                base_of(tensor).detach_()
+                raise RuntimeError("a block changes its input in place, so it cannot be recomputed")
         return output
 
     def _checkpoint(self, block: nn.Module, function: Call, /, *args: Any, **kwargs: Any) -> Any:
         layer, key = getattr(function, "__self__", None), object()  # an older transformers flags the whole stack
-        first = self._first_passes[key] = FirstPass(layer if isinstance(layer, nn.Module) else block, self._buffers)
-        contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._again, block, key))
+        snapshot = self._snapshots[key] = BlockSnapshot(layer if isinstance(layer, nn.Module) else block, self._buffers)
+        contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._recomputing, block, key))
         output = checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
-        first.end()
+        snapshot.drop_large_tensors()
         return output
 
     @contextlib.contextmanager
-    def _again(self, block: nn.Module, key: object) -> Iterator[None]:
-        start, before, first = perf_counter(), self.gauges.used(), self._first_passes.get(key)
+    def _recomputing(self, block: nn.Module, key: object) -> Iterator[None]:
+        start, before, snapshot = perf_counter(), self.gauges.used(), self._snapshots.get(key)
         try:
-            with first.again() if first else self._buffers.preserved(block):
+            with snapshot.rewound() if snapshot else self._buffers.preserved(block):
                 yield
         finally:
-            self._rebuilt.append(max(self.gauges.used() - before, 0))
+            self._recomputed_bytes.append(max(self.gauges.used() - before, 0))
             self.seconds += perf_counter() - start
 
 
 class _Reusable(contextlib.ExitStack):
-    """torch enters it in each backward pass, of which there are several under `retain_graph`."""
+    """A context that can be entered again. torch does so in each backward pass under `retain_graph`."""
 
     def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
         super().__init__()
@@ -114,14 +119,16 @@ class _Reusable(contextlib.ExitStack):
         return self
 
 
-def _knows_how(module: nn.Module) -> bool:
-    """transformers' own modules checkpoint with the function we give them, and leave their cache out."""
+def _has_own_checkpointing(module: nn.Module) -> bool:
+    """transformers' own modules checkpoint with the function we give them, and turn their KV cache off."""
     return type(module).__module__.startswith("transformers.") and hasattr(module, "gradient_checkpointing")
 
 
 def _flagged_modules(model: nn.Module) -> list[nn.Module]:
     supported = [module for module in model.modules() if getattr(module, "supports_gradient_checkpointing", False)]
-    return list(dict.fromkeys(module for root in supported for module in root.modules() if _knows_how(module)))
+    return list(
+        dict.fromkeys(module for root in supported for module in root.modules() if _has_own_checkpointing(module))
+    )
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -141,6 +148,6 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_a_block(module: nn.Module) -> bool:
-    """TorchScript does not let through the exception with which torch ends a second pass."""
+    """TorchScript does not let through the exception with which torch stops a recomputation early."""
     is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
-    return bool(module._modules) and not (is_scripted or isinstance(module, nn.ModuleList))
+    return bool(child_table(module)) and not (is_scripted or isinstance(module, nn.ModuleList))

@@ -1,4 +1,4 @@
-"""Sees how a loss counts its labels, and makes its rows differ, during an experiment on it."""
+"""Sees how a cross-entropy loss counts its labels, while `splitting` finds out how to weigh the parts of a batch."""
 
 from typing import Any
 
@@ -6,12 +6,14 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_GOLDEN = 0.618
-_TILT = 8.0
-_MOST_CLASSES = 1024  # a copy of a vocabulary's scores would take the room that the experiment needs
+_GOLDEN = 0.618  # its multiples spread evenly over [0, 1)
+_LARGEST_OFFSET = 8.0
+_MOST_CLASSES = 1024  # a copy of a vocabulary's logits would take the room that the experiment needs
 
 
 class CrossEntropyWatch(TorchFunctionMode):
+    """Notes each call's `ignore_index` and class weights, and offsets its logits so that the rows' losses differ."""
+
     def __init__(self) -> None:
         super().__init__()
         self.ignored: set[int] = set()
@@ -23,13 +25,13 @@ class CrossEntropyWatch(TorchFunctionMode):
             self.ignored.add(kwargs["ignore_index"])
             if kwargs["weight"] is not None and kwargs["reduction"] == "mean":
                 self.class_weights.add(tuple(kwargs["weight"].tolist()))
-            args = (_tilted(args[0]), *args[1:])
+            args = (_with_class_offsets(args[0]), *args[1:])
         return func(*args, **kwargs)
 
 
-def _tilted(scores: torch.Tensor) -> torch.Tensor:
-    """A new head gives all rows nearly one loss, which within 16-bit rounding fits any mean. So classes get offsets."""
-    if scores.dim() < 2 or scores.shape[1] > _MOST_CLASSES:
-        return scores
-    offsets = torch.arange(scores.shape[1], device="cpu") * _GOLDEN % 1 * _TILT
-    return scores - offsets.view(-1, *[1] * (scores.dim() - 2)).to(scores)
+def _with_class_offsets(logits: torch.Tensor) -> torch.Tensor:
+    """An untrained head gives all rows nearly the same loss, which within 16-bit rounding would fit any weighing."""
+    if logits.dim() < 2 or logits.shape[1] > _MOST_CLASSES:
+        return logits
+    offsets = torch.arange(logits.shape[1], device="cpu") * _GOLDEN % 1 * _LARGEST_OFFSET
+    return logits - offsets.view(-1, *[1] * (logits.dim() - 2)).to(logits)

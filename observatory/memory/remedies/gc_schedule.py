@@ -13,16 +13,16 @@ _IMMORTAL = 1000  # Python 3.12 starts with some hundred frozen objects
 _lock = threading.RLock()
 _patches = Patches()
 _is_frozen = False
-_witness: list[object] | None = None  # younger than our freeze, so only another's freezes it
+_witness: list[object] | None = None  # made after our freeze, so it is frozen only if the script freezes too
 
 
 def is_frozen() -> bool:
-    """By us."""
+    """Whether `freeze` is in force. A freeze of the script's own does not count."""
     return _is_frozen
 
 
 def freeze() -> bool:
-    """Unless the script has frozen objects itself, which a thaw would undo too."""
+    """Returns False, and does nothing, if the script has frozen objects itself: `thaw` would undo that too."""
     global _is_frozen, _witness
     with _lock:
         if gc.get_freeze_count() >= _IMMORTAL:
@@ -36,7 +36,7 @@ def freeze() -> bool:
 
 
 def thaw() -> None:
-    """A freeze that the script has made since ours stays."""
+    """Undoes `freeze`, unless the script has called `gc.freeze()` since."""
     global _is_frozen
     with _lock:
         if _is_frozen and (_witness is None or any(each is _witness for each in gc.get_objects())):

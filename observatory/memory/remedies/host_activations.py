@@ -1,4 +1,4 @@
-"""Keeps what the backward pass needs on the host."""
+"""Offloads the activations that autograd saves for the backward pass to the host."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,16 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from observatory.core.text import size
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
-from observatory.memory.remedies.remedy import Remedy
+from observatory.memory.remedies.remedy import ALREADY_ON, HOST_IS_FULL, Remedy
 from observatory.probes import traffic
 
-_SMALLEST = 1024
+_SMALLEST = 1024  # bytes
 
 
-class _OnHost(NamedTuple):
+class _Offloaded(NamedTuple):
     span: torch.Tensor
     device: torch.device
     shape: torch.Size
@@ -36,11 +35,10 @@ class HostActivations(Remedy):
 
     def obstacle(self, failure: Failure) -> str | None:
         if self._engaged:
-            return "it is on already"
+            return ALREADY_ON
         if failure.on_host or failure.memory is None:
-            return "it is the host that is short"
-        needed, room = max(failure.memory.allocated - self.gauges.used(), 0), self.gauges.host_room()
-        return f"the host has {size(room)} free, and it needs over {size(2 * needed)}" if room < 2 * needed else None
+            return HOST_IS_FULL
+        return self.lacks_host_room(2 * max(failure.memory.allocated - self.gauges.used(), 0))
 
     def engage(self) -> None:
         self._engaged = True
@@ -58,10 +56,10 @@ class HostActivations(Remedy):
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             yield
 
-    def _pack(self, tensor: torch.Tensor) -> torch.Tensor | _OnHost:
+    def _pack(self, tensor: torch.Tensor) -> torch.Tensor | _Offloaded:
         if not _is_plain(tensor) or tensor.is_cpu or tensor.nbytes < _SMALLEST or _address(tensor) in self._resident:
             return tensor.detach()
-        # All that a view spans, with its strides: another layout could take a kernel that rounds otherwise.
+        # All that a view spans, with its strides: another layout could select a kernel that rounds differently.
         length = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if self.saved_bytes + length * tensor.itemsize > self._budget:
             return tensor.detach()
@@ -69,9 +67,9 @@ class HostActivations(Remedy):
         span = tensor.detach().as_strided((length,), (1,)).cpu()
         self.saved_bytes += span.nbytes
         self._note("offload", span, start)
-        return _OnHost(span, tensor.device, tensor.shape, tensor.stride())
+        return _Offloaded(span, tensor.device, tensor.shape, tensor.stride())
 
-    def _unpack(self, packed: torch.Tensor | _OnHost) -> torch.Tensor:
+    def _unpack(self, packed: torch.Tensor | _Offloaded) -> torch.Tensor:
         if isinstance(packed, torch.Tensor):
             return packed
         start = perf_counter()

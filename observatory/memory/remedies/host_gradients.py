@@ -1,8 +1,10 @@
-"""Clipping and averaging gradients of which some are on the host. The arithmetic that rounds stays on the device."""
+"""Clips and all-reduces gradients of which some are offloaded. Sums run on the device, so they round as usual."""
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from observatory.compat.torch import foreach_norm, foreach_order
 
 
 def clip(weights: list[torch.Tensor], max_norm: float, norm_type: float, device: torch.device) -> torch.Tensor:
@@ -15,17 +17,14 @@ def get_total_norm(gradients: list[torch.Tensor], norm_type: float, device: torc
     """Adds the norms up in torch's own order, which is by dtype."""
     if not gradients:
         return torch.zeros((), device=device)
-    groups = torch.utils._foreach_utils._group_tensors_by_device_and_dtype(
-        [[torch.empty(0, dtype=gradient.dtype, device=device) for gradient in gradients]], with_indices=True
-    )
-    order = [index for _, indices in groups.values() for index in indices]
-    norms = [torch._foreach_norm([gradients[index].to(device)], norm_type)[0] for index in order]
+    order = foreach_order([torch.empty(0, dtype=gradient.dtype, device=device) for gradient in gradients])
+    norms = [foreach_norm([gradients[index].to(device)], norm_type)[0] for index in order]
     total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
     return total
 
 
 def broadcast(model: nn.Module, device: torch.device) -> None:
-    """As DDP does when it wraps a model, which it cannot do with this one."""
+    """Copies rank 0's weights and buffers to all ranks. DDP would, but it cannot wrap an offloaded model."""
     for tensor in (*model.parameters(), *model.buffers()):
         copy = tensor.data.to(device)
         dist.broadcast(copy, 0)

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from observatory.compat.torch import buffer_table, shares_storage
 from observatory.memory.remedies.inference_mode import outside_inference_mode
-
-_OWN_USES = 2  # of a storage: by its tensor, and by the object that we ask through
 
 
 @outside_inference_mode()
@@ -22,12 +21,13 @@ def put(weight: nn.Parameter, device: torch.device) -> None:
 @outside_inference_mode()
 def put_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
-        module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
+        buffers = buffer_table(module)
+        buffers.update({name: buffer.to(device) for name, buffer in buffers.items() if buffer is not None})
 
 
 @outside_inference_mode()
-def part_from_snapshots(weights: Iterable[nn.Parameter]) -> None:
-    """Before a write. Whoever has called `cpu()` on what should be on the device takes the result for a copy."""
+def unshare_storage(weights: Iterable[nn.Parameter]) -> None:
+    """Before a write. `weight.cpu()` does not copy an offloaded weight, but the script that kept it expects a copy."""
     for weight in weights:
-        if weight.is_cpu and torch._C._storage_Use_Count(weight.untyped_storage()._cdata) > _OWN_USES:
+        if weight.is_cpu and shares_storage(weight):
             weight.data = weight.data.clone().pin_memory() if weight.is_pinned() else weight.data.clone()

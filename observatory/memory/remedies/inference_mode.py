@@ -1,4 +1,4 @@
-"""A remedy may act under the user's `torch.inference_mode()`, whose tensors cannot train and count no writes."""
+"""A remedy may act under the user's `torch.inference_mode()`. Tensors made there cannot train, and have no version."""
 
 import contextlib
 from collections.abc import Iterator

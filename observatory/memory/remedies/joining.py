@@ -1,4 +1,4 @@
-"""Joins the outputs of a batch's parts into those of the whole. How is read off one row, alone and taken twice."""
+"""Joins the outputs of a split evaluation batch into those that the whole batch would have given."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ UNKNOWN: Any = object()  # stands for the outputs of two rows, where they do not
 
 
 class UnjoinableError(Exception):
-    """An output is not made of its rows' outputs."""
+    """An output cannot be put together from the outputs of single rows."""
 
 
 def plan(
@@ -24,7 +24,10 @@ def plan(
     padding: int,
     pick: Pick = lambda whole: whole,
 ) -> Join:
-    """`weigh` finds how a single number adds up, given the way to it. `padding` fills rows of integers."""
+    """Infers how to join from two outputs: `once` of a single row, and `twice` of a batch with that row twice.
+
+    `weigh` finds how a scalar output adds up, given a function that picks it out. `padding` pads rows of token ids.
+    """
     if isinstance(once, torch.Tensor):
         if once.numel() == 1 and (once.dim() == 0 if twice is UNKNOWN else twice.numel() == 1):
             if weighing := weigh(pick):

@@ -1,7 +1,7 @@
-"""Shows that a loss is a sum or mean of terms that each depend on one row alone.
+"""Proves that a loss is a sum or mean of terms that each depend on one row alone, so that a batch can be split.
 
-Values would not show it: a term that spans the rows may be small now, or lost in 16-bit rounding. So the loss's graph
-must be linear in its reductions, and what those reduce must not change for one row when another row does.
+Comparing values would not prove it: a term that spans the rows may be small now, or lost in 16-bit rounding. So the
+loss's graph must be linear in its reductions, and what those reduce must not change for one row when another row does.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from observatory.compat.torch import DDP_SINK_NODE, output_shape
 from observatory.memory.remedies import splitting
 from observatory.probes.batches import rows_of, tensors_in
 
@@ -22,13 +23,12 @@ _REDUCTIONS = {
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
 }
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"}
-_DDP = "_DDPSink"  # it passes each of the model's outputs on
 _PARTNERS = 2
 _ROUNDING = 1e-6  # of the largest entry. Experts of a mixture get other numbers of tokens, and round differently.
 
 
 class NoDropout(TorchFunctionMode):
-    """Leaves the modules in training mode, in which a loss may have further terms."""
+    """Turns dropout off but leaves the modules in training mode, in which a loss may have further terms."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -57,12 +57,12 @@ class _Reductions(TorchFunctionMode):
 
 
 def outline(loss: torch.Tensor) -> list[str]:
-    """The kinds of its terms. It changes when a term sets in, as one may after a warmup."""
+    """The kinds of the loss's terms. It changes when a term is added, as one may be after a warmup."""
     return sorted(node.name() for node in _terms(loss))
 
 
 def outline_if_rowwise(batch: splitting.Batch, loss_of: Callable[[Any], torch.Tensor]) -> list[str] | None:
-    """Runs one row beside itself, and before and after some others. None unless that leaves its terms as they are."""
+    """The loss's `outline` if one row gives the same terms whichever row it is batched with, and else None."""
     row, *partners = _unlike_rows(batch)
     form, alone = _reduced(loss_of, splitting.taken(batch, [row, row]))
     if not (partners and alone):
@@ -77,7 +77,7 @@ def outline_if_rowwise(batch: splitting.Batch, loss_of: Callable[[Any], torch.Te
 
 
 def _reduced(loss_of: Callable[[Any], torch.Tensor], batch: Any) -> tuple[list[str], list[torch.Tensor]]:
-    """The outline, and what the terms reduce. Terms of several kinds may each need another weighing, so have none."""
+    """The outline, and the tensors that the terms reduce. There are none if the terms may need different weighings."""
     keeping_nothing = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed)
     with torch.enable_grad(), keeping_nothing, _Reductions() as seen:
         loss = loss_of(batch)
@@ -90,16 +90,16 @@ def _reduced(loss_of: Callable[[Any], torch.Tensor], batch: Any) -> tuple[list[s
 
 
 def _terms(loss: torch.Tensor, known: Container[Any] = ()) -> list[Any]:
-    """The nodes of its graph in which it is linear, as far from it as it is still a single number."""
+    """Follows the loss's graph through linear operations on scalars, and returns the nodes at which that ends."""
     terms, waiting = [], [(loss.grad_fn, loss.output_nr)] if loss.grad_fn else list[tuple[Any, int]]()
     while waiting:
         node, output = waiting.pop()
         kind, edges = node.name().partition("Backward")[0], node.next_functions
-        if kind == _DDP:
+        if is_ddp := node.name() == DDP_SINK_NODE:  # it passes each of the model's outputs on
             edges = edges[output : output + 1]
         below = [(source, slot) for source, slot in edges if source]
-        shapes = [source._input_metadata[slot].shape for source, slot in below]
-        scales = len(below) == 1 and (kind in ("Mul", _DDP) or (kind == "Div" and edges[0][0] is not None))
+        shapes = [output_shape(source, slot) for source, slot in below]
+        scales = len(below) == 1 and (is_ddp or kind == "Mul" or (kind == "Div" and edges[0][0] is not None))
         is_linear = (kind in _LINEAR or scales) and node not in known and all(math.prod(shape) == 1 for shape in shapes)
         if is_linear or (kind in ("Sum", "Mean") and not any(shapes)):  # of a scalar
             waiting += below
@@ -109,7 +109,7 @@ def _terms(loss: torch.Tensor, known: Container[Any] = ()) -> list[Any]:
 
 
 def _agree(twice: torch.Tensor, beside: torch.Tensor, is_first: bool) -> bool:
-    """In the entries of the row that both have. A mask may have left it any number of them."""
+    """Whether the row that both batches share has the same entries in both. A mask may have left it any number."""
     if not (twice.dim() and beside.dim()) or len(twice) % 2 or not (half := len(twice) // 2):
         return False
     own = slice(None, half) if is_first else slice(-half, None)
@@ -119,7 +119,7 @@ def _agree(twice: torch.Tensor, beside: torch.Tensor, is_first: bool) -> bool:
 
 
 def _unlike_rows(batch: splitting.Batch) -> list[int]:
-    """First the one with most padding, since attention takes another kernel where no row has any."""
+    """Indices of rows that differ. The most padded is first: attention uses another kernel if no row has padding."""
     singles = [[tensor.cpu() for tensor in tensors_in(row)] for row in splitting.cut(batch, rows_of(batch) or 1)]
     mask, labels = batch.get("attention_mask"), batch.get("labels")
     order = list(range(len(singles)))

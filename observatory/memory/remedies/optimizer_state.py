@@ -1,12 +1,12 @@
 """Makes the allocations of an optimizer step before it changes anything, so that a failure can be retried."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
+
+from observatory.compat.torch import has_foreach_kernels, init_state
 
 _TWO_TEMPORARIES = (torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adadelta)
 
@@ -16,17 +16,12 @@ def tensors_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def allocate_state(optimizer: Any) -> None:
-    """torch's optimizers allocate a group's state only after they have stepped the groups before it."""
-    if not type(optimizer).__module__.startswith("torch.optim.") or not hasattr(optimizer, "_init_group"):
+    """Allocates all state now. Left alone, torch allocates a group's state after it has stepped the groups before."""
+    if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.SGD):
         return
-    if isinstance(optimizer, torch.optim.SGD):
-        return
-    lists = len(inspect.signature(optimizer._init_group).parameters) - 1
     complete = {weight for weight, state in optimizer.state.items() if state}
     try:
-        with torch.no_grad():
-            for group in optimizer.param_groups:
-                optimizer._init_group(group, *([] for _ in range(lists)))
+        init_state(optimizer)
     except BaseException:
         for weight in optimizer.state.keys() - complete:  # half a state would pass for a whole one
             del optimizer.state[weight]
@@ -41,7 +36,7 @@ def try_scratch(optimizer: Optimizer) -> None:
             continue
         needed = [w for w in weights if group.get("momentum") and "momentum_buffer" not in optimizer.state.get(w, ())]
         if not group.get("fused") and not isinstance(optimizer, torch.optim.SGD):
-            by_default = weights[0].device.type in _get_foreach_kernels_supported_devices()
+            by_default = has_foreach_kernels(weights[0].device)
             all_at_once = by_default if group.get("foreach") is None else group["foreach"]
             if all_at_once and "foreach" in group:
                 needed += max(_by_dtype(weights), key=lambda alike: sum(weight.nbytes for weight in alike))

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from observatory.compat.torch import step_hooks, without_step_hooks
 from observatory.core.patching import Call, temporarily
-from observatory.core.text import size
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
-from observatory.memory.remedies.host_weights import part_from_snapshots, put
+from observatory.memory.remedies.host_weights import put, unshare_storage
 from observatory.memory.remedies.inference_mode import outside_inference_mode
 from observatory.memory.remedies.optimizer_state import allocate_state, try_scratch
 from observatory.memory.remedies.pages import Pages
-from observatory.memory.remedies.remedy import Remedy
+from observatory.memory.remedies.remedy import ALREADY_ON, HOST_IS_FULL, Remedy
 from observatory.probes import traffic
 
-# Those that step each parameter on its own.
+# The optimizers that step each parameter on its own.
 _PAGEABLE = (
     optim.Adam,
     optim.AdamW,
@@ -36,11 +36,11 @@ _PAGEABLE = (
     optim.NAdam,
     optim.RAdam,
 )
-# Their own state. A step count stays where they want it, and so does what a wrapper such as Lookahead keeps beside it.
+# The keys of their state that are offloaded. The step count is not, nor what a wrapper such as Lookahead adds.
 _PAGED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "exp_inf"}
 _PAGED |= {"momentum_buffer", "square_avg", "grad_avg", "acc_delta", "sum"}
 _VIA = "optimizer"
-_RETURN_HOOK = "_observatory_return_hook"
+_ONLOAD_HOOK = "_observatory_return_hook"
 
 _Slot = tuple[dict[str, Any], str]
 
@@ -57,22 +57,22 @@ class PagedOptimizer(Remedy):
         self.engaged = False
         self.is_applying = False  # inside the optimizer's own step, where a failure cannot be retried
         self.pages_done = self.largest_page = 0  # in bytes of weights
-        self._has_begun = False  # the step whose pages are under way
-        self._is_lent = False  # the state, since the last step
-        self._take_on(optimizer)
+        self._has_begun = False  # a step is under way, and its pre-hooks have run
+        self._is_shared = False  # `state_dict()` has handed out the state's tensors since the last step
+        self._attach(optimizer)
 
     def follow(self, optimizer: Any) -> None:
-        """For one that may have taken the last one's place."""
+        """Switches to this optimizer, if the loop has replaced the last one."""
         if optimizer is not self._optimizer:
             self.leave()
-            self._take_on(optimizer)
+            self._attach(optimizer)
             if self.engaged and self.is_possible:
                 self.engage()
 
-    def _take_on(self, optimizer: Any) -> None:
+    def _attach(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._pages = Pages(optimizer, is_elementwise=type(optimizer) in _PAGEABLE)
-        if handle := vars(optimizer).pop(_RETURN_HOOK, None):
+        if handle := vars(optimizer).pop(_ONLOAD_HOOK, None):
             handle.remove()
 
     @property
@@ -81,14 +81,13 @@ class PagedOptimizer(Remedy):
 
     def obstacle(self, failure: Failure) -> str | None:
         if self.engaged:
-            return "it is on already"
+            return ALREADY_ON
         if failure.on_host or failure.memory is None:
-            return "it is the host that is short"
+            return HOST_IS_FULL
         if not self.is_possible:
             return f"{type(self._optimizer).__name__} is not known to step each parameter on its own"
-        needed, room = self.resting_bytes(), self.gauges.host_room()
-        needed = needed or 2 * sum(weight.nbytes for weight in _weights(self._optimizer) if weight.requires_grad)
-        return f"the host has {size(room)} free, and it needs {size(needed)}" if room < 1.2 * needed else None
+        trained = sum(weight.nbytes for weight in _weights(self._optimizer) if weight.requires_grad)
+        return self.lacks_host_room(self.resting_bytes() or 2 * trained, margin=1.2)
 
     @outside_inference_mode()
     def engage(self) -> None:
@@ -98,7 +97,7 @@ class PagedOptimizer(Remedy):
 
     def lift(self) -> None:
         try:
-            _bring_back(self._optimizer)
+            _onload_state(self._optimizer)
         except BaseException:
             self.engage()
             raise
@@ -110,39 +109,39 @@ class PagedOptimizer(Remedy):
     def leave(self) -> None:
         """At the end of a run the state stays on the host, until someone steps the optimizer again."""
         if self.engaged and self.is_possible:
-            vars(self._optimizer)[_RETURN_HOOK] = self._optimizer.register_step_pre_hook(_bring_back)
+            vars(self._optimizer)[_ONLOAD_HOOK] = self._optimizer.register_step_pre_hook(_onload_state)
 
     def lend(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Around `state_dict`."""
-        self._is_lent = self.engaged
+        """Wraps `state_dict`. Its caller may keep `state.cpu()` as a copy, so the next step must not write to it."""
+        self._is_shared = self.engaged
         return call(*args, **kwargs)
 
-    def _part_from_snapshots(self) -> None:
+    def _unshare_storage(self) -> None:
         weights = _weights(self._optimizer)
-        part_from_snapshots(weight for weight in weights if weight.grad is not None)
-        for state, key in _slots(self._optimizer, weights) if self._is_lent else ():
+        unshare_storage(weight for weight in weights if weight.grad is not None)
+        for state, key in _slots(self._optimizer, weights) if self._is_shared else ():
             state[key] = state[key].clone()
-        self._is_lent = False
+        self._is_shared = False
 
     def load(self, call: Call, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Around `load_state_dict`. It copies, as a move to the device would: the caller may load the same again."""
+        """Wraps `load_state_dict`. It copies, as a move to the device would: the caller may load the same again."""
         if not self.engaged:
             return call(state_dict, *args, **kwargs)
         return load_on_host(self._optimizer, lambda rest: call(rest, *args, **kwargs), state_dict, copies=True)
 
     def step(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
-        """After a failure outside `is_applying`, a second call goes on with the page that failed."""
-        optimizer = self._optimizer
+        """Wraps `step`. After a failure outside `is_applying`, a second call resumes at the page that failed."""
+        pre_hooks, post_hooks = step_hooks(optimizer := self._optimizer)
         if not self._has_begun:
-            self._part_from_snapshots()
-            self._run_hooks(optimizer._optimizer_step_pre_hooks, args, kwargs)
+            self._unshare_storage()
+            self._run_hooks(pre_hooks, args, kwargs)
         self._has_begun = True
-        with temporarily(optimizer, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):
+        with without_step_hooks(optimizer):
             for open_page in itertools.islice(self._pages, self.pages_done, None):
                 with open_page() as page:
                     self._step_page(page, functools.partial(call, *args, **kwargs))
                 self.pages_done += 1
-        self._run_hooks(optimizer._optimizer_step_post_hooks, args, kwargs)
+        self._run_hooks(post_hooks, args, kwargs)
         self.pages_done, self.saved_bytes, self._has_begun = 0, self.resting_bytes(), False
 
     def _run_hooks(self, hooks: dict[int, Call], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -155,21 +154,21 @@ class PagedOptimizer(Remedy):
     def _step_page(self, page: dict[str, Any], step: Call) -> None:
         optimizer, start = self._optimizer, perf_counter()
         self.largest_page = max(self.largest_page, sum(weight.nbytes for weight in page["params"]))
-        homes = [(state, key, state[key]) for state, key in _slots(optimizer, page["params"])]
-        visitors = [w for w in page["params"] if w.is_cpu and self._device.type != "cpu"]
-        moved = sum(home.nbytes for _, _, home in homes) + sum(weight.nbytes for weight in visitors)
+        on_host = [(state, key, state[key]) for state, key in _slots(optimizer, page["params"])]
+        streamed = [w for w in page["params"] if w.is_cpu and self._device.type != "cpu"]
+        moved = sum(host.nbytes for _, _, host in on_host) + sum(weight.nbytes for weight in streamed)
         try:
-            with temporarily(optimizer, param_groups=[page]), _visiting(visitors, self._device):
-                _bring_back(optimizer)
-                traffic.note(_VIA, "onload", moved + sum(w.nbytes for w in visitors), perf_counter() - start)
+            with temporarily(optimizer, param_groups=[page]), _onloaded(streamed, self._device):
+                _onload_state(optimizer)
+                traffic.note(_VIA, "onload", moved + sum(w.nbytes for w in streamed), perf_counter() - start)
                 allocate_state(optimizer)
                 try_scratch(optimizer)
                 self.is_applying, paused = True, perf_counter()
                 step()
                 self.is_applying, resumed = False, perf_counter()
         finally:
-            for state, key, home in homes:
-                state[key] = home if state[key] is home else home.copy_(state[key])
+            for state, key, host in on_host:
+                state[key] = host if state[key] is host else host.copy_(state[key])
             for state, key in _slots(optimizer, page["params"]):
                 state[key] = state[key].cpu()
         traffic.note(_VIA, "offload", moved, perf_counter() - resumed)
@@ -215,7 +214,7 @@ def _is_paged(key: str, value: object) -> bool:
     return key in _PAGED and isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def _bring_back(optimizer: Any, *hook_arguments: object) -> None:
+def _onload_state(optimizer: Any, *hook_arguments: object) -> None:
     for weight in _weights(optimizer):
         for state, key in _slots(optimizer, [weight]):
             state[key] = state[key].to(weight.device)
@@ -225,16 +224,16 @@ def _bring_back(optimizer: Any, *hook_arguments: object) -> None:
 
 
 @contextlib.contextmanager
-def _visiting(weights: list[nn.Parameter], device: torch.device) -> Iterator[None]:
-    """Streamed weights come to the device for their step, with their gradients, and their new values go home."""
-    homes = [(weight, weight.data, weight.grad) for weight in weights]
+def _onloaded(weights: list[nn.Parameter], device: torch.device) -> Iterator[None]:
+    """Moves streamed weights and their gradients to the device for their step, and copies the new values back."""
+    on_host = [(weight, weight.data, weight.grad) for weight in weights]
     try:
         for weight in weights:
             put(weight, device)
         yield
     finally:
-        for weight, home, gradient in homes:
+        for weight, host, gradient in on_host:
             if not weight.is_cpu:
                 weight.grad = None
-                weight.data = home.copy_(weight.data)
+                weight.data = host.copy_(weight.data)
                 weight.grad = gradient

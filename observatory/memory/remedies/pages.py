@@ -12,10 +12,12 @@ Group = dict[str, Any]
 Page = Callable[[], contextlib.AbstractContextManager[Group]]
 
 _PAGES = 32
-_GRANULE = 1 << 14  # elements; kernels treat the end of a tensor otherwise than its whole vectors
+_GRANULE = 1 << 14  # elements; slices end on whole SIMD vectors, since a kernel may round a remainder differently
 
 
 class Pages:
+    """Yields a context for each page, which gives a parameter group. Only an elementwise optimizer gets slices."""
+
     def __init__(self, optimizer: Any, is_elementwise: bool) -> None:
         self._optimizer, self._is_elementwise = optimizer, is_elementwise
         self._first_state: dict[str, torch.Tensor] = {}  # of the weight being sliced, until its last slice
@@ -47,7 +49,7 @@ class Pages:
 
     @contextlib.contextmanager
     def _slice(self, group: Group, weight: nn.Parameter, span: slice) -> Iterator[Group]:
-        """A stand-in that shares the weight's memory. Each slice starts from the same step count."""
+        """A Parameter that shares the weight's memory. Each slice starts from the same step count."""
         assert weight.grad is not None
         states, part = self._optimizer.state, nn.Parameter(weight.data.view(-1)[span])
         part.grad, state = weight.grad.view(-1)[span], states.get(weight, {})

@@ -1,4 +1,4 @@
-"""Gives back memory that nothing needs, and measures what each means really freed."""
+"""Gives back memory that nothing needs, and measures how much each way of doing so freed."""
 
 import contextlib
 import ctypes
@@ -6,13 +6,15 @@ import gc
 import sys
 from typing import Any, NamedTuple
 
+from observatory.compat.torch import empty_cache
 from observatory.core.text import size
 from observatory.probes.allocator import AllocatorProbe
-from observatory.probes.devices import empty_cache
 from observatory.probes.host import HostProbe
 
 
 class Reclaimed(NamedTuple):
+    """In bytes."""
+
     garbage: int  # on the device; on the host where that is the device
     cache: int
     host_heap: int

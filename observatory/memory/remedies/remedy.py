@@ -3,17 +3,22 @@
 import contextlib
 from typing import ClassVar
 
+from observatory.core.text import size
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
 
 UNAFFECTED = "The weights are unaffected."
+ALREADY_ON = "it is already on"
+HOST_IS_FULL = "it is the host that ran out of memory"
 
 
 class Remedy:
-    switch: ClassVar[str]
-    label: ClassVar[str]
+    """A `RemedyStack` engages one after an out-of-memory error, and lifts it when there is room again."""
+
+    switch: ClassVar[str]  # the name by which the `disable` setting turns it off
+    label: ClassVar[str]  # how a finding names it
     exact: ClassVar[bool]  # whether the results are those of a larger device, bit for bit
-    helps_in: ClassVar[tuple[str, ...]] = ("forward", "backward")
+    helps_in: ClassVar[tuple[str, ...]] = ("forward", "backward")  # the phases whose failure it can cure
 
     def __init_subclass__(cls) -> None:
         if not isinstance(vars(cls).get("exact"), bool):
@@ -25,21 +30,21 @@ class Remedy:
         self.saved_bytes = 0  # in the latest micro-batch or step
 
     def obstacle(self, failure: Failure) -> str | None:
-        """Why this remedy cannot be taken now."""
+        """Why this remedy cannot cure this failure, or None if it may."""
         raise NotImplementedError
 
     def engage(self) -> None:
-        pass
+        """Turns it on. A remedy with several levels is engaged once for each."""
 
     def lift(self) -> None:
-        pass
+        """Undoes the last `engage`."""
 
     def resting_bytes(self) -> int:
-        """What comes back to the device between steps when this remedy is lifted."""
+        """The bytes that come back to the device between steps when this remedy is lifted."""
         return 0
 
     def micro_batch(self) -> contextlib.AbstractContextManager[object]:
-        """Spans one forward and backward pass."""
+        """The context for one forward and backward pass while it is engaged."""
         return contextlib.nullcontext()
 
     def caveat(self) -> str | None:
@@ -48,3 +53,8 @@ class Remedy:
 
     def describe(self) -> str:
         return self.label
+
+    def lacks_host_room(self, needed: int, margin: float = 1.0) -> str | None:
+        """The obstacle to offloading that many bytes, if there is one."""
+        room = self.gauges.host_room()
+        return f"the host has {size(room)} free, and it needs {size(needed)}" if room < margin * needed else None

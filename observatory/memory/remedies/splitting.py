@@ -17,12 +17,15 @@ Batch = Mapping[str, Any]
 
 
 class Weighing(NamedTuple):
-    by: str  # "rows", "tokens", "shifted" tokens, or "sum"
+    """How the losses of a batch's parts add up to the loss of the batch."""
+
+    by: str  # a mean over "rows", "tokens" or "shifted" tokens, or a "sum"
     ignored: tuple[int, ...] = ()  # labels that count as little as IGNORED_LABEL
     class_weights: tuple[float, ...] = ()
 
 
 def obstacle(batch: object, least_rows: int = 2) -> str | None:
+    """Why this batch cannot be split, or None."""
     rows = rows_of(batch)
     if not isinstance(batch, Mapping) or rows is None:
         return "the batch is not a mapping of tensors"
@@ -41,7 +44,7 @@ def rows(batch: Batch, start: int, stop: int) -> Any:
 
 
 def cloned(batch: Any) -> Any:
-    """For an extra pass, since a model may write to its input, as Whisper's SpecAugment does."""
+    """For an extra forward pass, since a model may write to its input, as Whisper's SpecAugment does."""
     if isinstance(batch, MutableMapping):
         clone = copy.copy(batch)
         clone.update({name: cloned(value) for name, value in batch.items()})
@@ -58,6 +61,7 @@ def cut(batch: Batch, parts: int) -> list[Any]:
 
 
 def weights(parts: list[Batch], weighing: Weighing) -> list[float]:
+    """The factor for each part's loss."""
     if weighing.by == "sum":
         return [1.0] * len(parts)
     counts = [_count(part, weighing) for part in parts]
@@ -67,15 +71,15 @@ def weights(parts: list[Batch], weighing: Weighing) -> list[float]:
 def find_weighing(
     batch: Batch, loss_of: Callable[[Any], float], shifts_labels: bool, coarse: bool, needs_spread: bool
 ) -> Weighing | None:
-    """Holds the loss of a few rows against those of each alone. None if no weighing fits, as in contrastive training.
+    """Compares the loss of a few rows with that of each alone. None if no weighing fits, as in contrastive training.
 
-    "sum" is for a loss already divided by the items of the whole window. `coarse` allows for 16-bit arithmetic.
+    "sum" is for a loss already divided by `num_items_in_batch`. `coarse` allows for 16-bit arithmetic.
     Rows with equal losses fit any mean, so with `needs_spread` they prove nothing.
     """
     singles = cut(batch, rows_of(batch) or 1)
     counts = [_count(single, Weighing("shifted" if shifts_labels else "tokens")) for single in singles]
-    telling = _of_each_class(batch.get("labels")) or _telling_rows(counts)
-    for indices in (telling[:4], telling[:2]):
+    chosen = _of_each_class(batch.get("labels")) or _rows_to_compare(counts)
+    for indices in (chosen[:4], chosen[:2]):
         try:
             with CrossEntropyWatch() as watch:
                 whole = loss_of(taken(batch, indices))
@@ -93,7 +97,7 @@ def find_weighing(
 
 
 def has_like_rows(batch: Batch) -> bool:
-    """Of one class, or with as many labels each. They weigh alike in any mean, so they prove nothing of others."""
+    """Whether all rows have one class, or equally many labels. Any mean fits those, so they prove nothing."""
     labels = batch.get("labels")
     if not isinstance(labels, torch.Tensor) or labels.dim() == 0:
         return True
@@ -119,7 +123,7 @@ def _candidates(watch: CrossEntropyWatch, shifts_labels: bool) -> list[Weighing]
     return as_seen + [Weighing(by) for by in (*by_labels, "rows", "sum")]
 
 
-def _telling_rows(labels: list[float]) -> list[int]:
+def _rows_to_compare(labels: list[float]) -> list[int]:
     """Where one row has nearly all the labels, a sum looks like a mean. So such a row is taken twice."""
     most, *others = sorted(range(len(labels)), key=lambda index: -labels[index])
     second = others.pop(0) if others and 2 * labels[others[0]] >= labels[most] else most
@@ -127,6 +131,7 @@ def _telling_rows(labels: list[float]) -> list[int]:
 
 
 def taken(batch: Batch, indices: list[int]) -> Any:
+    """The batch with only those rows."""
     part: Any = copy.copy(batch)
     for name, value in batch.items():
         if _has_rows(value):

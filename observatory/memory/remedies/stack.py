@@ -1,4 +1,4 @@
-"""Which remedies are in force: up one at each out-of-memory error, and down one when there is reason to."""
+"""Which remedies are engaged: one more after each out-of-memory error, and one fewer when there is room again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,39 +6,42 @@ from dataclasses import dataclass
 from observatory.memory.failure import Failure
 from observatory.memory.remedies.remedy import Remedy
 
-_FIRST_PATIENCE = 8
-_SMALLER = 0.7
+_FIRST_PATIENCE = 8  # steps
+_SMALLER = 0.7  # of the batch that failed; batches below that size may fit without the remedy
 
 
 @dataclass
-class _Taken:
+class _Entry:
     remedy: Remedy
     room_needed: int  # between steps, before trying without it
     elements: int  # of the batch that failed
 
 
 class RemedyStack:
-    """A failed step down doubles the wait before the next, and needs more room than it had. So it cannot flap."""
+    """Engages the remedies in their order, and lifts the newest first.
+
+    If lifting one leads to another error, the next try waits twice as long and needs more room. So it cannot flap.
+    """
 
     def __init__(self, remedies: Sequence[Remedy], patience: int = _FIRST_PATIENCE) -> None:
         self.remedies = remedies
         self.obstacles: dict[str, str] = {}
         self.engaged: list[Remedy] = []
-        self._taken: list[_Taken] = []
+        self._entries: list[_Entry] = []
         self._patience = patience
-        self._calm = 0
+        self._roomy_steps = 0
         self._room_that_sufficed: int | None = None
-        self._on_trial = False
+        self._on_trial = False  # a remedy was lifted, and no error has followed yet
 
     @property
     def height(self) -> int:
-        return len(self._taken)
+        return len(self._entries)
 
-    def _hold(self, taken: list[_Taken]) -> None:
-        self._taken, self.engaged = taken, list(dict.fromkeys(each.remedy for each in taken))
+    def _set_entries(self, entries: list[_Entry]) -> None:
+        self._entries, self.engaged = entries, list(dict.fromkeys(each.remedy for each in entries))
 
     def climb(self, failure: Failure, room: int) -> Remedy | None:
-        """`room` is what was free between steps."""
+        """Engages the first remedy that may cure this failure. `room` is the bytes that were free between steps."""
         for remedy in self.remedies:
             if failure.phase not in remedy.helps_in:
                 continue
@@ -54,16 +57,16 @@ class RemedyStack:
             self._patience *= 2
             self._room_that_sufficed, self._on_trial = None, False
         needed = room + max(failure.requested or 0, room // 10, 1)
-        if self._room_that_sufficed is not None and not self._taken:
+        if self._room_that_sufficed is not None and not self._entries:
             needed = min(needed, self._room_that_sufficed)
         remedy.engage()
-        self._hold([*self._taken, _Taken(remedy, needed, failure.elements)])
-        self._calm = 0
+        self._set_entries([*self._entries, _Entry(remedy, needed, failure.elements)])
+        self._roomy_steps = 0
 
     def release(self, remedy: Remedy) -> None:
-        """Wherever it stands on the ladder."""
+        """Lifts this remedy, whether or not it is the newest."""
         remedy.lift()
-        self._hold([taken for taken in self._taken if taken.remedy is not remedy])
+        self._set_entries([entry for entry in self._entries if entry.remedy is not remedy])
 
     def drop(self, remedy: Remedy) -> None:
         """For a remedy that turned out not to work with this model."""
@@ -72,19 +75,19 @@ class RemedyStack:
 
     def after_clean_step(self, room: int, elements: int) -> Remedy | None:
         """Returns the remedy that was lifted, if any."""
-        if not self._taken:
+        if not self._entries:
             self._room_that_sufficed = min(room, self._room_that_sufficed or room)
             return None
-        top = self._taken[-1]
+        top = self._entries[-1]
         roomier = room - top.remedy.resting_bytes() >= top.room_needed
-        self._calm = self._calm + 1 if roomier or elements < _SMALLER * top.elements else 0
-        if self._calm < self._patience:
+        self._roomy_steps = self._roomy_steps + 1 if roomier or elements < _SMALLER * top.elements else 0
+        if self._roomy_steps < self._patience:
             return None
-        self._calm = 0
+        self._roomy_steps = 0
         self.step_down()
         self._on_trial = True
         return top.remedy
 
     def step_down(self) -> None:
-        self._taken[-1].remedy.lift()
-        self._hold(self._taken[:-1])
+        self._entries[-1].remedy.lift()
+        self._set_entries(self._entries[:-1])

@@ -1,4 +1,4 @@
-"""Weight streaming: all weights to the host, then back as many as fit, and fewer if that was too many."""
+"""Offloads all weights, then keeps as many resident on the device as fit. The others are streamed."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from observatory.core.oom import is_oom
-from observatory.core.text import size
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
-from observatory.memory.remedies.remedy import Remedy
+from observatory.memory.remedies.remedy import ALREADY_ON, HOST_IS_FULL, Remedy
 from observatory.memory.remedies.streaming import Streamer
 
 SWITCH = "offload-weights"
@@ -29,6 +28,7 @@ class StreamedWeights(Remedy):
     def __init__(
         self, gauges: Gauges, model: nn.Module, device: torch.device, barred: Callable[[], str | None]
     ) -> None:
+        """`barred` tells why the loop cannot train with offloaded weights, if it cannot."""
         super().__init__(gauges)
         self._model, self._device, self._barred = model, device, barred
         self.streamer = Streamer.of(model)
@@ -38,13 +38,10 @@ class StreamedWeights(Remedy):
 
     def obstacle(self, failure: Failure) -> str | None:
         if self.streamer:
-            return "it is on already"
+            return ALREADY_ON
         if failure.on_host or failure.memory is None:
-            return "it is the host that is short"
-        needed, room = sum(map(_cost, self._model.parameters())), self.gauges.host_room()
-        if room < 1.2 * needed:
-            return f"the host has {size(room)} free, and it needs {size(needed)}"
-        return self._barred()
+            return HOST_IS_FULL
+        return self.lacks_host_room(sum(map(_cost, self._model.parameters())), margin=1.2) or self._barred()
 
     def engage(self) -> None:
         self.streamer = self.streamer or Streamer(self._model, self._device)
@@ -94,7 +91,7 @@ class StreamedWeights(Remedy):
                 raise
 
     def make_room(self, failure: Failure) -> bool:
-        """Sends at least a third of the resident weights back, for good. Returns whether there were any."""
+        """Offloads at least a third of the resident weights, for good. Returns whether there were any."""
         resident = sorted(self.resident(), key=lambda weight: (weight.requires_grad, -weight.nbytes))
         if not (resident and self.streamer) or failure.on_host:
             return False
@@ -109,4 +106,5 @@ class StreamedWeights(Remedy):
 
 
 def _cost(weight: nn.Parameter) -> int:
+    """With its gradient."""
     return weight.nbytes * (1 + weight.requires_grad)

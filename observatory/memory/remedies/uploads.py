@@ -1,10 +1,11 @@
-"""Copies weights to the device, the next one on a second stream while this one is computed with."""
+"""Copies weights to the device, and prefetches the next one on a side stream."""
 
 from time import perf_counter
 
 import torch
 from torch import nn
 
+from observatory.compat.torch import without_subclass_overrides
 from observatory.core.oom import is_oom
 from observatory.memory.remedies.inference_mode import outside_inference_mode
 from observatory.probes import traffic
@@ -18,42 +19,42 @@ class Uploads:
         self.device = device
         self.seconds = 0.0
         self._side = _side_stream(device)
-        # The order of the last pass predicts this one's.
+        # The order of the last micro-batch predicts this one's.
         self._expected: list[nn.Parameter] = []
         self._seen: list[nn.Parameter] | None = None
-        self._ahead: tuple[nn.Parameter, torch.Tensor] | None = None
-        self._is_under_way = False
+        self._prefetched: tuple[nn.Parameter, torch.Tensor] | None = None
+        self._in_flight = False
         self._exposed: set[int] = set()
 
-    def begin_pass(self) -> None:
+    def begin_micro_batch(self) -> None:
         self._seen = []
 
-    def end_pass(self) -> None:
-        """Nothing is fetched across passes, since the optimizer changes the weights between them."""
-        self.forget_ahead()
+    def end_micro_batch(self) -> None:
+        """Nothing is prefetched for the next one, since the optimizer may change the weights before it."""
+        self.cancel_prefetch()
         self._expected, self._seen = self._seen or [], None
 
-    def forget_ahead(self) -> None:
+    def cancel_prefetch(self) -> None:
         """Before the host writes to a weight. An upload reads its pinned source only when the device gets to it."""
-        self._take_ahead()
-        if self._side and self._is_under_way:
-            self._is_under_way = False
+        self._take_prefetched()
+        if self._side and self._in_flight:
+            self._in_flight = False
             self._side.synchronize()
 
     def expose(self, weight: nn.Parameter) -> None:
-        """Someone has its `.data`, and may write to that at any time, unseen."""
+        """Never prefetches this weight again: other code has its `.data`, and may write to that unseen."""
         self._exposed.add(id(weight))
 
     def upload(self, weight: nn.Parameter) -> torch.Tensor:
         start = perf_counter()
-        with torch._C.DisableTorchFunctionSubclass(), outside_inference_mode():
-            fetched, copy = self._take_ahead() or (None, None)
+        with without_subclass_overrides(), outside_inference_mode():
+            fetched, copy = self._take_prefetched() or (None, None)
             if fetched is not weight or copy is None:
                 del copy
                 copy = weight.detach().to(self.device)
             if self._seen is not None:
                 self._seen.append(weight)
-                self._fetch_next(weight, len(self._seen))
+                self._prefetch(weight, len(self._seen))
         self._note("onload", copy.nbytes, start)
         return copy
 
@@ -67,7 +68,7 @@ class Uploads:
         self.seconds += seconds
         traffic.note(VIA, direction, moved, seconds)
 
-    def _fetch_next(self, weight: nn.Parameter, index: int) -> None:
+    def _prefetch(self, weight: nn.Parameter, index: int) -> None:
         if self._side is None or index >= len(self._expected) or self._expected[index - 1] is not weight:
             return
         if id(self._expected[index]) in self._exposed:
@@ -81,16 +82,16 @@ class Uploads:
             return
         # The block is the computing stream's, whose earlier kernels may still be using it.
         self._side.wait_stream(torch.accelerator.current_stream(self.device))
-        self._is_under_way = True
+        self._in_flight = True
         with self._side:
             copy.copy_(source, non_blocking=True)
-        self._ahead = self._expected[index], copy
+        self._prefetched = self._expected[index], copy
 
-    def _take_ahead(self) -> tuple[nn.Parameter, torch.Tensor] | None:
-        ahead, self._ahead = self._ahead, None
-        if ahead and self._side:
+    def _take_prefetched(self) -> tuple[nn.Parameter, torch.Tensor] | None:
+        prefetched, self._prefetched = self._prefetched, None
+        if prefetched and self._side:
             torch.accelerator.current_stream(self.device).wait_stream(self._side)
-        return ahead
+        return prefetched
 
 
 def _side_stream(device: torch.device) -> torch.Stream | None:

@@ -1,15 +1,22 @@
-"""Device copies of host weights that autograd does not keep: it remembers how to make them again."""
+"""Device copies of offloaded weights. Autograd saves a recipe in place of each, and uploads again in backward."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from observatory.compat.torch import (
+    CAST_OPERATOR,
+    TorchDispatchMode,
+    active_saved_tensors_hooks,
+    shares_storage,
+    version_of,
+    without_subclass_overrides,
+)
 
 Upload = Callable[[nn.Parameter], torch.Tensor]
 _RECIPE = "_observatory_recipe"  # on the storage, so that it lasts exactly as long as the bytes do
-_OWN_USES = 2  # of a storage: by one tensor, and by the storage's Python object
 
 
 class _View(NamedTuple):
@@ -24,7 +31,7 @@ class _Recipe(NamedTuple):
     cast: tuple[_View, torch.dtype] | None = None
 
 
-class _Remembered(NamedTuple):
+class _SavedWeight(NamedTuple):
     recipe: _Recipe
     view: _View
 
@@ -36,7 +43,7 @@ class Uploaded(torch.autograd.Function):
     def forward(context: Any, weight: nn.Parameter, upload: Upload, download: Callable[..., Any]) -> torch.Tensor:
         context.download = download
         copy = upload(weight)
-        setattr(copy.untyped_storage(), _RECIPE, _Recipe(weight, copy._version))
+        setattr(copy.untyped_storage(), _RECIPE, _Recipe(weight, version_of(copy)))
         return copy
 
     @staticmethod
@@ -44,35 +51,35 @@ class Uploaded(torch.autograd.Function):
         return context.download(gradients[0]), None, None
 
 
-class LentCopies:
-    """Carries home what is written to a copy: by the operation that got it, or later, through a view of it."""
+class LiveCopies:
+    """The device copies in use. What is written to one, also later through a view, is written back to the weight."""
 
     def __init__(self) -> None:
-        self._lent: dict[int, tuple[nn.Parameter, torch.Tensor, int]] = {}
+        self._live: dict[int, tuple[nn.Parameter, torch.Tensor, int]] = {}
 
-    def lend(self, weight: nn.Parameter, copy: torch.Tensor) -> torch.Tensor:
+    def track(self, weight: nn.Parameter, copy: torch.Tensor) -> torch.Tensor:
         """Returns the copy to use. While an earlier one is viewed it is that, so that views of a weight overlap."""
-        if earlier := self._lent.get(id(weight)):
+        if earlier := self._live.get(id(weight)):
             earlier[1].data.copy_(copy)
             return earlier[1].detach()
-        self._lent[id(weight)] = weight, copy.detach(), copy._version  # it shares the version with every view
+        self._live[id(weight)] = weight, copy.detach(), version_of(copy)  # views share the version
         return copy
 
     def refresh(self, weight: nn.Parameter) -> None:
         """Its views must show what has been written to the weight itself."""
-        if lent := self._lent.get(id(weight)):
-            lent[1].data.copy_(weight.data)
+        if live := self._live.get(id(weight)):
+            live[1].data.copy_(weight.data)
 
     def write_back(self, keeps_viewed: bool = True) -> bool:
         """Whether any weight has changed."""
-        lent, self._lent, has_changed = self._lent, {}, False
-        with torch._C.DisableTorchFunctionSubclass():
-            for weight, copy, version in lent.values():
-                if copy._version != version:
+        live, self._live, has_changed = self._live, {}, False
+        with without_subclass_overrides():
+            for weight, copy, version in live.values():
+                if version_of(copy) != version:
                     weight.data.copy_(copy)
                     has_changed = True
-                if keeps_viewed and torch._C._storage_Use_Count(copy.untyped_storage()._cdata) > _OWN_USES:
-                    self._lent[id(weight)] = weight, copy, copy._version
+                if keeps_viewed and shares_storage(copy):
+                    self._live[id(weight)] = weight, copy, version_of(copy)
         return has_changed
 
 
@@ -81,7 +88,7 @@ class FollowCasts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func is torch.ops.aten._to_copy.default and result.device == args[0].device:
+        if func is CAST_OPERATOR and result.device == args[0].device:
             recipe = _recipe_of(args[0])
             if recipe and not recipe.cast and result.stride() == args[0].stride():
                 setattr(result.untyped_storage(), _RECIPE, _Recipe(recipe.weight, 0, (_view_of(args[0]), result.dtype)))
@@ -89,27 +96,28 @@ class FollowCasts(TorchDispatchMode):
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
-    """Only the innermost pair of hooks runs, so all that is no weight is handed to the pair outside."""
+    """Saves recipes for weights. Only the innermost pair of hooks runs, so other tensors go to the outer pair."""
 
     def __init__(self, upload: Upload) -> None:
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        outer = active_saved_tensors_hooks()
         self._upload = upload
         self.is_needed = not (outer and isinstance(getattr(outer[0], "__self__", None), SavedWeights))
-        self._outer_pack, self._outer_unpack = outer or (torch.Tensor.detach, lambda tensor: tensor)
+        hooks: tuple[Any, Any] = outer or (torch.Tensor.detach, lambda tensor: tensor)
+        self._outer_pack, self._outer_unpack = hooks
         super().__init__(self._pack, self._unpack)
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         recipe = _recipe_of(tensor)
         if (
             recipe
-            and tensor._version == recipe.version
+            and version_of(tensor) == recipe.version
             and tensor.dtype == (recipe.cast[1] if recipe.cast else recipe.weight.dtype)
         ):
-            return _Remembered(recipe, _view_of(tensor))
+            return _SavedWeight(recipe, _view_of(tensor))
         return self._outer_pack(tensor)
 
     def _unpack(self, packed: Any) -> Any:
-        if not isinstance(packed, _Remembered):
+        if not isinstance(packed, _SavedWeight):
             return self._outer_unpack(packed)
         copy = self._upload(packed.recipe.weight)
         if cast := packed.recipe.cast:

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback
 from observatory import NonFiniteError
 from observatory.core.oom import is_oom
 from observatory.probes.allocator import AllocatorProbe
-from observatory.probes.async_scalar import Arriving
+from observatory.probes.async_scalar import AsyncScalar
 from observatory.probes.nvml import NvmlProbe
 from observatory.probes.timeline import Timeline
 from observatory.probes.work import Work
@@ -96,7 +96,7 @@ def test_outside_trainer_a_brief_stretch_keeps_its_event():
 
 def test_an_evaluation_holds_no_pinned_slot_for_each_batch():
     def slots_held():
-        return sum(type(each) is Arriving for each in gc.get_objects())
+        return sum(type(each) is AsyncScalar for each in gc.get_objects())
 
     class Counting(TrainerCallback):
         def on_evaluate(self, *args, **kwargs):

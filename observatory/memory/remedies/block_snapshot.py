@@ -1,4 +1,4 @@
-"""A block as it was when its forward pass began, so that checkpointing computes the same function again."""
+"""A snapshot of a checkpointed block before its forward pass, so that the recomputation gives the same result."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ from observatory.snapshots.snapshot import Snapshots, restoring
 _SMALL = 16 << 10  # bytes
 
 
-class FirstPass:
-    """torch itself puts back only its own random state.
+class BlockSnapshot:
+    """Its attributes, hooks, buffers and random state. `torch.utils.checkpoint` restores only torch's generators.
 
-    A module's attributes hold its switches, such as an active adapter, and in dicts its hooks and weights.
+    The attributes matter since they hold switches, such as which adapter is active.
     """
 
     def __init__(self, block: nn.Module, buffers: BufferBackup) -> None:
@@ -28,8 +28,8 @@ class FirstPass:
         self._buffers, self._copies = buffers, buffers.copy_of(block)
         self._random, self._generators = capture_random(), OwnGenerators.of_model(block).snapshot()
 
-    def end(self) -> None:
-        """Lets go of what is large, and is a constant or the result of an earlier pass, such as an attention map."""
+    def drop_large_tensors(self) -> None:
+        """After the forward pass: frees copies of constants, and stale results such as an attention map."""
         self._copies.drop_unchanged(larger_than=_SMALL)
         for now, then in self._attributes.contents:
             for name, value in then.items():
@@ -40,11 +40,14 @@ class FirstPass:
                 ):
                     then[name] = now.get(name)
 
+    def restore(self) -> None:
+        Snapshots(self._attributes, self._containers, self._copies, self._generators, self._random).restore()
+
     @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
-        """What the second pass changes is undone, or BatchNorm would count the batch twice."""
+    def rewound(self) -> Iterator[None]:
+        """For the recomputation. What that changes is undone after it, or BatchNorm would count the batch twice."""
         containers = Containers(container for container, _ in self._attributes.contents + self._containers.contents)
         now = containers, self._generators.generators.snapshot(), capture_random()
         with self._buffers.preserved(self._block), restoring(*now):
-            Snapshots(self._attributes, self._containers, self._copies, self._generators, self._random).restore()
+            self.restore()
             yield
