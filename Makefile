@@ -37,7 +37,7 @@ QUICK_ON_CPU := $(addprefix tests/,engine guards/test_updates.py telemetry/test_
 QUICK_ON_DEVICE := $(call device,telemetry loading integrations/test_pipelines.py) \
 	$(call device,memory/test_evaluation.py memory/test_recovery.py)
 
-.PHONY: prepare demo test test-quick test-releases test-add-ons lint hooks docs bench
+.PHONY: prepare demo test test-quick test-releases test-add-ons lint hooks docs site bench
 .SECONDARY:
 
 demo: .venv/installed
@@ -78,6 +78,10 @@ hooks: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python -m docs.generate
 	$(BIN)/observatory dashboards dashboards --force
+	$(BIN)/python -m docs.blocks
+
+site: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.overhead

@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-releases, test-add-ons] # those of .ci/run
+        target: [lint, site, test, test-releases, test-add-ons] # those of .ci/run
     env:
       WITH_UV: "yes"
     steps:

@@ -1,0 +1,68 @@
+site_name: Observatory
+site_description: Measure, correct and protect a Hugging Face Trainer run.
+use_directory_urls: false # so that the site also opens from files
+exclude_docs: |
+  *.py
+  __pycache__/
+
+theme:
+  name: material
+  font: false # the site loads nothing from another host
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+extra_css: [style.css]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_", "!^on_(?!finding)"] # Trainer calls a callback's events, and a user does not
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_source: false
+
+nav:
+  - Quickstart: index.md
+  - Guides:
+      - guides/out-of-memory.md
+      - guides/resume.md
+      - guides/updates.md
+      - guides/slow.md
+      - guides/cluster.md
+      - guides/pipeline.md
+      - guides/extend.md
+  - Reference:
+      - Settings: reference/settings.md
+      - Findings: reference/findings.md
+      - Metrics: reference/metrics.md
+      - Spans: reference/spans.md
+      - Command line: reference/cli.md
+      - reference/api.md
+      - reference/measurements.md
+      - reference/exporters.md
+      - reference/dashboards.md
+      - reference/record.md
+      - reference/checkpoint.md
+  - limits.md
+  - figures.md
+  - Architecture: architecture.md
