@@ -23,6 +23,8 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - admonition
+  - pymdownx.details
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -36,9 +38,12 @@ plugins:
           paths: [.]
           options:
             filters: ["!^_", "!^on_(?!finding)"] # Trainer calls a callback's events, and a user does not
+            heading_level: 3
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
             show_source: false
 
 nav:
@@ -57,7 +62,7 @@ nav:
       - Metrics: reference/metrics.md
       - Spans: reference/spans.md
       - Command line: reference/cli.md
-      - reference/api.md
+      - Python API: reference/api.md
       - reference/measurements.md
       - reference/exporters.md
       - reference/dashboards.md

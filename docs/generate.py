@@ -1,9 +1,11 @@
 """Writes the reference pages from the catalogs and the commands: `make docs`."""
 
 from pathlib import Path
+from typing import get_args
 
 import typer
 
+import observatory
 from observatory.cli.app import app
 from observatory.core import findings, metrics, settings, spans
 
@@ -133,8 +135,29 @@ A command that cannot do its job says why, and exits with 2. So does `compare --
 """
 
 
+def api_page():
+    """mkdocstrings fills in each `:::` line from the docstring."""
+    names = sorted(set(observatory.__all__) - {"__version__"}, key=lambda name: ("Observatory" not in name, name))
+    groups = {
+        "Callbacks": [name for name in names if name.endswith("Callback")],
+        "Functions": [name for name in names if name.islower()],
+        "Events": ["Event", *(kind.__name__ for kind in get_args(observatory.Event))],
+        "Errors": [name for name in names if name.endswith("Error")],
+    }
+    groups["Types"] = [name for name in names if not any(name in group for group in groups.values())]
+    sections = "\n\n".join(
+        "\n\n".join([f"## {title}", *(f"::: observatory.{name}" for name in group)]) for title, group in groups.items()
+    )
+    return f"""# Python API
+
+All of these are attributes of `observatory`. The keywords are described in [Settings](settings.md).
+
+{sections}
+"""
+
+
 def pages():
-    made = (settings_page, metrics_page, spans_page, findings_page, cli_page)
+    made = (settings_page, metrics_page, spans_page, findings_page, cli_page, api_page)
     return {FOLDER / page.__name__.replace("_page", ".md"): f"{NOTE}\n{page()}" for page in made}
 
 
