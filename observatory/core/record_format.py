@@ -1,4 +1,4 @@
-"""Format 1 of the record: one JSON object a line. docs/record.md describes it."""
+"""Format 1 of the record: one JSON object a line. docs/reference/record.md describes it."""
 
 import json
 import math
