@@ -33,27 +33,27 @@ class DeviceEvent:
         self._index = index = torch.accelerator.current_device_index() if device.index is None else device.index
         self._pool = _pools[device.type, index]
         try:
-            self._event = self._pool.pop()
+            self.event = self._pool.pop()
         except IndexError:
-            self._event = keep_forever(torch.Event(device, enable_timing=True))
+            self.event = keep_forever(torch.Event(device, enable_timing=True))
         with device_index(index):
-            self._event.record(torch.accelerator.current_stream(index))
+            self.event.record(torch.accelerator.current_stream(index))
 
     def query(self) -> bool:
         with device_index(self._index):
-            return self._event.query()
+            return self.event.query()
 
     def synchronize(self) -> None:
         with device_index(self._index):
-            self._event.synchronize()
+            self.event.synchronize()
 
     def seconds_until(self, end: "DeviceEvent") -> float:
         with device_index(self._index):
-            return self._event.elapsed_time(end._event) / 1000
+            return self.event.elapsed_time(end.event) / 1000
 
     def __del__(self) -> None:
-        if hasattr(self, "_event"):
-            self._pool.append(self._event)
+        if hasattr(self, "event"):
+            self._pool.append(self.event)
 
 
 def has_events(device: torch.device) -> bool:

@@ -1,7 +1,7 @@
-"""Books every moment of a run to one phase.
+"""Attributes every moment of a run to one phase.
 
-On an accelerator the host only launches work, so each change of phase also records an event. A phase then lasts from
-one event to the next: time in which the host waited for data while the device was busy is not booked as lost.
+On an accelerator the host only launches work, so each change of phase also records a device event. A phase then lasts
+from one event to the next: time in which the host waited for data while the device was busy is not counted as lost.
 """
 
 import bisect
@@ -21,10 +21,20 @@ from observatory.probes.work import Done, Work
 
 T = TypeVar("T")
 _WAIT = "wait"
-StepLap = tuple["Timeline", Done, list[Any], list[Cycle] | None, list[Traffic] | None]
+StepLap = tuple["Timeline", Done, list["Mark"], list[Cycle] | None, list[Traffic] | None]
+
+
+class Mark(NamedTuple):
+    """The start of a phase, or of a wait for other ranks within it."""
+
+    phase: str
+    time: float
+    event: DeviceEvent | None
 
 
 class Timeline:
+    """The training thread calls `enter` at each change of phase, and `cut` at the end of each interval, as a step."""
+
     def __init__(self, device: torch.device, origin: float, start: float | None = None, times_gc: bool = True) -> None:
         """`origin` is the start of the run, on the clock of perf_counter."""
         self.phase = "other"
@@ -36,20 +46,19 @@ class Timeline:
         self.origin = origin
         self.device = device if has_events(device) else None
         self.times_events = self.device is not None
-        self.brief = 0.0  # seconds. A stretch of "other" that takes the host less gets no event of its own.
-        # Flat, with a phase, a time and an event for each mark: objects that outlive a step make work for gc.
-        self.marks: list[Any] = [self.phase, start or origin, self._event()]
+        self.brief = 0.0  # seconds. A shorter stretch of "other" gets no device event of its own.
+        self.marks = [Mark(self.phase, start or origin, self._event())]  # of the current interval
 
     def enter(self, phase: str) -> None:
         self.phase = phase
-        self.marks += phase, perf_counter(), self._entering_event() if self.times_events else None
+        self.marks.append(Mark(phase, perf_counter(), self._entering_event() if self.times_events else None))
 
     def first_entered(self, phase: str) -> float | None:
-        """In the interval under way."""
-        return self.marks[self.marks.index(phase) + 1] if phase in self.marks else None
+        """When that phase first began in the current interval, if it has."""
+        return next((mark.time for mark in self.marks if mark.phase == phase), None)
 
     def during(self, phase: str, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """All that a recovery does stays booked to it."""
+        """Makes the call in that phase. Within a recovery, all time counts as "recovery"."""
         if (previous := self.phase) == "recovery":
             return call(*args, **kwargs)
         self.enter(phase)
@@ -63,30 +72,30 @@ class Timeline:
 
     def wait(self, begins: bool) -> None:
         """Marks a stretch of the present phase as waiting for other ranks. Entering another phase ends it too."""
-        if self.phase in WAITING_PHASES and begins != (self.marks[-3] == _WAIT):
-            self.marks += _WAIT if begins else self.phase, perf_counter(), self._event()
+        if self.phase in WAITING_PHASES and begins != (self.marks[-1].phase == _WAIT):
+            self.marks.append(Mark(_WAIT if begins else self.phase, perf_counter(), self._event()))
 
     def note_failure(self) -> None:
         """An exception is leaving the present phase."""
         self.failed_in = self.failed_in or self.phase
 
-    def rebook(self, bookmark: int, phase: str) -> None:
-        """Books all since the mark that was the last when `marks` had this length to `phase`, and enters it."""
-        del self.marks[max(bookmark, 3) :]
-        self.marks[-3] = phase
+    def rebook(self, since: int, phase: str) -> None:
+        """Enters `phase` retroactively. `since` is the `len(marks)` of the earlier moment, whose phase is replaced."""
+        del self.marks[max(since, 1) :]
+        self.marks[-1] = self.marks[-1]._replace(phase=phase)
         self.phase = phase
 
     def cut(self, work: Work) -> "Pending":
         """Ends an interval now, and begins the next."""
         return Pending(*self.lap(work))
 
-    def lap(self, work: T) -> tuple["Timeline", T, list[Any], list[Cycle] | None, list[Traffic] | None]:
+    def lap(self, work: T) -> tuple["Timeline", T, list[Mark], list[Cycle] | None, list[Traffic] | None]:
         """As `cut`, but it leaves the making of objects to the background thread."""
         cycles = self.gc.take() if self.gc.cycles else None
         traffic = self.tally.take() if self.tally.sums else None
         marks = self.marks
         self.progressed = now = perf_counter()
-        self.marks = [self.phase, now, self._event() if self.device else None]
+        self.marks = [Mark(self.phase, now, self._event())]
         marks += self.marks
         return self, work, marks, cycles, traffic
 
@@ -95,7 +104,7 @@ class Timeline:
         self.tally.close()
 
     def _entering_event(self) -> DeviceEvent | None:
-        phase, began, event = self.marks[-3:]
+        phase, began, event = self.marks[-1]
         return event if phase == "other" and perf_counter() - began < self.brief else self._event()
 
     def _event(self) -> DeviceEvent | None:
@@ -111,7 +120,7 @@ class Pending(NamedTuple):
 
     timeline: Timeline
     work: Work
-    marks: list[Any]
+    marks: list[Mark]
     cycles: list[Cycle] | None
     traffic: list[Traffic] | None
 
@@ -120,25 +129,25 @@ class Pending(NamedTuple):
         return cls(lap[0], Work.of_step(lap[1]), *lap[2:])
 
     def ready(self) -> bool:
-        return self.marks[-1] is None or self._arrived() is not False
+        return self.marks[-1].event is None or self._arrived() is not False
 
     def resolve(self) -> Interval:
-        """Where the device has not got there, its times give way to the host's and its numbers are left out."""
-        phases, times = self.marks[::3], self.marks[1::3]
-        arrived = bool(self.marks[-1] and self._arrived())
+        """If the device has not finished it, the host's times are used and the device's scalars are left out."""
+        phases, times = [mark.phase for mark in self.marks], [mark.time for mark in self.marks]
+        arrived = bool(self._arrived())
         seconds: dict[str, float] = {}
         lengths = (arrived and self._device_lengths()) or list(map(operator.sub, times[1:], times))
         for phase, length in zip(phases, lengths, strict=False):
-            seconds[phase] = seconds[phase] + length if phase in seconds else length
+            seconds[phase] = seconds.get(phase, 0.0) + length
         interval = Interval(self.work.kind, self.work.step, times[0] - self.timeline.origin, seconds)
         interval.phases, interval.lengths, interval.traffic = phases, lengths, self.traffic or ()
         if self.cycles or _WAIT in seconds:
-            self._book_with_pauses(interval, times, lengths)
+            self._split_off_pauses(interval, times, lengths)
         self.work.fill(interval, arrived)
         return interval
 
-    def _book_with_pauses(self, interval: Interval, times: Sequence[float], lengths: list[float]) -> None:
-        """Shares the same time out anew."""
+    def _split_off_pauses(self, interval: Interval, times: Sequence[float], lengths: list[float]) -> None:
+        """Moves garbage collection to a phase of its own, and counts waits towards the phase that they are in."""
         seconds, paused = dict[str, float](), self._note_pauses(interval, times)
         interval.seconds = seconds
         for index, length in enumerate(lengths):
@@ -147,23 +156,23 @@ class Pending(NamedTuple):
             if pause := (phase != "recovery" and min(paused.get(index, 0.0), length)):
                 seconds["gc"] = seconds.get("gc", 0.0) + pause
             seconds[phase] = seconds.get(phase, 0.0) + length - pause
-            if self.marks[3 * index] == _WAIT:
+            if self.marks[index].phase == _WAIT:
                 interval.waited[phase] = interval.waited.get(phase, 0.0) + length - pause
 
     def _phase(self, index: int) -> str:
-        phase: str = self.marks[3 * index]
-        return self.marks[3 * index - 3] if phase == _WAIT else phase
+        phase = self.marks[index].phase
+        return self.marks[index - 1].phase if phase == _WAIT else phase
 
     def _arrived(self) -> bool | None:
-        event = self.marks[-1]
+        event = self.marks[-1].event
         try:
             return None if event is None else event.query()
         except RuntimeError:
             return None
 
     def _device_lengths(self) -> list[float] | None:
-        events = self.marks[2::3]
-        if None in events or not self.timeline.times_events:
+        events = [mark.event for mark in self.marks if mark.event is not None]
+        if len(events) < len(self.marks) or not self.timeline.times_events:
             return None
         try:
             pairs = itertools.pairwise(events)

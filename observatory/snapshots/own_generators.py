@@ -17,14 +17,14 @@ class OwnGenerators:
     """Where such generators are. It notes the attributes, not the objects, since one may be replaced."""
 
     def __init__(self) -> None:
-        self._places: dict[str, tuple[Any, str]] = {}
+        self.places: dict[str, tuple[Any, str]] = {}  # by path: the object, and the name of its attribute
 
     @classmethod
     def of_data(cls, dataset: object, collator: object) -> "OwnGenerators":
         """Those of the dataset and the collator, and of any dataset or collator that they wrap."""
         found = cls()
-        found._find("dataset", "dataset", dataset)
-        found._find("data_collator", "data_collator", collator)
+        found.find("dataset", "dataset", dataset)
+        found.find("data_collator", "data_collator", collator)
         return found
 
     @classmethod
@@ -35,19 +35,19 @@ class OwnGenerators:
     def of_each(cls, holders: Mapping[str, object]) -> "OwnGenerators":
         found = cls()
         for path, holder in holders.items():
-            found._find("", path, holder)
+            found.find("", path, holder)
         return found
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self.places)
 
     def are_among(self, known: "OwnGenerators | None") -> bool:
-        places = {(id(holder), name) for holder, name in known._places.values()} if known else set()
-        return all((id(holder), name) in places for holder, name in self._places.values())
+        places = {(id(holder), name) for holder, name in known.places.values()} if known else set()
+        return all((id(holder), name) in places for holder, name in self.places.values())
 
     def states(self) -> dict[str, Any]:
         """By attribute path, as plain values and tensors that a checkpoint can hold."""
-        generators = ((key, getattr(*place, None)) for key, place in self._places.items())
+        generators = ((key, getattr(*place, None)) for key, place in self.places.items())
         return {key: _state_of(generator) for key, generator in generators if isinstance(generator, _KINDS)}
 
     def snapshot(self) -> "GeneratorStates":
@@ -55,22 +55,22 @@ class OwnGenerators:
 
     def load(self, states: dict[str, Any] | None) -> None:
         states = states or {}
-        for key in states.keys() & self._places.keys():
-            holder, name = self._places[key]
+        for key in states.keys() & self.places.keys():
+            holder, name = self.places[key]
             if getattr(holder, name) is None:
                 holder.create_rng()
             with contextlib.suppress(TypeError, ValueError, KeyError, RuntimeError):  # it is of another kind now
                 _set_state(getattr(holder, name), states[key])
 
-    def _find(self, role: str, path: str, holder: object, *outer: object) -> None:
+    def find(self, role: str, path: str, holder: object, *outer: object) -> None:
         """`role` is the attribute in which a wrapper keeps what it wraps. `outer` are the wrappers so far."""
         attributes = getattr(holder, "__dict__", {})
         names = [name for name, value in attributes.items() if _has_state(value)]
         if attributes.get("seed") is not None and "generator" in attributes and hasattr(holder, "create_rng"):
             names.append("generator")  # transformers' collators make theirs at the first batch
-        self._places |= {f"{path}.{name}": (holder, name) for name in names}
+        self.places |= {f"{path}.{name}": (holder, name) for name in names}
         if (inner := attributes.get(role)) is not None and not any(inner is each for each in (holder, *outer)):
-            self._find(role, f"{path}.{role}", inner, holder, *outer)
+            self.find(role, f"{path}.{role}", inner, holder, *outer)
 
 
 class GeneratorStates(NamedTuple):

@@ -32,7 +32,7 @@ def test_a_pipeline_on_the_second_device_adds_no_context_on_the_first():
 def test_a_forked_worker_drops_our_events_without_a_cuda_error(capfd):
     timeline = Timeline(DEVICE, 0.0, times_gc=False)
     timeline.enter("forward")
-    assert timeline.marks[-1] is not None
+    assert timeline.marks[-1].event is not None
     if (child := os.fork()) == 0:
         timeline.marks.clear()
         os._exit(0)

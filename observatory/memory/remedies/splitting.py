@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from observatory.core.oom import is_oom
 from observatory.core.signals import reraise_if_signalled
 from observatory.memory.remedies.cross_entropy import CrossEntropyWatch
+from observatory.memory.retry import until_it_fits
 from observatory.probes.batches import rows_of
 
 IGNORED_LABEL = -100
@@ -79,21 +79,24 @@ def find_weighing(
     singles = cut(batch, rows_of(batch) or 1)
     counts = [_count(single, Weighing("shifted" if shifts_labels else "tokens")) for single in singles]
     chosen = _of_each_class(batch.get("labels")) or _rows_to_compare(counts)
-    for indices in (chosen[:4], chosen[:2]):
-        try:
-            with CrossEntropyWatch() as watch:
-                whole = loss_of(taken(batch, indices))
-                losses = [loss_of(singles[index]) for index in indices]
-        except Exception as error:
-            reraise_if_signalled(error)
-            if not is_oom(error):
-                return None
-        else:
-            if needs_spread and all(math.isclose(loss, whole, rel_tol=1e-6) for loss in losses):
-                return None
-            candidates = _candidates(watch, shifts_labels)
-            return _best_fit(whole, losses, [singles[index] for index in indices], candidates, coarse)
-    return None
+    trials = [chosen[:2], chosen[:4]]  # the last is tried first
+
+    def compare() -> tuple[CrossEntropyWatch, float, list[float]]:
+        with CrossEntropyWatch() as watch:
+            return watch, loss_of(taken(batch, trials[-1])), [loss_of(singles[index]) for index in trials[-1]]
+
+    def take_fewer_rows(error: Exception) -> bool:
+        trials.pop()
+        return bool(trials)
+
+    try:
+        watch, whole, losses = until_it_fits(compare, take_fewer_rows)
+    except Exception as error:
+        reraise_if_signalled(error)
+        return None
+    if needs_spread and all(math.isclose(loss, whole, rel_tol=1e-6) for loss in losses):
+        return None
+    return _best_fit(whole, losses, [singles[index] for index in trials[-1]], _candidates(watch, shifts_labels), coarse)
 
 
 def has_like_rows(batch: Batch) -> bool:

@@ -74,7 +74,7 @@ def test_streamed_weights_are_pinned_except_on_metal(request, is_metal):
 def test_a_forked_worker_that_drops_our_events_does_not_call_the_driver():
     timeline = Timeline(DEVICE, 0.0, times_gc=False)
     timeline.enter("forward")
-    assert timeline.marks[-1].query()
+    assert timeline.marks[-1].event.query()
     if (child := os.fork()) == 0:
         before = simdev.driver_calls()
         timeline.marks.clear()
