@@ -1,22 +1,21 @@
 """Hooks on a library that outlive any run, such as those on `from_pretrained` and `Module.to`."""
 
+from observatory.core.findings import FirstTime
 from observatory.core.patching import Patches
 from observatory.runtime import ambient
 
 
-def isolated_hooks(title: str, owner: Patches) -> Patches:
+def isolated_hooks(title: str, owner: Patches, reported: FirstTime | None = None) -> Patches:
     """A group of hooks that lasts until `owner` is undone.
 
     If our code in one of them raises, the hooked call goes on as on stock, the group comes off, and one `probe-failed`
-    finding names it by `title`.
+    finding names it by `title`. Groups that are put on again and again share `reported`, and so that one finding.
     """
-    has_failed = False
+    first_time = FirstTime() if reported is None else reported
 
     def turn_off(error: Exception) -> None:
-        nonlocal has_failed
         hooks.undo()
-        if not has_failed:  # hooks nest, so the outer ones may fail too
-            has_failed = True
+        if first_time(title):
             ambient.report_failure(title, error)
 
     hooks = Patches(turn_off)

@@ -15,7 +15,7 @@ from observatory.compat.diffusers import (
     is_written_to_disk,
     remove_group_offload_hooks,
 )
-from observatory.core.findings import finding
+from observatory.core.findings import FirstTime, finding
 from observatory.core.isolation import user_call
 from observatory.core.patching import Call, Patches, Shared
 from observatory.core.settings import Settings
@@ -35,17 +35,18 @@ _repairs: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDiction
 _inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _named: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _bypassed: weakref.WeakSet[Any] = weakref.WeakSet()
+_reported_faults = FirstTime()
 _applications = [0]
 _applying: list[Settings] = []
 
 
 def _hook_diffusers(patches: Patches) -> None:
     module = import_module("diffusers.hooks.group_offloading")
-    hooks = isolated_hooks(_TITLE, patches)
+    patches.on_undo(_undo_repairs)
+    hooks = isolated_hooks(_TITLE, patches, _reported_faults)
     hooks.wrap(module, APPLY_GROUP_OFFLOADING, _apply, takes=2)
     hooks.wrap_class(module.ModuleGroup, "onload_", _onload, takes=1)
     hooks.wrap_class(module.ModuleGroup, "offload_", _offload, takes=1)
-    patches.on_undo(_undo_repairs)
 
 
 HOOKS = Shared(_hook_diffusers)
@@ -131,7 +132,8 @@ def _real_device(model: nn.Module, asked: torch.device) -> torch.device:
 
 def _repair(model: nn.Module, on_disk: bool) -> None:
     _repairs.pop(model, Patches()).undo()
-    patches, reference = isolated_hooks(_TITLE, _repairs.setdefault(model, Patches())), weakref.ref(model)
+    patches = isolated_hooks(_TITLE, _repairs.setdefault(model, Patches()), _reported_faults)
+    reference = weakref.ref(model)
     if on_disk:
         patches.hook(model, "state_dict", functools.partial(_state_dict, reference))
         for name in _EDITS:
@@ -143,6 +145,7 @@ def _repair(model: nn.Module, on_disk: bool) -> None:
 
 
 def _undo_repairs() -> None:
+    _reported_faults.clear()
     while _repairs:
         _repairs.popitem()[1].undo()
 

@@ -14,6 +14,7 @@ from torch import nn
 from observatory.compat.diffusers import forget_model_offload
 from observatory.compat.offload import accelerate_hook
 from observatory.compat.torch import is_graph_break, parse_to
+from observatory.core.findings import FirstTime
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.text import size
@@ -65,6 +66,7 @@ class Offload(Remedy):
         self._grouped: weakref.WeakKeyDictionary[nn.Module, set[nn.Parameter]] = weakref.WeakKeyDictionary()
         self._coarsened: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._uncompiled_modes: set[str | None] = set()
+        self._reported_faults = FirstTime()
         _offloads.add(self)
 
     @property
@@ -148,7 +150,8 @@ class Offload(Remedy):
                         else _GROUPS[self.mode]
                     ):
                         apply_group_offloading(module, self.device, **groups)
-                        isolated_hooks("Casting under offload", _offloaded_by_us[module]).hook(module, "to", _to)
+                        hooks = isolated_hooks("Casting under offload", _offloaded_by_us[module], self._reported_faults)
+                        hooks.hook(module, "to", _to)
                     else:
                         components.place(module, self.device)
                     self._grouped[module] = set(module.parameters())

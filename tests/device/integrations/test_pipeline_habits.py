@@ -39,7 +39,7 @@ def load_other_weights(pipe):
 
 
 @pytest.mark.parametrize("edit", [fuse, load_other_weights])
-def test_an_edit_of_the_weights_is_kept_under_the_last_rung(edit):
+def test_an_edit_of_the_weights_is_kept_under_sequential_offload(edit):
     right, at_rest, _ = roomy(lambda: edit(with_lora()))
     simdev.reset(0.2 * at_rest)
     pipe = watch(with_lora()).to(DEVICE)
@@ -65,7 +65,7 @@ def test_an_edit_of_weights_that_are_on_disk_is_kept_in_files_of_its_own(edit, t
     assert torch.equal(generate(pipes[1], DEVICE), unedited)
 
 
-def test_a_call_that_nothing_saves_leaves_no_rung_behind():
+def test_a_call_that_nothing_saves_leaves_no_remedy_behind():
     right, pipe = roomy()[0], watch(image_pipeline().to(DEVICE))
     with pytest.raises(torch.OutOfMemoryError):
         generate(pipe, DEVICE, callback_on_step_end=lambda *_: hold(1 << 40))
@@ -126,7 +126,7 @@ def test_loading_a_lora_does_not_make_our_offload_the_users():
 
 
 @pytest.mark.parametrize("first_is_kept", [True, False])
-def test_pipelines_that_share_components_can_each_climb(first_is_kept):
+def test_pipelines_that_share_components_can_each_fall_back(first_is_kept):
     right, at_rest, _ = roomy()
     simdev.reset(0.85 * at_rest)
     observatory.install()
@@ -177,7 +177,7 @@ def fuse_projections(pipe):
 
 
 @pytest.mark.parametrize("edit", [add_adapter, fuse_projections])
-def test_layers_that_are_added_under_the_last_rung_are_offloaded_too(edit):
+def test_layers_that_are_added_under_sequential_offload_are_offloaded_too(edit):
     right, at_rest, _ = roomy(lambda: edit(image_pipeline()))
     simdev.reset(0.2 * at_rest)
     pipe = watch(image_pipeline()).to(DEVICE)
@@ -223,7 +223,7 @@ def test_a_component_that_uses_a_weight_outside_its_layer_is_offloaded_in_larger
 
 
 @pytest.mark.parametrize("share", [0.5, 0.2])
-def test_a_rung_that_was_climbed_in_inference_mode_works_outside_it(share):
+def test_a_remedy_that_was_applied_in_inference_mode_works_outside_it(share):
     def run(pipe):
         return generate(pipe, DEVICE, prompt="secret", prompt_embeds=None, negative_prompt_embeds=None)
 
@@ -354,7 +354,7 @@ def test_a_vae_that_is_replaced_under_slicing_is_freed_and_the_next_is_sliced_in
         assert (remedies(), is_freed_when_dropped(pipe, "vae")) == (["VAE slicing"], True)
 
 
-def test_a_component_that_was_called_alone_is_no_reason_to_climb():
+def test_a_component_that_was_called_alone_is_no_reason_for_a_remedy():
     right, at_rest, _ = roomy()
     simdev.reset(0.85 * at_rest)
     pipe = watch(image_pipeline()).to(DEVICE)

@@ -119,7 +119,7 @@ def test_tiling_is_opt_in_and_inexact():
     assert (remedies()[-1], findings("offload-fallback")[-1]["evidence"]["exact"]) == ("VAE tiling", False)
 
 
-def test_pressure_is_met_before_the_call_and_the_rung_is_lifted_when_there_is_room():
+def test_pressure_is_met_before_the_call_and_the_remedy_is_lifted_when_there_is_room():
     right, at_rest, peak = roomy()
     simdev.reset(2 * peak)
     pipe = watch(image_pipeline().to(DEVICE))
