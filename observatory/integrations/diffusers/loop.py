@@ -324,7 +324,11 @@ def _hook_method(name: str, kind: type, owner: Patches) -> None:
 
 
 def _hook_scheduler(kind: type, owner: Patches) -> None:
-    hooks = Patches(lambda error: _calling.loop and _calling.loop.stop_following_components(error))
+    def on_fault(error: Exception) -> None:
+        if _calling.loop:
+            _calling.loop.stop_following_components(error)
+
+    hooks = Patches(on_fault)
     owner.on_undo(hooks.undo)
     hooks.wrap_class(kind, "step", _around_scheduler_step)
 

@@ -113,6 +113,9 @@ class Offload(Remedy):
         """It has a mode, and is not suspended."""
         return bool(self._modules)
 
+    def covers_any(self, modules: set[nn.Module]) -> bool:
+        return not modules.isdisjoint(self._modules.values())
+
     def is_stale(self) -> bool:
         """Whether it is suspended, components have come or gone, or the groups no longer fit them."""
         if self.mode in _GROUPS and self._has_outgrown_groups():
@@ -282,7 +285,7 @@ def release(pipe: Any) -> None:
     """Takes off what we put on for other pipelines. Each puts it on again at its next call."""
     shared = set(components.modules_of(pipe).values()) & set(_offloaded_by_us)
     for offload in list(_offloads):
-        if shared & set(offload._modules.values()):
+        if offload.covers_any(shared):
             offload.take_off()
     with moves.unreported():
         for module in shared & set(_offloaded_by_us):  # for a pipeline that is gone

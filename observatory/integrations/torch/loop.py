@@ -18,7 +18,7 @@ from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run, script_name
 from observatory.runtime.run import Run, open_runs
 
-_PART = "Measuring optimizer steps"
+_TITLE = "Measuring optimizer steps"
 _lock = threading.RLock()  # the loops of all threads are one run
 
 
@@ -37,13 +37,13 @@ class PlainLoop:
     def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            ambient.observing(_PART, self._begin_step, optimizer, has_closure, sys._getframe(1))
+            ambient.observing(_TITLE, self._begin_step, optimizer, has_closure, sys._getframe(1))
 
     def after(self, optimizer: Any, *arguments: object) -> None:
         if not torch.compiler.is_compiling() and self._stepping.frame == id(sys._getframe(1)):
             self._stepping.frame = None
             with _lock:
-                ambient.observing(_PART, self._end_step, optimizer)
+                ambient.observing(_TITLE, self._end_step, optimizer)
 
     def close(self) -> None:
         if self._run:
