@@ -1,4 +1,4 @@
-"""Hears how a child of `multiprocessing` ends. It leaves without atexit, or without a trace of its error."""
+"""Tells how a child of `multiprocessing` ends, which it does without atexit, or without a trace of its error."""
 
 import functools
 import multiprocessing.util
@@ -14,8 +14,8 @@ from observatory.core.patching import Call, Patches
 OnExit = Callable[[BaseException | None], None]
 
 
-def hear_exit(on_exit: OnExit, patches: Patches) -> None:
-    """`on_exit` gets the error that ends the process, or None. Only its first call tells."""
+def on_exit(callback: OnExit, patches: Patches) -> None:
+    """`callback` gets the error that ends the process, or None. Only its first call counts."""
 
     def print_exc(call: Call, /, *args: Any, **kwargs: Any) -> None:
         """In Python 3.13 the finalizers run once the error has been printed and dropped."""
@@ -24,13 +24,13 @@ def hear_exit(on_exit: OnExit, patches: Patches) -> None:
             call(*args, **kwargs)
         finally:
             if trace and trace.tb_frame.f_globals.get("__name__") == BaseProcess.__module__:
-                on_exit(error)
+                callback(error)
 
     if multiprocessing.parent_process():
-        _add_finalizer(on_exit, os.getpid())
+        _add_finalizer(callback, os.getpid())
         patches.hook(traceback, "print_exc", print_exc)
 
 
 @functools.cache
-def _add_finalizer(on_exit: OnExit, pid: int) -> None:
-    multiprocessing.util.Finalize(None, lambda: on_exit(sys.exc_info()[1]), exitpriority=0)
+def _add_finalizer(callback: OnExit, pid: int) -> None:
+    multiprocessing.util.Finalize(None, lambda: callback(sys.exc_info()[1]), exitpriority=0)

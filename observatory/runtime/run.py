@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -55,15 +56,19 @@ class Run:
             inbox.end = RunEnd(0.0, "failed", type(error).__name__, None, None)  # for a thread that has started
             self.timeline.close()
             raise
-        self._patches = Patches()
+        self._patches = Patches(functools.partial(inbox.turn_off, "Listening for the exit"))
         _open.append(self)
-        child_process.hear_exit(_exit_with, self._patches)
+        inbox.probe("Listening for the exit", child_process.on_exit, _exit_with, self._patches)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
-            inbox.probe("Hearing SIGTERM", sigterm.listen, _before_sigterm)
+            self.listen_for_sigterm()
 
     @property
     def is_open(self) -> bool:
         return self._inbox.end is None and os.getpid() == self._pid
+
+    def listen_for_sigterm(self) -> None:
+        """Calling it again covers a handler that the script has set since, as in its own `on_train_begin`."""
+        self.probe("Listening for SIGTERM", sigterm.listen, _before_sigterm)
 
     def until_exit(self) -> "Run":
         """For a run that no call spans, so that the end of the process is its normal end."""
@@ -89,6 +94,7 @@ class Run:
 
     def close(self, error: BaseException | None = None, epochs: float | None = None) -> None:
         """Returns with the record whole, and within three seconds whatever an exporter or the disk does."""
+        sigterm.wait_if_terminated()
         terminated = sigterm.heard_since(self.info.started)
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0) and not terminated):
             ended = self.end("finished", None, epochs)
@@ -99,7 +105,7 @@ class Run:
             try:
                 self._await(time.monotonic() + _CLOSE_WAIT, waits_for_extensions=True)
             finally:
-                self.probe("Hearing SIGTERM", _release_sigterm)
+                self.probe("Listening for SIGTERM", _release_sigterm)
 
     def end(self, status: str, cause: str | None = None, epochs: float | None = None) -> bool:
         """Does not wait. Returns whether the run was still open."""
@@ -188,6 +194,7 @@ def _at_exit() -> None:
 
 
 def _exit_with(error: BaseException | None) -> None:
+    sigterm.wait_if_terminated()
     cause = f"{type(error).__name__} at {origin(error)}" if error and not isinstance(error, SystemExit) else None
     _end_all(lambda run: ("finished", None) if run.lasts_until_exit and not cause else ("failed", cause or "an exit"))
     _release_sigterm()

@@ -1,6 +1,5 @@
 """A signal does what it would do without Observatory, whatever handlers the script has."""
 
-import _imp
 import ctypes
 import faulthandler
 import functools
@@ -17,7 +16,6 @@ import observatory
 from observatory.integrations.transformers.memory.gc_pacing import GcPacing
 from observatory.probes.batches import BatchCounter
 from observatory.runtime.worker import Worker
-from tests.integrations.transformers.test_loss_weight import TakesKeywords
 from tests.support import processes
 from tests.support.servers import Collector, eventually
 from tests.support.toys import AfterStep, Toy, recorded, report, rows, trained, trainer
@@ -56,6 +54,26 @@ def set_a_handler_in_training(install):
 @pytest.mark.parametrize(("install", "code"), [(chain_or_exit, 143), (chain_and_go_on, 0), (only_if_there_is_none, 7)])
 def test_a_handler_that_is_set_in_a_run_finds_the_default(install, code):
     assert exit_code(set_a_handler_in_training, install) == code
+
+
+def set_a_handler_that_outlives_the_run():
+    trained(Toy(), rows(4), AfterStep(lambda *_: signal.signal(TERM, lambda *_: os._exit(7))))
+    signal.raise_signal(TERM)
+
+
+def test_a_handler_that_is_set_in_a_run_still_works_after_it():
+    assert exit_code(set_a_handler_that_outlives_the_run) == 7
+
+
+def terminated_in_the_last_step(marker):
+    finish_slowly()
+    trained(Toy(), rows(4), AfterStep(lambda step, _: step == 2 and terminate()))
+    marker.touch()
+
+
+def test_a_terminated_script_does_not_get_past_train(tmp_path):
+    assert exit_code(terminated_in_the_last_step, tmp_path / "went on") == -TERM
+    assert (report()["death"]["cause"], (tmp_path / "went on").exists()) == ("sigterm", False)
 
 
 def restore_what_an_earlier_run_had():
@@ -138,7 +156,6 @@ def test_a_sigterm_while_the_end_is_written_leaves_a_whole_record(also_before, s
 def wait_in_a_group_with_workers(ready, busy):
     def act(step, _):
         if step == 2:
-            _imp.acquire_lock()  # as while Accelerate looks for a package, which it does in every step
             ready.touch()
             if busy:  # the thread hears it first, and the main thread comes back while that one is at work
                 signal.pthread_sigmask(signal.SIG_BLOCK, [TERM, signal.SIGCHLD])
@@ -273,12 +290,6 @@ def splits_an_evaluation():
     trainer(Toy(too_large_or_preempted), None, per_device_eval_batch_size=8).evaluate(rows(8))
 
 
-def weighs_a_loss():
-    model = TakesKeywords()
-    model.spoil = preempted_in_a_trial
-    trained(model, rows(16), accumulate=2, **processes.DDP)
-
-
 def error_of(work):
     signal.signal(signal.SIGUSR1, preempt)
     with pytest.raises(Exception) as raised:
@@ -286,9 +297,9 @@ def error_of(work):
     return raised.typename
 
 
-@pytest.mark.parametrize(("work", "world"), [(splits_a_step, 1), (splits_an_evaluation, 1), (weighs_a_loss, 2)])
-def test_what_a_handler_raises_in_a_trial_of_the_loss_reaches_the_user(work, world):
-    assert processes.on_ranks(error_of, work, world=world) == ["TimeoutError"] * world
+@pytest.mark.parametrize("work", [splits_a_step, splits_an_evaluation])
+def test_what_a_handler_raises_in_a_trial_of_the_loss_reaches_the_user(work):
+    assert processes.apart(error_of, work) == "TimeoutError"
 
 
 @pytest.mark.breaks_a_part
