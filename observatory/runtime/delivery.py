@@ -10,12 +10,11 @@ from observatory.core.events import Event, Interval, RunInfo
 from observatory.core.findings import Finding, finding
 from observatory.core.settings import Settings
 from observatory.core.text import describe
-from observatory.detectors.measurements import Measurements
 from observatory.detectors.sampling import TraceSampler
 from observatory.runtime.destinations import allowances, destinations
 from observatory.runtime.inbox import Inbox
-from observatory.sinks.base import Sink
-from observatory.sinks.configured import METRICS, SPANS, Opener, addresses, destination, exporters, is_detailed
+from observatory.sinks.base import Exporter
+from observatory.sinks.configured import METRICS, SPANS, Opener, addresses, destination, exporters
 from observatory.sinks.record import RecordSink
 
 EXPORT_WAIT = 2.0
@@ -27,10 +26,9 @@ _RECORD = "the record"
 class Delivery:
     def __init__(self, info: RunInfo, settings: Settings, folder: Path, inbox: Inbox, uses_wandb: bool) -> None:
         self._inbox, self._addresses = inbox, addresses(settings)
-        self._measurements = Measurements(core_only=not is_detailed(info, settings))
         self._sampler = TraceSampler(settings.traces_per_second)
         self._steps_with_findings: set[int] = set()
-        self._sinks: dict[str, Sink] = {}
+        self._sinks: dict[str, Exporter] = {}
         self._given_up: set[str] = set()  # whose last data has been counted as lost
         self.allowance = allowances[self._addresses]
         self._waits_its_turn = info.is_evaluation
@@ -46,10 +44,9 @@ class Delivery:
             self._failed(name, "it has not yet taken the data of earlier runs", len(events))
         if self.traces:
             self._inbox.probe("Sampling traces", self._choose_traces, events)
-        points = self._inbox.probe("Metrics", self._measurements.points, events) if self._exporters() else None
         for name, sink in list(self._sinks.items()):
             try:
-                sink.write(events, points or [])
+                sink.write(events)
             except MemoryError:
                 self._inbox.dropped += len(events)
             except Exception as error:

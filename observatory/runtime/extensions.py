@@ -23,6 +23,7 @@ LONGEST_WAIT = 30.0  # seconds at the end of a run, for sinks and `on_finding` t
 _BLOCKED_AFTER = 2.5  # seconds in one call. From then on, the end of a run does not wait for it.
 _DETECTOR_WAIT, _LAST_DETECTOR_WAIT = 0.1, 1.0
 _MOST_CODES = 64  # each is a Prometheus series
+_LONGEST_TEXT, _MOST_EVIDENCE, _DEEPEST_EVIDENCE = 4000, 100_000, 16  # a reader refuses a record with a huge line
 
 
 class _Usage:
@@ -179,7 +180,7 @@ def _checked(found: object, event: Event) -> Finding:
     """A detector's result, in a form that every sink can write and every reader can read."""
     if not isinstance(found, Finding):
         raise OwnError(f"it returned a {type(found).__name__}, not a Finding, a list of them or None")
-    if not (isinstance(found.code, str) and found.code.strip() and found.code.isprintable()):
+    if not (isinstance(found.code, str) and 0 < len(found.code.strip()) <= 100 and found.code.isprintable()):
         raise OwnError("a finding's code must be a short name, such as 'loss-spike'")
     if found.code in CATALOG:
         raise OwnError(f"the code {found.code!r} is built in; choose one of your own")
@@ -188,9 +189,17 @@ def _checked(found: object, event: Event) -> Finding:
     step = getattr(event, "step", None) if found.step is None else int(found.step)
     if step is not None and not 0 <= step < 1 << 62:
         raise OwnError("a finding's step is out of range")
-    message, action, advice = (redacted(str(text or "")) for text in (found.message, found.action, found.advice))
-    evidence = json.loads(json.dumps(dict(found.evidence or {}), default=_as_json))
+    texts = (found.message, found.action, found.advice)
+    message, action, advice = (redacted(str(text or "")[:_LONGEST_TEXT]) for text in texts)
+    encoded = json.dumps(dict(found.evidence or {}), default=_as_json)
+    if len(encoded) > _MOST_EVIDENCE or _depth(evidence := json.loads(encoded)) > _DEEPEST_EVIDENCE:
+        raise OwnError(f"a finding's evidence is over {_MOST_EVIDENCE:,} bytes or {_DEEPEST_EVIDENCE} levels of JSON")
     return Finding(found.code, severity, step, message, evidence, action, advice, bool(found.corrected))
+
+
+def _depth(value: object) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
 
 
 def _as_json(value: Any) -> object:

@@ -1,4 +1,4 @@
-"""What a sink is, and the thread for one that talks to a network."""
+"""What the built-in sinks share: their protocol, and threads for those that talk to a network."""
 
 import contextlib
 import threading
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from observatory.core.events import Event
-from observatory.core.metrics import Point
+from observatory.core.protocols import Sink
 from observatory.core.text import describe
 
 _PAUSE = 0.2
@@ -19,14 +19,12 @@ class OnFailure(Protocol):
         """`dropped` counts the events or spans that are lost for good."""
 
 
-class Sink(Protocol):
-    """One that holds events back also has `unsent`, their number.
+class Exporter(Sink, Protocol):
+    """A built-in sink, which lives for one run. Its `write` shares the run's thread, so it never waits for a network.
 
-    One with `send_again` can be written to after its close, and so tells what the others have lost at theirs.
+    One that buffers also has `unsent`, the number of events in its buffer. One with `send_again` can be written to
+    after its close, and so reports what the others have lost at theirs.
     """
-
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
-        """Called on the background thread. It must not wait for a network."""
 
     def close(self) -> None:
         """Delivers what is left. It may block: the runtime calls it on a thread that it can abandon."""
@@ -68,20 +66,20 @@ class Sender:
 class Detached:
     """Runs a sink that may block, as one with the user's own span processors can, on a thread of its own."""
 
-    def __init__(self, sink: Sink, on_failure: OnFailure) -> None:
+    def __init__(self, sink: Exporter, on_failure: OnFailure) -> None:
         self._sink, self._on_failure = sink, on_failure
-        self._batches: deque[tuple[Sequence[Event], Sequence[Point]]] = deque(maxlen=100)
+        self._batches: deque[Sequence[Event]] = deque(maxlen=100)
         self._in_hand = 0
         self._sender = Sender(self._send, 0.2, on_failure)
 
     @property
     def unsent(self) -> int:
-        return self._in_hand + sum(len(events) for events, _ in self._batches.copy())
+        return self._in_hand + sum(map(len, self._batches.copy()))
 
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+    def write(self, events: Sequence[Event]) -> None:
         if len(self._batches) == self._batches.maxlen:
-            self._on_failure("it has fallen behind, and the oldest data is dropped", len(self._batches[0][0]))
-        self._batches.append((events, points))
+            self._on_failure("it has fallen behind, and the oldest data is dropped", len(self._batches[0]))
+        self._batches.append(events)
 
     def close(self) -> None:
         self._sender.close()
@@ -89,7 +87,7 @@ class Detached:
 
     def _send(self) -> None:
         while self._batches:
-            events, points = self._batches.popleft()
+            events = self._batches.popleft()
             self._in_hand = len(events)
-            self._sink.write(events, points)
+            self._sink.write(events)
             self._in_hand = 0

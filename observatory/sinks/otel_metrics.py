@@ -6,10 +6,11 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from observatory.compat.opentelemetry import keep_exemplars_apart
 from observatory.core.events import Event, RunInfo
-from observatory.core.metrics import BUCKETS, COMMON_LABELS, Metric, Point
+from observatory.core.metrics import BUCKETS, COMMON_LABELS, Metric
 from observatory.core.version import VERSION
-from observatory.sinks.otel_isolation import keep_exemplars_apart
+from observatory.detectors.measurements import Measurements
 from observatory.sinks.otel_spans import root_span_id
 
 _NO_TRACE = Context()
@@ -22,15 +23,15 @@ def _root_of(trace_id: int) -> Context:
 
 
 class OtelMetricSink:
-    def __init__(self, info: RunInfo, provider: Any, owned: bool) -> None:
-        self._provider, self._owned = provider, owned
+    def __init__(self, info: RunInfo, provider: Any, owned: bool, measurements: Measurements) -> None:
+        self._provider, self._owned, self._measurements = provider, owned, measurements
         self._meter = provider.get_meter("observatory", VERSION)
         self._common = dict(zip(COMMON_LABELS, (info.name, str(info.rank)), strict=True))
         self._recorders: dict[Metric, Callable[[float, dict[str, str], Context], None]] = {}
 
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+    def write(self, events: Sequence[Event]) -> None:
         keep_exemplars_apart()  # only threads of ours come here
-        for metric, labels, value, trace_id in points:
+        for metric, labels, value, trace_id in self._measurements.points(events):
             if metric not in self._recorders:
                 self._recorders[metric] = self._recorder(metric)
             attributes = self._common | dict(zip(metric.labels, labels, strict=True))

@@ -22,7 +22,6 @@ from observatory.core.events import (
     Traffic,
 )
 from observatory.core.findings import Finding
-from observatory.core.metrics import Point
 from observatory.core.version import VERSION
 
 _ATTRIBUTES = ("samples", "tokens", "epochs", "loss", "learning_rate", "grad_norm", "mfu")
@@ -59,7 +58,7 @@ class OtelSpanSink:
         self._waiting: list[Finding] = []
         self._now = 0.0
 
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+    def write(self, events: Sequence[Event]) -> None:
         self._waiting += [event for event in events if isinstance(event, Finding)]
         for event in events:
             if isinstance(event, Interval):

@@ -18,6 +18,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 
+from observatory.compat.opentelemetry import keep_jitter_apart, without_grpc_fork_handlers, without_sdk_fork_handlers
 from observatory.core.errors import BadValue, OwnError
 from observatory.core.events import RunInfo
 from observatory.core.findings import FirstTime
@@ -25,7 +26,6 @@ from observatory.core.patching import Call
 from observatory.core.privacy import describe, quoted
 from observatory.sinks import otlp_logs, otlp_settings
 from observatory.sinks.base import OnFailure
-from observatory.sinks.otel_isolation import keep_jitter_apart, without_grpc_fork_handlers, without_sdk_fork_handlers
 from observatory.sinks.otlp_settings import Signal
 
 logger = logging.getLogger("observatory")

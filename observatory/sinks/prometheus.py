@@ -1,6 +1,5 @@
 """Prometheus: an endpoint, a Pushgateway or a text file, each with a private registry."""
 
-import base64
 import contextlib
 import hashlib
 import os
@@ -8,17 +7,19 @@ import re
 import socket
 import threading
 import time
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import prometheus_client as client
+from prometheus_client.exposition import basic_auth_handler
 from prometheus_client.registry import Collector
 
 from observatory.core.events import Event, RunInfo
 from observatory.core.metrics import BUCKETS, CATALOG, COMMON_LABELS, Metric, Point
+from observatory.detectors.measurements import Measurements
 from observatory.sinks.base import OnFailure, Sender
 from observatory.sinks.scrape_limits import limit_connections, sleep_between_scrapes
 
@@ -84,12 +85,14 @@ _opening = threading.Lock()
 
 
 class PrometheusSink:
-    def __init__(self, info: RunInfo, series: _Series, sender: Sender | None = None) -> None:
-        self._info, self._series, self._sender = info, series, sender
+    def __init__(
+        self, info: RunInfo, measurements: Measurements, series: _Series, sender: Sender | None = None
+    ) -> None:
+        self._info, self._measurements, self._series, self._sender = info, measurements, series, sender
         series.begin(info)
 
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
-        self._series.update(self._info, points)
+    def write(self, events: Sequence[Event]) -> None:
+        self._series.update(self._info, self._measurements.points(events))
 
     def close(self) -> None:
         self._series.end(self._info)
@@ -101,7 +104,7 @@ class PrometheusSink:
             self._sender.send()
 
 
-def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:
+def endpoint(info: RunInfo, measurements: Measurements, host: str, port: int) -> PrometheusSink:
     """The endpoint stays up until the process ends, and later runs share it."""
     with _opening:
         if (host, port) not in _endpoints:
@@ -110,10 +113,10 @@ def endpoint(info: RunInfo, host: str, port: int) -> PrometheusSink:
             limit_connections(server)
             sleep_between_scrapes(server)
             _endpoints[host, port] = server, series
-    return PrometheusSink(info, _endpoints[host, port][1])
+    return PrometheusSink(info, measurements, _endpoints[host, port][1])
 
 
-def textfile(info: RunInfo, path: Path, on_failure: OnFailure) -> PrometheusSink:
+def textfile(info: RunInfo, measurements: Measurements, path: Path, on_failure: OnFailure) -> PrometheusSink:
     if path.is_dir() or not (path.suffix == ".prom" or path.exists()):
         if info.local_rank == 0:
             _remove_stale_files(path)
@@ -126,26 +129,19 @@ def textfile(info: RunInfo, path: Path, on_failure: OnFailure) -> PrometheusSink
         path.parent.mkdir(parents=True, exist_ok=True)
         client.write_to_textfile(str(path), series.registry)
 
-    return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure))
+    return PrometheusSink(info, measurements, series, Sender(send, _SEND_EVERY, on_failure))
 
 
-def pushgateway(info: RunInfo, url: str, on_failure: OnFailure) -> PrometheusSink:
+def pushgateway(info: RunInfo, measurements: Measurements, url: str, on_failure: OnFailure) -> PrometheusSink:
     run = _labels(info)
     series, parts = _series_of((url, run)), urlsplit(url)
     address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    # Base64, because the gateway reads no other escape of a slash in a label.
-    group = "".join(f"/{name}@base64/{_base64(value)}" for name, value in zip(COMMON_LABELS, run, strict=True))
-    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    if parts.username:
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-
-    def send() -> None:
-        body = client.generate_latest(series.registry)
-        request = urllib.request.Request(f"{address}/metrics/job/observatory{group}", body, headers, method="PUT")
-        urllib.request.urlopen(request, timeout=10).close()
-
-    return PrometheusSink(info, series, Sender(send, _SEND_EVERY, on_failure, insists=info.kind == "train"))
+    login = {"username": unquote(parts.username), "password": unquote(parts.password or "")} if parts.username else {}
+    group, handler = dict(zip(COMMON_LABELS, run, strict=True)), partial(basic_auth_handler, **login)
+    send = partial(client.push_to_gateway, address, "observatory", series.registry, group, timeout=10, handler=handler)
+    return PrometheusSink(
+        info, measurements, series, Sender(send, _SEND_EVERY, on_failure, insists=info.kind == "train")
+    )
 
 
 def _file_name(info: RunInfo) -> str:
@@ -187,10 +183,6 @@ def _labels(info: RunInfo) -> tuple[str, str]:
 
 def _valid(label: str) -> str:
     return label.encode(errors="replace").decode()
-
-
-def _base64(value: str) -> str:
-    return base64.urlsafe_b64encode(value.encode()).decode() or "="
 
 
 def _close_inherited_listeners() -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from observatory.core import record_format
 from observatory.core.events import DeviceMemory, Event, Interval, RunEnd, RunInfo
-from observatory.core.metrics import Point
 from observatory.core.process import this_writer
 from observatory.core.text import describe
 from observatory.sinks.base import OnFailure
@@ -33,7 +32,7 @@ class RecordSink:
         self._made_parent = not os.path.exists(folder.parent)
         self._flush()
 
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+    def write(self, events: Sequence[Event]) -> None:
         if self._has_ended and self._written and not os.path.exists(self._path):  # the script is done with it
             return
         for event in events:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from observatory.core.events import Event
 from observatory.core.findings import Finding
-from observatory.core.metrics import Point
+from observatory.detectors.measurements import Measurements
 from observatory.sinks.base import OnFailure, Sender
 
 _SEND_EVERY = 2.0
@@ -17,6 +17,7 @@ _LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 class WandbSink:
     def __init__(self, on_failure: OnFailure, required: bool) -> None:
         self._on_failure, self._required = on_failure, required
+        self._measurements = Measurements()
         self._lock = threading.Lock()
         self._values: dict[str, float] = {}
         self._changed = False
@@ -24,10 +25,10 @@ class WandbSink:
         self._found_run = False
         self._sender = Sender(self._send, _SEND_EVERY, on_failure)
 
-    def write(self, events: Sequence[Event], points: Sequence[Point]) -> None:
+    def write(self, events: Sequence[Event]) -> None:
         self._alerts.extend(event for event in events if isinstance(event, Finding))
         with self._lock:
-            for metric, labels, value, _ in points:
+            for metric, labels, value, _ in self._measurements.points(events):
                 key = "/".join(("observatory", metric.name.removeprefix("observatory_"), *labels))
                 if metric.type != "histogram":
                     self._values[key] = value + (self._values.get(key, 0) if metric.type == "counter" else 0)

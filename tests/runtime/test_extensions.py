@@ -1,6 +1,7 @@
 """The user's own `detectors`, `sinks` and `on_finding`."""
 
 import copy
+import json
 import pickle
 import sys
 import threading
@@ -122,6 +123,8 @@ def test_one_that_stays_blocked_is_not_called_by_later_runs(monkeypatch):
         (Finding("mine", "fatal"), "severity"),
         (Finding("straggler"), "built in"),
         (Finding("mine", step=-3), "step"),
+        (Finding("mine", evidence={"weights": numpy.zeros(300_000)}), "evidence"),
+        (Finding("mine", evidence={"nested": json.loads("[" * 40 + "]" * 40)}), "evidence"),
         ([Finding(f"mine-{n}", "info") for n in range(100)], "at most 64 codes"),
     ],
 )

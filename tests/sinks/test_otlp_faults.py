@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from observatory.sinks.otel_isolation import without_grpc_fork_handlers
+from observatory.compat.opentelemetry import without_grpc_fork_handlers
 from tests.support import processes
 from tests.support.servers import Collector
 from tests.support.toys import Toy, distance, row, rows, trained, warnings, weights

@@ -1,5 +1,6 @@
 """Keeps what OpenTelemetry does for us away from the user's random numbers and forked workers."""
 
+import logging
 import os
 import random
 import sys
@@ -9,6 +10,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from observatory.core.patching import Call, Patches
+from observatory.core.privacy import describe
+
+logger = logging.getLogger("observatory")
 
 _RESERVOIRS = "opentelemetry.sdk.metrics._internal.exemplar.exemplar_reservoir"
 _OWN_RANDOM = random.SystemRandom()
@@ -52,7 +56,7 @@ def without_sdk_fork_handlers() -> Iterator[None]:
         if threading.get_ident() != building or not module.startswith("opentelemetry.sdk."):
             call(**handlers)
 
-    with Patches() as patches:
+    with Patches(lambda error: logger.debug("Hooking os.register_at_fork failed: %s", describe(error))) as patches:
         if hasattr(os, "register_at_fork"):
             patches.hook(os, "register_at_fork", register)
         yield
