@@ -59,7 +59,7 @@ groups:
       severity: warning
     annotations:
       summary: Run {{ $labels.run }} keeps running out of memory.
-      description: 'Each replay costs a step. The finding names a batch size and an accumulation that fit: resume
+      description: 'Each retry costs a step. The finding names a batch size and an accumulation that fit: resume
         with those. Check also whether another process shares the device.'
   - alert: ObservatoryStraggler
     expr: ((observatory_wait_seconds_total - (observatory_wait_seconds_total offset 5m or 0 * observatory_wait_seconds_total))

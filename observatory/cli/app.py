@@ -144,7 +144,7 @@ def _print(text: str, blank_line: bool = False) -> None:
 def _write(path: Path, write: Callable[[TextIO], object]) -> None:
     path = Path(os.path.expanduser(path))
     if path.match("rank-*.jsonl"):
-        raise ObservatoryError(f"{path} would be, or pass for, a record. Choose another name.")
+        raise ObservatoryError(f"{path} has the name of a record. Choose another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "w", encoding="utf-8", newline="\n") as file:

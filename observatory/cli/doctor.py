@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 
 from packaging.specifiers import SpecifierSet
 
-from observatory.core.privacy import shown_address
+from observatory.core.privacy import describe, shown_address
 from observatory.core.settings import Settings
-from observatory.core.text import describe, printable, size
+from observatory.core.text import printable, size
 from observatory.core.version import VERSION
 from observatory.probes.host import HostProbe
 from observatory.sinks import otlp_settings
@@ -39,11 +39,11 @@ class Fault(NamedTuple):
 FAULTS = (
     Fault("transformers", "<4.52", "steps-miscounted", "An epoch's steps are rounded down, so a run stops early."),
     Fault("transformers", "<4.52", "last-window-dropped", "The last batches of an epoch can be left out."),
-    Fault("transformers", "==4.56.*", "resume-misplaced", "A resume can drop the last update, or shuffle otherwise."),
-    Fault("transformers", "", "resume-misplaced", "A resume with another batch size loses or repeats rows."),
+    Fault("transformers", "==4.56.*", "resume-misplaced", "A resume can drop the last step, or shuffle differently."),
+    Fault("transformers", "", "resume-misplaced", "A resume with a new batch size loses or repeats rows."),
     Fault("transformers", "", "gradient-inflated", "A forward(**kwargs) with a mean loss inflates the gradient."),
     Fault("transformers", "", "nonfinite-loss", "A NaN loss is hidden from the logs, and its update is applied."),
-    Fault("transformers", ">=4.50", "warmup-failed", "A load dies if the allocator warmup's one block is refused."),
+    Fault("transformers", ">=4.50", "warmup-failed", "A load dies if the allocator warmup runs out of memory."),
     Fault("transformers", "<5", "offload-fallback", "Trainer() raises on a model that device_map has offloaded."),
     Fault("transformers", ">=5", "offload-fallback", "Layers that device_map has offloaded silently do not train."),
     Fault("diffusers", "", "meta-execution-device", "A component on meta can become the pipeline's device."),
@@ -137,7 +137,7 @@ def _attempt(check: Callable[[], object]) -> str | None:
     try:
         return problems.get(timeout=_WAIT + 1)
     except queue.Empty:
-        return f"FAILS, no whole answer within {_WAIT + 1:g} s"
+        return f"FAILS, no complete answer within {_WAIT + 1:g} s"
 
 
 def _without_login(url: str) -> str:

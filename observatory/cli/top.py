@@ -64,17 +64,17 @@ def _frame(summary: Summary, rank: RankTotals, encoding: str) -> RenderableType:
 
     is_healthy = summary["verdict"].endswith("healthy.")
     parts: list[RenderableType] = [text(printable(summary["verdict"]), "bold green" if is_healthy else "bold yellow")]
-    step, last, stretches = summary["global_step"], summary["planned_steps"], rank.history.stretches
+    step, last, buckets = summary["global_step"], summary["planned_steps"], rank.history.buckets
     if step and last:
-        recent = stretches[1:][-_RECENT:] or stretches
+        recent = buckets[1:][-_RECENT:] or buckets
         pace = sum(sum(s.seconds.values()) for s in recent) / sum(s.steps for s in recent)
         left = f", {duration(max(last - step, 0) * pace)} left" if summary["status"] == "running" else ""
         parts += [
             ProgressBar(last, step, width=60),
             text(f"\nstep {step:,} of {last:,}, {duration(pace)} a step{left}"),
         ]
-    if len(stretches) > 2 and encoding.startswith("utf"):
-        paces = [sum(s.seconds.values()) / s.steps for s in stretches[1:][-60:]]
+    if len(buckets) > 2 and encoding.startswith("utf"):
+        paces = [sum(s.seconds.values()) / s.steps for s in buckets[1:][-60:]]
         parts.append(text("pace    " + "".join(_BARS[int(7 * pace / (max(paces) or 1))] for pace in paces)))
     parts += [text(f"{label:<8}{printable(value)}") for label, value in facts(summary)]
     parts += [text("\n" + render_finding(found, len(summary["ranks"]))) for found in summary["findings"][-_FINDINGS:]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BatchConfig:
-    """How rows become updates."""
+    """The batch size, gradient accumulation and world size, which turn rows into optimizer steps."""
 
     batch: int  # rows of one process's micro-batch; under nn.DataParallel, of all its devices
     accumulation: int
@@ -25,7 +25,7 @@ class BatchConfig:
         return rows // self.rows_per_batch if self.drop_last else ceil_div(rows, self.rows_per_batch)
 
     def updates_for(self, batches: int) -> int:
-        """A short last window is an update too."""
+        """The last update may have fewer micro-batches."""
         return ceil_div(batches, self.accumulation)
 
 
@@ -38,7 +38,7 @@ def promised_updates(shape: BatchConfig, batches: int, epochs: float) -> int:
 
 
 def is_rounded_down(planned: int, shape: BatchConfig, batches: int, epochs: float) -> bool:
-    """Whether a plan leaves out each pass's short window. Any other difference is taken to be on purpose."""
+    """Whether a plan leaves out each epoch's last, shorter step. Any other difference is taken to be on purpose."""
     rounded_down = math.ceil(epochs * max(batches // shape.accumulation, 1))
     return planned == rounded_down != promised_updates(shape, batches, epochs)
 

@@ -14,79 +14,79 @@ class Kind:
     severity: Severity
     meaning: str
     advice: str
-    on_every_rank: bool = False  # then only the first rank says it aloud
+    on_every_rank: bool = False  # then only rank 0 logs it
 
 
 CATALOG: dict[str, Kind] = {
     "steps-miscounted": Kind(
         "warning",
-        "Trainer planned fewer updates than the epochs need.",
+        "Trainer planned fewer optimizer steps than `num_train_epochs` needs.",
         "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of an epoch.",
         True,
     ),
     "last-window-dropped": Kind(
         "warning",
-        "Trainer would not fetch, or not apply, the last batches of a pass.",
-        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of a pass.",
+        "Trainer would not fetch the last micro-batches of an epoch, or not apply their gradients.",
+        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of an epoch.",
         True,
     ),
     "last-window-misweighted": Kind(
         "warning",
-        "Trainer divides the loss of a short last window by the full accumulation.",
-        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of a pass.",
+        "An epoch's last step has fewer micro-batches, but Trainer divides its loss by `gradient_accumulation_steps`.",
+        "Upgrade transformers, or choose a gradient_accumulation_steps that divides the batches of an epoch.",
         True,
     ),
     "epochs-miscounted": Kind(
         "info",
-        "On a stream, the epoch that Trainer logs is not the number of passes.",
-        "Give the dataset a true __len__, or read progress from the step and max_steps.",
+        "With an `IterableDataset`, the epoch that Trainer logs is not the true number of epochs.",
+        "Give the dataset a correct __len__, or read progress from the step and max_steps.",
         True,
     ),
     "dataset-length-wrong": Kind(
         "warning",
-        "A pass over the data had more or fewer batches than its `__len__` promised.",
-        "Make the dataset's __len__ true, or remove it and set max_steps.",
+        "An epoch had more or fewer batches than the dataset's `__len__` says.",
+        "Correct the dataset's __len__, or remove it and set max_steps.",
         True,
     ),
     "steps-off-plan": Kind(
         "warning",
-        "The run ended, unasked, at another step than its arguments promise.",
+        "The run ended at a different step than its arguments imply, and nothing had asked it to stop.",
         "Check the dataset's length against num_train_epochs and max_steps.",
         True,
     ),
     "batch-size-restart": Kind(
         "warning",
         "`auto_find_batch_size` restarted the counters, but not the weights.",
-        "Set per_device_train_batch_size to the size that fits and start afresh, or pass model_init.",
+        "Set per_device_train_batch_size to the size that fits and start again, or pass model_init.",
     ),
-    "resumed": Kind("info", "The run resumed, and where in the data it went on.", "Nothing needs to change.", True),
+    "resumed": Kind("info", "The run resumed, and from which position in the data.", "Nothing needs to change.", True),
     "resume-misplaced": Kind(
         "warning",
-        "Trainer would resume at other rows, or with other random numbers, than the checkpoint stopped at.",
+        "Trainer would resume at a different position in the data, or with a different RNG state, than it had saved.",
         "Resume with the checkpoint's per_device_train_batch_size, gradient_accumulation_steps and world size.",
         True,
     ),
     "checkpoint-incomplete": Kind(
         "warning",
-        "A checkpoint has a file missing or cut short.",
-        "Pass a whole checkpoint as resume_from_checkpoint. Keep save_total_limit at 2 or more.",
+        "A checkpoint has a missing or truncated file.",
+        "Pass a complete checkpoint as resume_from_checkpoint. Keep save_total_limit at 2 or more.",
         True,
     ),
     "weights-not-loaded": Kind(
         "warning",
-        "Trainer left weights unloaded at a resume or for the best model, since the checkpoint names them otherwise.",
+        "On a resume, or for the best model, Trainer did not load weights whose keys in the checkpoint differ.",
         "Build the model with from_pretrained(checkpoint).",
         True,
     ),
     "arguments-overridden": Kind(
         "warning",
-        "A resume has a new learning rate or other setting of the optimizer, and Trainer loads the old one over it.",
+        "A resumed run has a new learning rate or other optimizer setting, and Trainer restores the old one.",
         "To change them, load the checkpoint's weights and train without resume_from_checkpoint.",
         True,
     ),
     "correction-unavailable": Kind(
         "warning",
-        "A correction or a guard is out of reach in this run.",
+        "A correction or a guard cannot be applied in this run.",
         "Pass the callback to Trainer(callbacks=[...]), and leave Trainer's loop in place.",
         True,
     ),
@@ -103,13 +103,13 @@ CATALOG: dict[str, Kind] = {
     ),
     "nonfinite-gradients": Kind(
         "warning",
-        "The gradients of an update were NaN or infinite.",
+        "The gradients of an optimizer step were NaN or infinite.",
         "Look for bad inputs at this step; else lower learning_rate or max_grad_norm.",
         True,
     ),
     "training-diverged": Kind(
         "error",
-        "`max_skips` updates in a row had non-finite gradients.",
+        "`max_skips` optimizer steps in a row had non-finite gradients.",
         "Resume from the last checkpoint with a lower learning_rate, or with the bad rows removed.",
         True,
     ),
@@ -150,7 +150,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "memory-reclaimed": Kind(
         "info",
-        "Garbage, the allocator's cache or the host heap gave memory back.",
+        "Garbage collection, emptying the allocator's cache or trimming the host heap freed memory.",
         "Break the reference cycles that hold tensors, or delete the tensors when you are done with them.",
     ),
     "memory-leak": Kind(
@@ -161,11 +161,11 @@ CATALOG: dict[str, Kind] = {
     "memory-retained": Kind(
         "warning",
         "The model or optimizer of an earlier Trainer is still alive.",
-        "Delete the reference that is named, before you build the next Trainer.",
+        "Delete the reference that this finding names before you build the next Trainer.",
     ),
     "oom-recovered": Kind(
         "warning",
-        "Memory ran out, and the work was done again with less.",
+        "Memory ran out, and the work was retried in a way that needs less.",
         "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
     ),
     "oom-fatal": Kind(
@@ -175,15 +175,15 @@ CATALOG: dict[str, Kind] = {
     ),
     "kernel-changed": Kind(
         "info",
-        "Short of scratch memory, cuDNN may have taken another algorithm. A warning under `exact=True`.",
+        "cuDNN was short of workspace memory, and may have chosen a different algorithm. A warning under `exact=True`.",
         "For bit-identical results, leave the device more room: use a smaller batch, or turn on offload yourself.",
     ),
     "remedy-cost": Kind(
         "info",
-        "What a memory remedy costs in time and saves in bytes. A warning if it more than doubles the step time.",
+        "The time and memory that a remedy such as offload trades. A warning if it more than doubles the step time.",
         "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
     ),
-    "remedy-lifted": Kind("info", "The pressure is gone, so a remedy was taken off.", "Nothing needs to change."),
+    "remedy-lifted": Kind("info", "The memory pressure is gone, so a remedy was removed.", "Nothing needs to change."),
     "slowdown-limit": Kind(
         "error",
         "Remedies made steps slower than `max_slowdown` allows.",
@@ -196,7 +196,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "warmup-failed": Kind(
         "warning",
-        "The one large block with which a load warms the allocator up was refused.",
+        "The allocator warmup of `from_pretrained` could not allocate the model as one block.",
         "Load the model on the host and move it, which needs no large block.",
     ),
     "device-bouncing": Kind(
@@ -206,17 +206,17 @@ CATALOG: dict[str, Kind] = {
     ),
     "offload-fallback": Kind(
         "warning",
-        "Weights did not fit the device, or were offloaded for inference only, and are now placed so that they work.",
+        "Weights did not fit the device, or were offloaded for inference only, so Observatory offloads them itself.",
         "Use a larger device, or load the model in bfloat16.",
     ),
     "placement-impossible": Kind(
         "error",
-        "The model cannot train where it is, and cannot be placed otherwise.",
+        "The model cannot train on its device, and cannot be offloaded.",
         "Train fewer parameters, as with LoRA, load the model in bfloat16, or use a larger device.",
     ),
     "meta-execution-device": Kind(
         "warning",
-        "A pipeline, or its group offload, took `meta` for the device to compute on.",
+        "A pipeline, or its group offload, chose `meta` as its execution device.",
         "Set a component that you are done with to None, rather than moving it to meta.",
     ),
     "component-on-meta": Kind(
@@ -226,7 +226,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "offload-files-foreign": Kind(
         "warning",
-        "The offload folder holds files of another model, which diffusers would run in this one's place.",
+        "The offload folder holds files of another model, and diffusers would load those weights instead.",
         "Give each model an offload_to_disk_path of its own.",
     ),
     "offload-hook-bypassed": Kind(
@@ -246,7 +246,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "input-bound": Kind(
         "warning",
-        "Steps wait for their batches.",
+        "Steps wait for the data loader.",
         "Raise dataloader_num_workers, and tokenize or decode ahead of time.",
     ),
     "slow-logging": Kind(
@@ -269,7 +269,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "replay-bound": Kind(
         "warning",
-        "Failed attempts and reclaiming memory take much of the time.",
+        "Out-of-memory retries and reclaiming memory take much of the time.",
         "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
     ),
     "slowdown": Kind(
@@ -279,12 +279,12 @@ CATALOG: dict[str, Kind] = {
     ),
     "gpu-throttled": Kind(
         "warning",
-        "The driver held the GPU's clocks down for much of the run.",
+        "The driver throttled the GPU's clocks for much of the run.",
         "Check the GPU's cooling, and its power limit with nvidia-smi -q -d PERFORMANCE.",
     ),
     "padding-heavy": Kind(
         "warning",
-        "Most of what the model computes on is padding.",
+        "Most of the input tokens are padding.",
         "Pad each batch to its longest row rather than to max_length, group rows by length, or pack them.",
     ),
     "straggler": Kind(
@@ -298,7 +298,7 @@ CATALOG: dict[str, Kind] = {
         "Read the stacks in `observatory report`. Among ranks, look for the one that is not in a collective.",
     ),
     "sigterm-handled": Kind(
-        "info", "A SIGTERM came, and the script's own handler took it.", "Nothing needs to change.", True
+        "info", "A SIGTERM arrived, and the script's own handler dealt with it.", "Nothing needs to change.", True
     ),
     "export-failed": Kind(
         "warning",
@@ -312,7 +312,7 @@ CATALOG: dict[str, Kind] = {
     ),
     "probe-failed": Kind(
         "warning",
-        "A part of Observatory raised, or did not find what it hooks, and was turned off.",
+        "A plugin or probe of Observatory raised, or did not find what it hooks, and was turned off.",
         "Report it to Observatory's maintainers, with your torch and transformers versions.",
     ),
 }
@@ -361,7 +361,7 @@ def finding(
 ) -> Finding:
     """Builds a finding with the catalog's defaults. Evidence that was not measured is left out.
 
-    `corrected` says that the fault was put right, or survived. To name it, to limit its harm or to stop is not that.
+    `corrected` means that the fault was fixed or survived, and not only reported, limited or met with a stop.
     """
     kind = CATALOG[code]
     measured = {name: value for name, value in evidence.items() if value is not None}
@@ -370,7 +370,7 @@ def finding(
 
 
 class FirstTime(set[object]):
-    """Called with a subject, tells whether that is new."""
+    """A set that, when called with an item, adds it and returns whether it was new."""
 
     def __call__(self, subject: object) -> bool:
         is_new = subject not in self
@@ -379,7 +379,7 @@ class FirstTime(set[object]):
 
 
 class Repeats:
-    """Keeps a fault that recurs on every step from filling the record: the first ten speak, then powers of two."""
+    """Rate-limits a finding that recurs: the first ten are reported, and then each power of two."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -20,26 +20,26 @@ PREFIX = "OBSERVATORY_"
 _INJECTED = re.compile(r"OBSERVATORY_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
 
 SWITCHES = {
-    "steps": "Correcting the number of steps, the schedule, and the last window of a pass.",
-    "resume": "Resuming at the true position in the data, with its random state and all its weights.",
-    "torn-checkpoints": "Passing over, or refusing, a checkpoint that is not whole.",
-    "loss-weight": "Dividing a loss that Trainer left too large, or too small, for its window.",
+    "steps": "Correcting the number of steps, the schedule, and the last, shorter step of an epoch.",
+    "resume": "Resuming at the true position in the data, with the saved RNG state and all weights.",
+    "torn-checkpoints": "Skipping, or refusing, an incomplete checkpoint on a resume.",
+    "loss-weight": "Rescaling a loss that Trainer normalizes wrongly under gradient accumulation.",
     "skip-update": "Skipping an update with non-finite gradients, and stopping after `max_skips` of them.",
     "stale-gradients": "Clearing the gradients of parameters that are in the optimizer but not in the model.",
     "nonfinite-checkpoints": "Setting aside a checkpoint with non-finite weights.",
     "reclaim": "Collecting garbage, clearing the allocator's cache and trimming the host heap.",
-    "replay": "Retrying after an out-of-memory error. Without it no remedy below is reached that way.",
-    "checkpointing": "The remedy that recomputes activations in the backward pass.",
-    "offload-activations": "The remedy that keeps activations on the host.",
-    "offload-optimizer": "The remedy that keeps optimizer state on the host.",
-    "offload-weights": "Training with the weights on the host, and the offload remedies of a pipeline.",
-    "split": "The remedy that splits a micro-batch, in training and in evaluation.",
-    "last-checkpoint": "Saving a checkpoint when memory is about to end the run.",
+    "replay": "Retrying after an out-of-memory error. Without it, such an error triggers none of the remedies below.",
+    "checkpointing": "Turning on activation checkpointing when memory is short.",
+    "offload-activations": "Offloading activations to the host when memory is short.",
+    "offload-optimizer": "Offloading optimizer state to the host when memory is short.",
+    "offload-weights": "Offloading weights to the host, in training and in pipelines.",
+    "split": "Splitting a micro-batch that does not fit, in training and in evaluation.",
+    "last-checkpoint": "Saving a checkpoint before the run dies for lack of memory.",
     "gc-schedule": "Moving garbage collections to step boundaries.",
-    "warmup": "Going on with a load whose allocator warmup was refused.",
-    "vae-slicing": "The remedy that decodes a pipeline's images one by one.",
+    "warmup": "Continuing a model load whose allocator warmup ran out of memory.",
+    "vae-slicing": "VAE slicing: decoding a pipeline's images one by one when memory is short.",
     "execution-device": "Resolving a pipeline's device without its components on `meta`.",
-    "group-offload": "Correcting group offload: foreign files, entry points, and saving.",
+    "group-offload": "Correcting group offload: another model's files, methods other than `forward`, and saving.",
 }
 _INEXACT = ("split", "vae-slicing")
 _EXTENSIONS = ("on_finding", "detectors", "sinks")
@@ -63,24 +63,26 @@ class Settings:
     exact: bool = _setting(
         False,
         parsing.flag,
-        "Forbid the remedies that alter the numbers, and give a resume's workers the same random draws.",
+        "Forbid the memory remedies that change results, and reproduce the RNG of DataLoader workers on a resume.",
     )
     vae_tiling: bool = _setting(False, parsing.flag, "Allow a pipeline to decode in tiles, which changes pixels.")
     max_slowdown: float | None = _setting(
-        None, parsing.factor, "Stop with a checkpoint when remedies make a step take this many times as long."
+        None, parsing.factor, "Stop with a checkpoint when remedies make steps this many times slower."
     )
     max_skips: int = _setting(5, parsing.count, "Stop after this many skipped updates in a row.")
-    pressure_threshold: float = _setting(0.9, parsing.share, "The share of memory from which there is pressure.")
+    pressure_threshold: float = _setting(
+        0.9, parsing.share, "The share of memory in use that counts as memory pressure."
+    )
     host_memory_limit: int | None = _setting(
-        None, parsing.byte_count, "A limit on this process's memory that it cannot see, such as a scheduler's."
+        None, parsing.byte_count, "A host memory limit that the process cannot detect, such as a scheduler's."
     )
     dir: Path | None = _setting(None, parsing.path, "The folder of records. Default: `_observatory` in `output_dir`.")
     run_name: str | None = _setting(
-        None, parsing.label, "The `run` label. Default: Trainer's `run_name`, else the last part of `output_dir`."
+        None, parsing.label, "The `run` label. Default: Trainer's `run_name`, else the name of `output_dir`."
     )
     summary: bool = _setting(True, parsing.flag, "Print a summary to standard error when a run ends.")
     sample_interval: float = _setting(5.0, parsing.seconds, "Seconds between readings of the host and of NVML.")
-    stall_after: float = _setting(10.0, parsing.seconds, "The least time without a step that can count as a stall.")
+    stall_after: float = _setting(10.0, parsing.seconds, "The shortest time without a step that can count as a stall.")
     peak_flops: float | None = _setting(
         None, parsing.flops, "One device's peak FLOP/s, for MFU. Known for common data-centre GPUs in 16 bits."
     )

@@ -72,7 +72,7 @@ ALERTS = (
         "0m",
         "warning",
         "Run {{ $labels.run }} keeps running out of memory.",
-        "Each replay costs a step. The finding names a batch size and an accumulation that fit: resume with those. "
+        "Each retry costs a step. The finding names a batch size and an accumulation that fit: resume with those. "
         "Check also whether another process shares the device.",
     ),
     Alert(

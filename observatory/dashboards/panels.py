@@ -65,7 +65,7 @@ def _findings(title: str, codes: str) -> Panel:
     query = by("max", "run, code", last(m.FINDINGS, f'code=~"{codes}"'))
     return Panel(
         title,
-        "How often each was named. `observatory report` has the evidence.",
+        "How often each was reported. `observatory report` has the evidence.",
         "short",
         {"{{run}} {{code}}": query},
         "bargauge",
@@ -82,7 +82,7 @@ _FULLEST = " or ".join(
     for name, used, limit in (("device", m.ALLOCATED, m.CAPACITY), ("host", m.HOST_USED, m.HOST_LIMIT))
 )
 _STATES = {0: ("ended", "blue"), 1: ("running", "green"), 2: ("stalled", "red"), 3: ("silent", "orange")}
-# With no rank alive, the process that was heard last tells: either it said that it had ended, or it did not.
+# With no rank alive, the process with the last heartbeat decides: it either reported its end or did not.
 _STATE = " or ".join(
     by("max", "run", query)
     for query in (
@@ -149,7 +149,7 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
             per_second("Samples a second", m.SAMPLES, "short"),
             Panel(
                 "Tokens a second",
-                "Padding is computed on, and teaches nothing.",
+                "Padding costs compute, and adds nothing to the loss.",
                 "short",
                 {
                     "{{run}} tokens": by("sum", "run", rate(m.TOKENS)),
@@ -242,8 +242,8 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
         "Is it healthy?": HEALTH,
         "Loading": [
             plain("Loads, warmups and moves", m.MOVES, kind="bargauge"),
-            plain("Their time", m.MOVE_SECONDS, kind="bargauge"),
-            plain("Their size", m.MOVE_BYTES, kind="bargauge"),
+            plain("Time in loads and moves", m.MOVE_SECONDS, kind="bargauge"),
+            plain("Bytes loaded and moved", m.MOVE_BYTES, kind="bargauge"),
             plain("Where the parameters are", m.PARAMETER_BYTES, kind="bargauge"),
             per_second("Offload traffic", m.TRANSFER_BYTES, "Bps"),
         ],

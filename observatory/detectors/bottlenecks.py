@@ -7,9 +7,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from observatory.core.findings import Finding, finding
+from observatory.core.events import Event, Reading, RunEnd
+from observatory.core.findings import Finding, FirstTime, finding
 from observatory.core.text import counted, duration, size
-from observatory.detectors.history import Stretch
+from observatory.detectors.history import StepBucket
 from observatory.detectors.notable import LEAST_PER_STEP, LEAST_SECONDS, LEAST_STEPS
 from observatory.detectors.straggler import find_straggler
 from observatory.detectors.totals import RankTotals
@@ -19,7 +20,7 @@ _PHASES = {
     "data": ("input-bound", 0.25, "Waiting for batches"),
     "log": ("slow-logging", 0.2, "Logging"),
     "gc": ("gc-bound", 0.1, "Garbage collection"),
-    "recovery": ("replay-bound", 0.2, "Failed attempts and reclaiming memory"),
+    "recovery": ("replay-bound", 0.2, "Out-of-memory retries and reclaiming memory"),
 }
 CODES = frozenset(
     {"slow-checkpointing", "offload-bound", "slowdown", "gpu-throttled", "padding-heavy", "straggler"}
@@ -28,10 +29,24 @@ CODES = frozenset(
 _LEAST_PER_CHECKPOINT = 0.05
 _GC_OUTLIERS = 3
 _WINDOW = 7
+_DIAGNOSE_EVERY = 60.0
+
+
+class BottleneckDetector:
+    """Diagnoses a live run once a minute and at its end, and reports each code once."""
+
+    def __init__(self, totals: RankTotals) -> None:
+        self._totals, self._due, self._is_new = totals, _DIAGNOSE_EVERY, FirstTime()
+
+    def detect(self, event: Event) -> list[Finding]:
+        if not (isinstance(event, RunEnd) or (isinstance(event, Reading) and event.at >= self._due)):
+            return []
+        self._due = event.at + _DIAGNOSE_EVERY
+        return [found for found in diagnose([self._totals]) if self._is_new(found.code)]
 
 
 def diagnose(ranks: Sequence[RankTotals]) -> list[Finding]:
-    """But for the straggler, the lowest rank stands for all."""
+    """Only the straggler check compares ranks. The others look at the lowest rank."""
     first, straggler = ranks[0], find_straggler(ranks)
     rules = (_phases, _checkpoints, _offload, _slowdown, _throttling, _padding)
     found = [each for rule in rules for each in rule(first)]
@@ -41,7 +56,7 @@ def diagnose(ranks: Sequence[RankTotals]) -> list[Finding]:
     return sorted(found, key=lambda each: -each.evidence.get("seconds_lost", 0))
 
 
-def _named(code: str, message: str, lost: float | None, step: int | None = None, **evidence: Any) -> Finding:
+def _bottleneck(code: str, message: str, lost: float | None, step: int | None = None, **evidence: Any) -> Finding:
     return finding(code, step, message, "Nothing was changed.", seconds_lost=lost, **evidence)
 
 
@@ -57,13 +72,13 @@ def _phases(rank: RankTotals) -> Iterator[Finding]:
         recurring = _recurring_gc(rank) if phase == "gc" else lost
         if _is_notable(recurring, steady.steps) and recurring >= least_share * total:
             message = f"{doing} took {duration(lost / steady.steps)} a step, {lost / total:.0%} of the steps' time."
-            yield _named(code, message, lost, phase=phase, share=lost / total)
+            yield _bottleneck(code, message, lost, phase=phase, share=lost / total)
 
 
 def _recurring_gc(rank: RankTotals) -> float:
     """Any run has a few full collections, and a busy machine makes them long. Their steps count as average ones."""
-    stretches = sorted(rank.history.stretches[1:], key=lambda stretch: stretch.seconds.get("gc", 0))[:-_GC_OUTLIERS]
-    seconds, steps = sum(s.seconds.get("gc", 0) for s in stretches), sum(s.steps for s in stretches)
+    buckets = sorted(rank.history.buckets[1:], key=lambda bucket: bucket.seconds.get("gc", 0))[:-_GC_OUTLIERS]
+    seconds, steps = sum(s.seconds.get("gc", 0) for s in buckets), sum(s.steps for s in buckets)
     return min(seconds / steps * rank.steady.steps, rank.steady.own("gc")) if steps else 0.0
 
 
@@ -74,7 +89,7 @@ def _checkpoints(rank: RankTotals) -> Iterator[Finding]:
     if recurring >= max(LEAST_SECONDS, _LEAST_PER_CHECKPOINT * saves, 0.2 * rank.wall):
         share = lost / max(rank.wall, lost)
         message = f"{counted(saves, 'checkpoint')} took {duration(lost / saves)} each, {share:.0%} of the wall time."
-        yield _named("slow-checkpointing", message, lost, phase="save", share=share, checkpoints=saves)
+        yield _bottleneck("slow-checkpointing", message, lost, phase="save", share=share, checkpoints=saves)
 
 
 def _offload(rank: RankTotals) -> Iterator[Finding]:
@@ -84,27 +99,25 @@ def _offload(rank: RankTotals) -> Iterator[Finding]:
     if working and lost >= max(LEAST_SECONDS, 0.2 * working):
         ways = ", ".join(dict.fromkeys(way.via for way in traffic))
         message = f"Offload ({ways}) moved {size(moved)} in {duration(lost)}, {lost / working:.0%} of the working time."
-        yield _named("offload-bound", message, lost, share=lost / working, bytes=moved)
+        yield _bottleneck("offload-bound", message, lost, share=lost / working, bytes=moved)
 
 
 def _slowdown(rank: RankTotals) -> Iterator[Finding]:
-    """Medians of windows, against that of the first. Steps that are longer because their batches are do not count."""
-    stretches = rank.history.stretches[1:]
-    if len(stretches) < 2 * _WINDOW or any(found.code == "remedy-cost" for found in rank.findings):
+    """Compares a rolling median with the first steps. Steps that are slower because of larger batches do not count."""
+    buckets = rank.history.buckets[1:]
+    if len(buckets) < 2 * _WINDOW or any(found.code == "remedy-cost" for found in rank.findings):
         return
-    early = stretches[: max(_WINDOW, len(stretches) // 10)]
+    early = buckets[: max(_WINDOW, len(buckets) // 10)]
     usual = statistics.median(map(_pace, early))
-    usual_positions = statistics.median(stretch.positions / stretch.steps for stretch in early)
+    usual_positions = statistics.median(bucket.positions / bucket.steps for bucket in early)
 
-    def ratio(stretch: Stretch) -> float:
-        work = stretch.positions / stretch.steps / usual_positions if usual_positions else 1
-        return _pace(stretch) / max(usual * max(work, 1), 1e-9)
+    def ratio(bucket: StepBucket) -> float:
+        work = bucket.positions / bucket.steps / usual_positions if usual_positions else 1
+        return _pace(bucket) / max(usual * max(work, 1), 1e-9)
 
-    ratios, half = list(map(ratio, stretches)), _WINDOW // 2
+    ratios, half = list(map(ratio, buckets)), _WINDOW // 2
     lasting = [statistics.median(ratios[max(i - half, 0) : i + half + 1]) for i in range(len(ratios))]
-    slow = [
-        (s, min(r, median)) for s, r, median in zip(stretches, ratios, lasting, strict=True) if min(r, median) >= 1.3
-    ]
+    slow = [(s, min(r, median)) for s, r, median in zip(buckets, ratios, lasting, strict=True) if min(r, median) >= 1.3]
     steps, lost = sum(s.steps for s, _ in slow), sum(_pace(s) * s.steps * (1 - 1 / r) for s, r in slow)
     if not (len(slow) > half and _is_notable(lost / 2, steps) and lost >= 0.1 * rank.step_seconds):
         return
@@ -118,17 +131,17 @@ def _slowdown(rank: RankTotals) -> Iterator[Finding]:
         f"From step {start}, {counted(steps, 'step')} took {factor:.1f} times the {duration(usual)} of the first ones. "
         f"Most of that is in the phase {phase}."
     )
-    yield _named(
+    yield _bottleneck(
         "slowdown", message, lost, start, severity=None if factor >= 2 else "info", factor=factor, grew_in=phase
     )
 
 
-def _pace(stretch: Stretch) -> float:
-    return (sum(stretch.seconds.values()) - stretch.seconds.get("recovery", 0)) / stretch.steps
+def _pace(bucket: StepBucket) -> float:
+    return (sum(bucket.seconds.values()) - bucket.seconds.get("recovery", 0)) / bucket.steps
 
 
-def _pace_of(phase: str, stretches: list[Stretch]) -> float:
-    return statistics.median(stretch.seconds.get(phase, 0) / stretch.steps for stretch in stretches)
+def _pace_of(phase: str, buckets: list[StepBucket]) -> float:
+    return statistics.median(bucket.seconds.get(phase, 0) / bucket.steps for bucket in buckets)
 
 
 def _throttling(rank: RankTotals) -> Iterator[Finding]:
@@ -137,7 +150,7 @@ def _throttling(rank: RankTotals) -> Iterator[Finding]:
         reasons, share = sorted(throttling.reasons), throttling.seconds / max(rank.wall, throttling.seconds)
         message = f"The GPU was throttled ({', '.join(reasons)}) for {share:.0%} of the wall time."
         clock = rank.gpu.get("clock_ratio")
-        yield _named("gpu-throttled", message, throttling.seconds_lost or None, reasons=reasons, clock_ratio=clock)
+        yield _bottleneck("gpu-throttled", message, throttling.seconds_lost or None, reasons=reasons, clock_ratio=clock)
 
 
 def _padding(rank: RankTotals) -> Iterator[Finding]:
@@ -146,4 +159,4 @@ def _padding(rank: RankTotals) -> Iterator[Finding]:
     lost = share * (rank.steady.own("forward") + rank.steady.own("backward"))
     if share >= 0.5 and _is_notable(lost, rank.steady.steps):
         message = f"{share:.0%} of the positions were padding: {padding:,}, beside {tokens:,} tokens."
-        yield _named("padding-heavy", message, lost, share=share)
+        yield _bottleneck("padding-heavy", message, lost, share=share)

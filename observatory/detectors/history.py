@@ -1,14 +1,14 @@
-"""The course of a run, however long, in a bounded number of stretches."""
+"""A run's steps, downsampled into a bounded number of buckets."""
 
 from dataclasses import dataclass
 
 from observatory.core.events import Interval
 
-MOST_STRETCHES = 256
+MOST_BUCKETS = 256
 
 
 @dataclass(slots=True)
-class Stretch:
+class StepBucket:
     last_step: int
     steps: int
     end: float
@@ -19,7 +19,7 @@ class Stretch:
     peak: int | None
     full_collections: int
 
-    def absorb(self, later: "Stretch") -> None:
+    def merge(self, later: "StepBucket") -> None:
         self.last_step, self.end = later.last_step, later.end
         self.steps += later.steps
         self.positions += later.positions
@@ -32,15 +32,15 @@ class Stretch:
 
 
 class History:
-    """The first step stays a stretch of its own."""
+    """The first step stays a bucket of its own."""
 
     def __init__(self) -> None:
-        self.stretches: list[Stretch] = []
+        self.buckets: list[StepBucket] = []
         self._length = 1
 
     def add(self, step: Interval) -> None:
-        stretches, memory = self.stretches, step.memory
-        stretch = Stretch(
+        buckets, memory = self.buckets, step.memory
+        bucket = StepBucket(
             step.step,
             step.count,
             step.start + step.duration,
@@ -51,13 +51,13 @@ class History:
             memory.peak if memory else None,
             sum(total.cycles for total in step.gc if total.generation == 2) if step.gc else 0,
         )
-        if len(stretches) > 1 and stretches[-1].steps < self._length:
-            stretches[-1].absorb(stretch)
+        if len(buckets) > 1 and buckets[-1].steps < self._length:
+            buckets[-1].merge(bucket)
             return
-        stretch.seconds = dict(step.seconds)
-        if len(stretches) > MOST_STRETCHES:
-            for earlier, later in zip(stretches[1::2], stretches[2::2], strict=True):
-                earlier.absorb(later)
-            stretches[1:] = stretches[1::2]
-            self._length = min(kept.steps for kept in stretches[1:])
-        stretches.append(stretch)
+        bucket.seconds = dict(step.seconds)
+        if len(buckets) > MOST_BUCKETS:
+            for earlier, later in zip(buckets[1::2], buckets[2::2], strict=True):
+                earlier.merge(later)
+            buckets[1:] = buckets[1::2]
+            self._length = min(kept.steps for kept in buckets[1:])
+        buckets.append(bucket)

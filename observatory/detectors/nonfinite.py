@@ -1,4 +1,4 @@
-"""Names a non-finite loss at its step. This needs the value, so it waits for the background thread."""
+"""Reports a non-finite loss at its step. This needs the value, so it waits for the background thread."""
 
 import math
 

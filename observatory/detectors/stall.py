@@ -8,17 +8,19 @@ _UNTRIED = 60  # times the least, for what has not been seen yet: compiling and 
 _MEMORY = 0.1
 
 
-class Patience:
+class StallTimeout:
+    """Grows with the usual and the longest step, evaluation and checkpoint so far."""
+
     def __init__(self, least: float) -> None:
         self._least = least
         self.usual: float | None = None
         self._first: float | None = None
         self._longest: dict[str, float] = {}
 
-    def note(self, interval: Interval) -> None:
+    def update(self, interval: Interval) -> None:
         duration = interval.duration
         if interval.kind == "step" and self._first is None:
-            # Workers start again with each pass, but the model is compiled only once.
+            # Workers start again with each epoch, but the model is compiled only once.
             self._first, duration = duration, interval.seconds.get("data", 0.0)
         elif interval.kind == "step":
             self.usual = duration if self.usual is None else self.usual + _MEMORY * (duration - self.usual)

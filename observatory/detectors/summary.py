@@ -127,7 +127,7 @@ def _rank(rank: RankTotals) -> dict[str, Any]:
 
 
 def _merged_findings(ranks: Sequence[RankTotals]) -> list[dict[str, Any]]:
-    """What a rank said of its bottlenecks along the way gives way to what the whole record shows."""
+    """Bottlenecks are diagnosed again from the whole record, in place of those reported during the run."""
     merged: dict[tuple[object, ...], dict[str, Any]] = {}
     for rank in ranks:
         for found in rank.findings:

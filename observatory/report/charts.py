@@ -56,13 +56,13 @@ def charts(ranks: Sequence[RankTotals], by_rank: list[dict[str, Any]]) -> dict[s
 
 def _step_time(axes: Axes, rank: RankTotals) -> bool:
     """Without the first step, whose warm-up would dwarf the rest."""
-    stretches = rank.history.stretches[1:] or rank.history.stretches
-    if not stretches:
+    buckets = rank.history.buckets[1:] or rank.history.buckets
+    if not buckets:
         return False
-    edges = [stretches[0].last_step - stretches[0].steps + 0.5, *(s.last_step + 0.5 for s in stretches)]
-    below = [0.0] * len(stretches)
+    edges = [buckets[0].last_step - buckets[0].steps + 0.5, *(s.last_step + 0.5 for s in buckets)]
+    below = [0.0] * len(buckets)
     for phase in PHASES:
-        above = [base + 1000 * s.seconds.get(phase, 0) / s.steps for base, s in zip(below, stretches, strict=True)]
+        above = [base + 1000 * s.seconds.get(phase, 0) / s.steps for base, s in zip(below, buckets, strict=True)]
         if above != below:
             axes.stairs(above, edges, baseline=below, fill=True, color=_COLOURS[phase], label=phase)
         below = above
@@ -72,7 +72,7 @@ def _step_time(axes: Axes, rank: RankTotals) -> bool:
 
 
 def _loss(axes: Axes, rank: RankTotals) -> bool:
-    points = [(s.last_step, s.loss) for s in rank.history.stretches if s.loss is not None]
+    points = [(s.last_step, s.loss) for s in rank.history.buckets if s.loss is not None]
     if not points:
         return False
     axes.plot(*zip(*points, strict=True), color=_COLOURS["forward"], marker="." if len(points) < 60 else None)
@@ -84,7 +84,7 @@ def _loss(axes: Axes, rank: RankTotals) -> bool:
 
 
 def _device_memory(axes: Axes, rank: RankTotals) -> bool:
-    known = [s for s in rank.history.stretches if s.allocated is not None]
+    known = [s for s in rank.history.buckets if s.allocated is not None]
     if not known:
         return False
     lines = {
@@ -112,11 +112,11 @@ def _memory(axes: Axes, rank: RankTotals, lines: dict[str, list[tuple[float, int
         )
     if limit:
         axes.axhline(limit / scale, color="#444444", linestyle="--", linewidth=1, label="limit")
-    stretches = rank.history.stretches
+    buckets = rank.history.buckets
     steps = {found.step for found in rank.findings if found.code in _REMEDIES and found.step}
-    remedies = [s.end for s in stretches if any(s.last_step - s.steps < step <= s.last_step for step in steps)]
+    remedies = [s.end for s in buckets if any(s.last_step - s.steps < step <= s.last_step for step in steps)]
     _mark(axes, remedies, "remedy", _COLOURS["recovery"])
-    if collections := [s.end for s in stretches if s.full_collections]:
+    if collections := [s.end for s in buckets if s.full_collections]:
         axes.plot(collections, [0] * len(collections), "^", color=_COLOURS["gc"], label="full gc", clip_on=False)
     axes.set(xlabel="seconds", ylabel=unit, ylim=(0, 1.05 * most / scale or 1))
     return True

@@ -37,7 +37,7 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         ),
         "goodput": _goodput(summary["goodput"]),
         "loss": _joined(show("loss", "{:.4g}"), *(f"{name} {value:.4g}" for name, value in losses.items())),
-        "parts": _joined(*(_component(name, use) for name, use in summary["components"].items())),
+        "modules": _joined(*(_component(name, use) for name, use in summary["components"].items())),
         "loading": _moves(summary["moves"]),
         "weights": _placement(summary["placement"]),
         "offload": _joined(*map(_transfer, summary["transfers"])),

@@ -9,7 +9,7 @@ from observatory.core.errors import RecordError
 from observatory.core.events import Event, RunInfo
 from observatory.core.process import is_alive
 from observatory.core.record_format import Writer
-from observatory.detectors.history import MOST_STRETCHES
+from observatory.detectors.history import MOST_BUCKETS
 from observatory.detectors.totals import RankTotals
 from observatory.report.lines import Line, Lines
 
@@ -47,7 +47,7 @@ class RankFile:
         status, alive = self._lines.file.stat(), is_alive(self.writer)
         if alive is None:
             alive = time.time() - status.st_mtime < 3 * self.writer.heartbeat + 30
-        for event in self.events(merged=min(status.st_size // (_STEP_BYTES * MOST_STRETCHES), _MOST_MERGED)):
+        for event in self.events(merged=min(status.st_size // (_STEP_BYTES * MOST_BUCKETS), _MOST_MERGED)):
             self.totals.add(event)
         if not self._ended:
             self.totals.status = "running" if alive else "killed"

@@ -42,7 +42,7 @@ def find_run(path: Path) -> Path:
     newest_first = sorted(ours or heads, key=started, reverse=True)
     runs = [head for file in newest_first if (head := heads[file]) and head.info.kind != "load"]
     trainings = [head for head in runs if head.info.kind == "train"]
-    return next(file for file in newest_first if not _is_afterthought(heads[file], runs, trainings))
+    return next(file for file in newest_first if not _is_follow_up(heads[file], runs, trainings))
 
 
 def rank_files(folder: Path) -> list[Path]:
@@ -91,7 +91,7 @@ def _listing(folder: Path) -> tuple[list[Path], bool]:
     return children, has_files
 
 
-def _is_afterthought(head: RankFile | None, runs: list[RankFile], trainings: list[RankFile]) -> bool:
+def _is_follow_up(head: RankFile | None, runs: list[RankFile], trainings: list[RankFile]) -> bool:
     """Such as an evaluate() or a model.cpu() after training, which should not hide the training."""
     if head and head.info.kind == "load":
         return any(is_same_process(other.writer, head.writer) for other in runs) and not head.catch_up().findings

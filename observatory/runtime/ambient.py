@@ -31,7 +31,7 @@ logger = logging.getLogger("observatory")
 
 _MOST_KEPT = 10_000
 _lock = threading.RLock()
-_prelude: Run | None = None
+_load_run: Run | None = None
 _kept: deque[Event] = deque(maxlen=_MOST_KEPT)
 _busy: list[Run] = []
 _broken: set[str] = set()
@@ -59,19 +59,20 @@ def settings() -> Settings:
 
 
 def tell(event: Event) -> None:
-    global _prelude
+    """Sends an event or a finding to the current run, or keeps it for the next one."""
+    global _load_run
     with _lock:
-        if (run := current()) is None and _prelude is None and _is_helper():
+        if (run := current()) is None and _load_run is None and _is_helper():
             _kept.append(event)
             if isinstance(event, Finding) and event.severity != "info":
                 logger.warning("Observatory: %s", render_finding(vars(event) | {"ranks": [0]}, 1))
             return
         if run is None:
-            if _prelude is None or not _prelude.is_open:
+            if _load_run is None or not _load_run.is_open:
                 _kept.clear()
-                _prelude = open_run("load", script_name(), settings(), torch.device("cpu"), RankInfo.from_launcher())
-                _prelude.until_exit()
-            run = _prelude
+                _load_run = open_run("load", script_name(), settings(), torch.device("cpu"), RankInfo.from_launcher())
+                _load_run.until_exit()
+            run = _load_run
             _kept.append(event)
     if isinstance(event, Finding):
         run.report(event if event.step else replace(event, step=run.step()))
@@ -80,40 +81,40 @@ def tell(event: Event) -> None:
 
 
 def flush() -> None:
-    if run := current() or _prelude:
+    if run := current() or _load_run:
         run.flush()
 
 
 def begin(open_next: Callable[[], Run]) -> Run:
     """Opens a run, or takes an open one, and gives it what has happened since the last."""
-    earlier = _prelude.settings if _prelude else None
-    events = _end_prelude()
+    earlier = _load_run.settings if _load_run else None
+    events = _end_load_run()
     run = open_next()
     run.adopt(events, earlier)
     return run
 
 
 def close() -> None:
-    if _prelude:
-        _prelude.close()
+    if _load_run:
+        _load_run.close()
 
 
-def observing(part: str, work: Callable[..., T], *args: object) -> T | None:
+def observing(name: str, work: Callable[..., T], *args: object) -> T | None:
     """As Run.probe, for hooks that outlive any run."""
-    if part in _broken:
+    if name in _broken:
         return None
     try:
         return work(*args)
     except Exception as error:
         reraise_if_signalled(error)
         if not is_oom(error):
-            _broken.add(part)
-            report_failure(part, error)
+            _broken.add(name)
+            report_failure(name, error)
         return None
 
 
-def report_failure(part: str, error: Exception) -> None:
-    found = failure_of(part, error)
+def report_failure(name: str, error: Exception) -> None:
+    found = failure_of(name, error)
     try:
         tell(found)
     except Exception:
@@ -121,30 +122,30 @@ def report_failure(part: str, error: Exception) -> None:
 
 
 def _is_helper() -> bool:
-    """Such as a DataLoader's worker. It ends without a word, so a run of its own would pass for the job, killed."""
+    """Such as a DataLoader's worker. It exits without a hook, so a run of its own would look like a killed job."""
     return multiprocessing.current_process().daemon or _was_forked_installed or was_forked_in_a_run()
 
 
-def _end_prelude() -> list[Event]:
-    global _prelude
+def _end_load_run() -> list[Event]:
+    global _load_run
     with _lock:
-        prelude, _prelude, events = _prelude, None, list(_kept)
+        load_run, _load_run, events = _load_run, None, list(_kept)
         _kept.clear()
-    if prelude is None:
+    if load_run is None:
         return events
-    if not prelude.is_open:
+    if not load_run.is_open:
         return []
-    prelude.worker.discards_record = True
-    prelude.end("finished")
-    prelude.worker.recorded.wait(1)
-    events += [found for found in prelude.worker.totals.findings if found.code not in CATALOG]  # the user's own
-    traced = prelude.worker.delivery.traces
+    load_run.worker.discards_record = True
+    load_run.end("finished")
+    load_run.worker.recorded.wait(1)
+    events += [found for found in load_run.worker.totals.findings if found.code not in CATALOG]  # the user's own
+    traced = load_run.worker.delivery.traces
     return [replace(event, traced=traced) if isinstance(event, Move) else event for event in events]
 
 
 def _leave_forked_child() -> None:
-    global _lock, _prelude, _was_forked_installed
-    _lock, _prelude, _was_forked_installed = threading.RLock(), None, installed.keywords is not None
+    global _lock, _load_run, _was_forked_installed
+    _lock, _load_run, _was_forked_installed = threading.RLock(), None, installed.keywords is not None
     _kept.clear()
 
 

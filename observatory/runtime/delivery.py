@@ -1,4 +1,4 @@
-"""Hands events to the sinks. One that fails is named once, and costs the others nothing."""
+"""Writes events to the sinks. One that fails is reported once, and does not affect the others."""
 
 import threading
 import time
@@ -8,10 +8,10 @@ from pathlib import Path
 
 from observatory.core.events import Event, Interval, RunInfo
 from observatory.core.findings import Finding, finding
+from observatory.core.privacy import describe
 from observatory.core.settings import Settings
-from observatory.core.text import describe
 from observatory.detectors.sampling import TraceSampler
-from observatory.runtime.destinations import allowances, destinations
+from observatory.runtime.destinations import destinations, wait_budgets
 from observatory.runtime.inbox import Inbox
 from observatory.sinks.base import Exporter
 from observatory.sinks.configured import METRICS, SPANS, Opener, addresses, destination, exporters
@@ -30,7 +30,7 @@ class Delivery:
         self._steps_with_findings: set[int] = set()
         self._sinks: dict[str, Exporter] = {}
         self._given_up: set[str] = set()  # whose last data has been counted as lost
-        self.allowance = allowances[self._addresses]
+        self.wait_budget = wait_budgets[self._addresses]
         self._waits_its_turn = info.is_evaluation
         self._unopened: dict[str, Opener] = {_RECORD: partial(RecordSink, folder, info, settings.sample_interval)}
         self._unopened |= exporters(info, settings, uses_wandb)
@@ -58,19 +58,19 @@ class Delivery:
             record.discard()
 
     def close_first(self, deadline: float) -> None:
-        """What takes metrics can still be written to afterwards, so that it tells what the others have lost."""
+        """Metric sinks stay writable, so that they can report how many events the others have lost."""
         self._unopened.clear()
         self._close_by(deadline, [name for name in self._exporters() if name != METRICS])
         self._inbox.dropped += getattr(self._sinks.get(_RECORD), "unsent", 0)
         self._has_news = False
 
     def close_last(self, deadline: float) -> None:
-        """A second push is hardly waited for, and its failure is not named."""
+        """A second push gets only a short wait, and its failure is not reported."""
         soon = time.monotonic() + _LEAST_WAIT
         sends = [
             send for sink in self._sinks.values() if self._has_news and (send := getattr(sink, "send_again", None))
         ]
-        pushes = [_aside(send, lambda reason: None) for send in sends]
+        pushes = [_in_background(send, lambda reason: None) for send in sends]
         self._close_by(deadline, [METRICS] if METRICS in self._sinks else [])
         for done in pushes:
             done.wait(max(soon - time.monotonic(), 0))
@@ -86,7 +86,7 @@ class Delivery:
                 self._failed(name, describe(error))
 
     def _close_by(self, deadline: float, names: list[str]) -> None:
-        """A script that goes on to evaluate and predict does not wait each time for what has just been silent."""
+        """Repeated evaluations do not each wait for a destination that has just failed to answer."""
         start = time.monotonic()
         had_time = deadline > start
         for name, sink, closed in [(name, self._sinks[name], self._close(name)) for name in names]:
@@ -123,10 +123,10 @@ class Delivery:
         self._inbox.once(target, finding("export-failed", None, message, "Training goes on.", sink=target))
 
     def _close(self, name: str) -> threading.Event:
-        return _aside(self._sinks.pop(name).close, partial(self._failed, name))
+        return _in_background(self._sinks.pop(name).close, partial(self._failed, name))
 
 
-def _aside(work: Callable[[], object], on_failure: Callable[[str], None]) -> threading.Event:
+def _in_background(work: Callable[[], object], on_failure: Callable[[str], None]) -> threading.Event:
     """On a thread that can be abandoned. The event is set when it has ended."""
     done = threading.Event()
 

@@ -38,7 +38,7 @@ class Destination:
             self._silent_until = time.monotonic() + _SILENCE
 
 
-class Allowance:
+class WaitBudget:
     """How long a script may wait for its exporters. Waiting uses it up, and it grows back with time."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Allowance:
 
 
 destinations: dict[tuple[str, object], Destination] = defaultdict(Destination)
-allowances: dict[object, Allowance] = defaultdict(Allowance)
+wait_budgets: dict[object, WaitBudget] = defaultdict(WaitBudget)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=destinations.clear)  # no close goes on there

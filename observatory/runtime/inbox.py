@@ -10,9 +10,9 @@ from observatory.core.events import Event, RunEnd
 from observatory.core.findings import Finding, finding
 from observatory.core.frames import trail
 from observatory.core.oom import is_oom
+from observatory.core.privacy import describe
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
-from observatory.core.text import describe
 from observatory.probes.timeline import StepLap
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class Inbox:
             self.findings.append(found)
 
 
-def failure_of(part: str, error: Exception) -> Finding:
-    logger.debug("%s failed, through %s", part, ", ".join(trail(error)))
-    message = f"{part} failed: {describe(error)}."
-    return finding("probe-failed", None, message, "It is off for the rest of this run.", part=part)
+def failure_of(name: str, error: Exception) -> Finding:
+    logger.debug("%s failed, through %s", name, ", ".join(trail(error)))
+    message = f"{name} failed: {describe(error)}."
+    return finding("probe-failed", None, message, "It is off for the rest of this run.", part=name)

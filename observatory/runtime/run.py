@@ -1,4 +1,4 @@
-"""One run, as the threads that do its work see it. They only append to queues."""
+"""A run's handle for the training thread, which only appends to queues. The `Worker` does the rest."""
 
 import atexit
 import contextlib
@@ -93,7 +93,10 @@ class Run:
             self.worker.flush()
 
     def close(self, error: BaseException | None = None, epochs: float | None = None) -> None:
-        """Returns with the record whole, and within three seconds whatever an exporter or the disk does."""
+        """Completes the record, within three seconds whatever an exporter or the disk does.
+
+        It then waits for the user's `sinks` and `on_finding`, for as long as they make progress.
+        """
         sigterm.wait_if_terminated()
         terminated = sigterm.heard_since(self.info.started)
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0) and not terminated):
@@ -126,20 +129,20 @@ class Run:
         return True
 
     def _await(self, deadline: float, waits_for_extensions: bool = False) -> None:
-        worker, allowance = self.worker, self.worker.delivery.allowance
+        worker, wait_budget = self.worker, self.worker.delivery.wait_budget
         if threading.current_thread() is worker.thread:  # gc can finalize a Trainer on any thread
             return
         worker.recorded.wait(_until(deadline))
         began = time.monotonic()
-        worker.thread.join(min(_until(deadline), allowance.seconds if self.info.is_evaluation else _CLOSE_WAIT))
-        allowance.spend(time.monotonic() - began)
+        worker.thread.join(min(_until(deadline), wait_budget.seconds if self.info.is_evaluation else _CLOSE_WAIT))
+        wait_budget.spend(time.monotonic() - began)
         if waits_for_extensions and worker.recorded.is_set() and (self.settings.sinks or self.settings.on_finding):
             worker.thread.join(extensions.LONGEST_WAIT)
         self.probe("The summary", self._print_summary)
 
     def _print_summary(self) -> None:
         totals = self.worker.totals
-        news = [found for found in totals.findings if found not in self.worker.told_before]
+        news = [found for found in totals.findings if found not in self.worker.already_logged]
         worth_it = self.info.kind == "train" or any(found.severity != "info" for found in news)
         if self.settings.summary and self.info.rank == 0 and worth_it:
             path = {"path": str(self.folder)} if self.folder.exists() else {}
@@ -182,7 +185,7 @@ def _before_sigterm(is_fatal: bool) -> None:
     if is_fatal:
         _end_all(lambda run: ("killed", "SIGTERM"))
     for run in open_runs():  # on disk before the handler runs, since that may end the process
-        found = finding("sigterm-handled", run.step(), "A SIGTERM came.", "It was left to the script's own handler.")
+        found = finding("sigterm-handled", run.step(), "A SIGTERM arrived.", "It was left to the script's own handler.")
         run._inbox.once(found.code, found)
         run.flush()
 

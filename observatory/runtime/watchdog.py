@@ -1,4 +1,4 @@
-"""Notices that a run hangs, while it does, and takes down where each thread is. It never ends the process."""
+"""Notices that a run hangs, while it does, and records each thread's stack. It never ends the process."""
 
 import sys
 import threading
@@ -7,7 +7,7 @@ from time import perf_counter
 from observatory.core.findings import Finding, Repeats, finding
 from observatory.core.frames import stack
 from observatory.core.text import duration
-from observatory.detectors.stall import Patience
+from observatory.detectors.stall import StallTimeout
 from observatory.detectors.totals import RankTotals
 from observatory.probes.timeline import Timeline
 
@@ -18,14 +18,14 @@ _AWAKE = 5.0
 class Watchdog:
     def __init__(self, timeline: Timeline, totals: RankTotals, least: float) -> None:
         self._timeline, self._totals = timeline, totals
-        self.patience = Patience(least)
+        self.timeout = StallTimeout(least)
         self.stalled = False
         self._repeats = Repeats()
         self._owner = threading.get_ident()
         self._checked = self._awake_since = perf_counter()
 
     def check(self) -> Finding | None:
-        """Only a run with a plan is watched: a pipeline, or a plain loop, may rightly rest for ever."""
+        """Only a run with a plan is watched: a pipeline, or a plain loop, may be idle for any time."""
         now, totals, phase = perf_counter(), self._totals, self._timeline.phase
         if now - self._checked > _AWAKE:  # the whole process was suspended
             self._awake_since = now
@@ -34,12 +34,12 @@ class Watchdog:
             return None
         step = totals.last_step.step if totals.last_step else totals.plan.first_step - 1
         idle = now - max(self._timeline.progressed, self._awake_since)
-        allowed = self.patience.seconds(phase, is_over=step >= totals.plan.last_step)
+        allowed = self.timeout.seconds(phase, is_over=step >= totals.plan.last_step)
         was_stalled, self.stalled = self.stalled, idle > allowed
         if was_stalled or not self.stalled or not self._repeats.speaks():
             return None
         stacks = self._stacks()
-        usual = "" if self.patience.usual is None else f", where a step takes {duration(self.patience.usual)}"
+        usual = "" if self.timeout.usual is None else f", where a step takes {duration(self.timeout.usual)}"
         where = next(iter(stacks.values()), None) or ["an unknown line"]
         return finding(
             "stall",

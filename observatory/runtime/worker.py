@@ -13,7 +13,7 @@ import torch
 from observatory.core.events import Event, HostMemory, Interval, Reading, RunEnd, RunInfo
 from observatory.core.findings import CATALOG, Finding, FirstTime
 from observatory.core.settings import Settings
-from observatory.detectors.bottlenecks import diagnose
+from observatory.detectors.bottlenecks import BottleneckDetector
 from observatory.detectors.nonfinite import NonFiniteLosses
 from observatory.detectors.totals import RankTotals
 from observatory.probes import nvml, streams
@@ -31,11 +31,10 @@ TICK = 0.4  # twice this must stay within the second in which the record is on d
 _SETTLED_AFTER = 3.0  # seconds. Then it wakes half as often, since each time the training thread loses its caches.
 _DEVICE_WAIT = 0.5
 _FLUSH_WAIT = 1.0
-_DIAGNOSE_EVERY = 60.0
 _HEARTBEAT_EVERY = 30.0  # seconds, however long a step or `sample_interval` is
 _NOTABLE_GROWTH = 0.02  # of the host's limit
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_OF_OUR_OWN = ("export-failed", "probe-failed", "extension-failed")
+_INTERNAL_FAULTS = ("export-failed", "probe-failed", "extension-failed")
 _first_in_process = FirstTime()
 
 
@@ -58,16 +57,14 @@ class Worker:
         self.delivery = Delivery(info, settings, folder, inbox, uses_wandb)
         self._extensions = Extensions(info, settings, inbox)
         self.discards_record = False
-        self.told_before: list[Finding] = []
+        self.already_logged: list[Finding] = []
         self.recorded = threading.Event()  # the end is in the record, though exporters may still be at it
-        self._losses = NonFiniteLosses()
+        self._losses, self._bottlenecks = NonFiniteLosses(), BottleneckDetector(self.totals)
         self._nvml: nvml.NvmlProbe | None = None
         self._nvml_asked = False
         self._last_reading: Reading | None = None
         self._private_then = 0
         self._heartbeat_due = _HEARTBEAT_EVERY
-        self._diagnosed: set[str] = set()
-        self._diagnosis_due = _DIAGNOSE_EVERY
         self._wake, self._is_nudged = threading.Event(), False
         self._flushes: list[threading.Event] = []
         self.thread = threading.Thread(target=self._work, name="observatory", daemon=True)
@@ -79,7 +76,7 @@ class Worker:
         done.wait(_FLUSH_WAIT)
 
     def nudge(self) -> None:
-        """Now is a good time to take the GIL. A caller who knows such times is given the chance to name the next."""
+        """Wakes the thread at a time when taking the GIL costs little. It then waits longer for the next nudge."""
         self._is_nudged = True
         self._wake.set()
 
@@ -107,17 +104,15 @@ class Worker:
     def _tick(self, thorough: bool) -> None:
         self._deliver_adopted()
         events = self._drain_all() if thorough else self._drain()
-        self._fold(events)
+        self._accumulate(events)
         later: list[Event] = []
         if stall := self._probe("Watching for a stall", self.watchdog.check):
             later.append(stall)
-        if self._now() >= self._diagnosis_due:
-            self._diagnosis_due += _DIAGNOSE_EVERY
-            later += self._new_bottlenecks()
         if self._is_reading_due(is_idle=not events):
-            later.append(self._reading())
+            reading = self._reading()
+            later += [reading, *self._diagnose(reading)]
         later += self._extensions.detect([*events, *later])
-        self._fold(later)
+        self._accumulate(later)
         self._deliver([*events, *later])
 
     def _finish(self, end: RunEnd) -> None:
@@ -126,11 +121,11 @@ class Worker:
             self.delivery.discard_record()
         self._deliver_adopted()
         events = [*self._drain_all(), *self._drain(wait_for_device=False), self._reading()]
-        self._fold([*events, end])
+        self._accumulate([*events, end])
         detected = [*self._extensions.detect([*events, end]), *self._drain()]
-        self._fold(detected)
+        self._accumulate(detected)
         self._deliver([*events, *detected])
-        self._write([*self._new_bottlenecks(), end])  # not logged, since the summary follows
+        self._write([*self._diagnose(end), end])  # not logged, since the summary follows
         self.recorded.set()
         if self._nvml:
             self._nvml.close()
@@ -144,7 +139,7 @@ class Worker:
         events = self._drain()
         if self._inbox.dropped != self.totals.dropped:
             events.append(Reading(end.at, dropped=self._inbox.dropped, phase=end.phase))
-        self._fold(events)
+        self._accumulate(events)
         self._deliver(events)
 
     def _drain_all(self) -> list[Event]:
@@ -174,11 +169,8 @@ class Worker:
         # Findings are taken last, so that a step never gets ahead of its own.
         return events + [findings.popleft() for _ in range(len(findings))]
 
-    def _new_bottlenecks(self) -> list[Finding]:
-        found = self._probe("Diagnosis", diagnose, [self.totals]) or []
-        new = [each for each in found if each.code not in self._diagnosed]
-        self._diagnosed.update(each.code for each in new)
-        return new
+    def _diagnose(self, event: Event) -> list[Finding]:
+        return self._probe("Diagnosis", self._bottlenecks.detect, event) or []
 
     def _is_reading_due(self, is_idle: bool) -> bool:
         """Also when the phase or the memory has moved, so that a killed run's record tells where it was."""
@@ -208,7 +200,7 @@ class Worker:
     def _deliver_adopted(self) -> None:
         adopted = self._inbox.adopted
         if events := [adopted.popleft() for _ in range(len(adopted))]:
-            self._fold(events)
+            self._accumulate(events)
             self.delivery.write(events)
             self._extensions.catch_up(events, self._inbox.adopted_from)
 
@@ -216,14 +208,14 @@ class Worker:
         self.delivery.write(events)
         self._extensions.write(events)
 
-    def _fold(self, events: Sequence[Event]) -> None:
+    def _accumulate(self, events: Sequence[Event]) -> None:
         self._probe("Summing up", self._sum_up, events)
 
     def _sum_up(self, events: Sequence[Event]) -> None:
         for event in events:
             self.totals.add(event)
             if isinstance(event, Interval):
-                self.watchdog.patience.note(event)
+                self.watchdog.timeout.update(event)
 
     def _deliver(self, events: Sequence[Event]) -> None:
         if events or self._now() >= self._heartbeat_due:
@@ -234,11 +226,11 @@ class Worker:
                 self._probe("Logging", self._log, event)
 
     def _log(self, found: Finding) -> None:
-        """A fault of our own is in each record, and need not be told again by each of many evaluations."""
-        is_repeated = found.code in _OF_OUR_OWN and not _first_in_process(str(found.evidence))
+        """An internal fault is in each record, and need not be logged again by each of many evaluations."""
+        is_repeated = found.code in _INTERNAL_FAULTS and not _first_in_process(str(found.evidence))
         on_every_rank = found.code in CATALOG and CATALOG[found.code].on_every_rank
         if is_repeated and self._info.is_evaluation:
-            self.told_before.append(found)
+            self.already_logged.append(found)
         elif self._info.rank == 0 or not on_every_rank:
             ranks = 1 if on_every_rank else self._info.world_size
             text = render_finding(vars(found) | {"ranks": [self._info.rank]}, ranks)

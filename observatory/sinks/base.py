@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from observatory.core.events import Event
+from observatory.core.privacy import describe
 from observatory.core.protocols import Sink
-from observatory.core.text import describe
 
 _PAUSE = 0.2
 

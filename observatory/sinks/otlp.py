@@ -73,7 +73,7 @@ class _CountingProcessor(BatchSpanProcessor):
 
 @contextmanager
 def _reading_variables() -> Iterator[None]:
-    """The SDK quotes the values that it passes over. Its complaints are logged without them."""
+    """The SDK quotes the values that it ignores. Its complaints are logged without them."""
     otlp_logs.cover_loggers()
     with otlp_logs.captured() as complaints:
         yield

@@ -136,8 +136,9 @@ def pushgateway(info: RunInfo, measurements: Measurements, url: str, on_failure:
     run = _labels(info)
     series, parts = _series_of((url, run)), urlsplit(url)
     address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    login = {"username": unquote(parts.username), "password": unquote(parts.password or "")} if parts.username else {}
-    group, handler = dict(zip(COMMON_LABELS, run, strict=True)), partial(basic_auth_handler, **login)
+    username = unquote(parts.username) if parts.username else None
+    handler = partial(basic_auth_handler, username=username, password=unquote(parts.password or ""))
+    group = dict(zip(COMMON_LABELS, run, strict=True))
     send = partial(client.push_to_gateway, address, "observatory", series.registry, group, timeout=10, handler=handler)
     return PrometheusSink(
         info, measurements, series, Sender(send, _SEND_EVERY, on_failure, insists=info.kind == "train")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from observatory.core import record_format
 from observatory.core.events import DeviceMemory, Event, Interval, RunEnd, RunInfo
+from observatory.core.privacy import describe
 from observatory.core.process import this_writer
-from observatory.core.text import describe
 from observatory.sinks.base import OnFailure
 
 _MOST_UNWRITTEN = 8 << 20
