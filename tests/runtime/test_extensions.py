@@ -14,8 +14,18 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import observatory
-from observatory import Finding, Interval, ObservatoryCallback, RunEnd, RunInfo, SettingsError, TelemetryCallback
+from observatory import (
+    Finding,
+    Interval,
+    ObservatoryCallback,
+    PipelineCall,
+    RunEnd,
+    RunInfo,
+    SettingsError,
+    TelemetryCallback,
+)
 from observatory.runtime import ambient, extensions
+from tests.support.pipelines import generate, image_pipeline
 from tests.support.toys import Toy, distance, finding, findings, nan_at, recorded, report, rows, trained, trainer
 
 SETTINGS = ["detectors", "sinks", "on_finding"]
@@ -169,6 +179,18 @@ def test_a_callback_pickles_with_what_can_be_pickled_and_a_deep_copy_keeps_all(c
     assert findings("mine")
     trained(Toy(), rows(8), copy.deepcopy(callback), ours=False, save_steps=2)
     assert sum(map(is_step, sink)) == 4
+
+
+def test_a_pipelines_calls_reach_a_detector_and_its_findings_the_function(uninstalled):
+    heard = []
+
+    def detect(event):
+        return Finding("few-steps", evidence={"steps": event.steps}) if isinstance(event, PipelineCall) else None
+
+    pipe = observatory.watch(image_pipeline(), detectors=detect, on_finding=heard.append)
+    generate(pipe)
+    observatory.unwatch(pipe)
+    assert [(found.code, found.evidence) for found in heard] == [("few-steps", {"steps": 3})]
 
 
 def test_a_finding_from_before_the_run_reaches_each_function_once(uninstalled):

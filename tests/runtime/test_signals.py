@@ -15,6 +15,7 @@ import torch
 import observatory
 from observatory.integrations.transformers.memory.gc_pacing import GcPacing
 from observatory.probes.batches import BatchCounter
+from observatory.runtime.run import open_runs
 from observatory.runtime.worker import Worker
 from tests.support import processes
 from tests.support.servers import Collector, eventually
@@ -63,6 +64,22 @@ def set_a_handler_that_outlives_the_run():
 
 def test_a_handler_that_is_set_in_a_run_still_works_after_it():
     assert exit_code(set_a_handler_that_outlives_the_run) == 7
+
+
+def stop_by_a_handler_from_the_first_step():
+    def act(step, control):
+        if step == 1:
+            signal.signal(TERM, lambda *_: setattr(control, "should_training_stop", True))
+            open_runs()[-1].listen_for_sigterm()
+        if step == 2:
+            signal.raise_signal(TERM)
+
+    trained(Toy(), rows(8), AfterStep(act))
+
+
+def test_listening_again_covers_a_handler_that_was_set_in_the_run():
+    processes.apart(stop_by_a_handler_from_the_first_step)
+    assert report()["verdict"].startswith("Stopped at step 2 of 4 after a SIGTERM")
 
 
 def terminated_in_the_last_step(marker):
