@@ -12,6 +12,8 @@ import pytest
 import observatory
 from observatory.core.settings import OPTIONS
 
+pytestmark = pytest.mark.newest_only
+
 TAKE_SETTINGS = ["install", "watch", *(name for name in observatory.__all__ if name.endswith("Callback"))]
 DOCUMENTED = sorted(set(observatory.__all__) - {"__version__", "Event"})  # these two can have no __doc__
 
@@ -51,7 +53,6 @@ o.watch(object(), vae_tiling="perhaps")  # wrong
 """
 
 
-@pytest.mark.newest_only
 def test_mypy_rejects_the_wrong_settings_and_no_others(tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
     public = ["autoload", "integrations.transformers.callbacks", "integrations.diffusers.watching", "core.*"]

@@ -252,7 +252,7 @@ def test_the_doctor_does_not_wait_for_an_answer_that_trickles():
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=trickle, daemon=True).start()
         os.environ["OBSERVATORY_PUSHGATEWAY_URL"] = f"127.0.0.1:{server.getsockname()[1]}"
-        assert "FAILS, no whole answer" in observatory("doctor", code=1).stdout
+        assert "FAILS, no complete answer" in observatory("doctor", code=1).stdout
 
 
 def test_the_doctor_names_a_port_that_speaks_no_http():

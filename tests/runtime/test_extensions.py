@@ -25,7 +25,6 @@ from observatory import (
     TelemetryCallback,
 )
 from observatory.runtime import ambient, extensions
-from tests.support.pipelines import generate, image_pipeline
 from tests.support.toys import Toy, distance, finding, findings, nan_at, recorded, report, rows, trained, trainer
 
 SETTINGS = ["detectors", "sinks", "on_finding"]
@@ -181,7 +180,10 @@ def test_a_callback_pickles_with_what_can_be_pickled_and_a_deep_copy_keeps_all(c
     assert sum(map(is_step, sink)) == 4
 
 
+@pytest.mark.newest_only
 def test_a_pipelines_calls_reach_a_detector_and_its_findings_the_function(uninstalled):
+    from tests.support.pipelines import generate, image_pipeline  # diffusers needs a recent transformers
+
     heard = []
 
     def detect(event):
