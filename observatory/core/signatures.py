@@ -30,22 +30,26 @@ def check(owner: object, name: str, takes: int = 0, read: Sequence[Parameter] = 
 
 
 def fitted(owner: object, name: str, around: Callable[..., Any], takes: int) -> Callable[..., Any]:
-    """Checks the target. A subclass may have given the arguments that `around` reads other names, or defaults."""
+    """Checks the target. `around` reads those of the first `takes` arguments that it names."""
     read = _named(inspect.signature(around))[1 : takes + 1] if takes else []
-    leading = list(check(owner, name, takes, read).parameters.values())[:takes]
-    if all(_is_alike(ours, its) for ours, its in zip(read, leading, strict=False)):
-        return around
+    check(owner, name, takes)
+    return by_position(owner, name, around, [parameter.name for parameter in read]) if read else around
 
-    def by_position(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+
+def by_position(owner: object, name: str, around: Callable[..., Any], reads: Sequence[str]) -> Callable[..., Any]:
+    """Checks the target, and gives `around` the arguments that it `reads` by position, however they were passed."""
+    read = [Parameter(each, Parameter.POSITIONAL_OR_KEYWORD) for each in reads]
+    leading = _named(check(owner, name, len(read), read))[: len(read)]
+    leading += read[len(leading) :]  # as under `*args`
+
+    def completed(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for parameter in leading[len(args) :]:
             if (value := kwargs.pop(parameter.name, parameter.default)) is parameter.empty:
-                break
+                return call(*args, **kwargs)  # through `*args`, which does not tell what may be left out
             args += (value,)
-        if len(args) < len(read) and not all(parameter.name in kwargs for parameter in read[len(args) :]):
-            return call(*args, **kwargs)  # as through `*args`, which does not tell what may be left out
         return around(call, *args, **kwargs)
 
-    return by_position
+    return completed if reads else around
 
 
 def _definitions(owner: object, name: str) -> list[list[Parameter]]:
@@ -64,7 +68,3 @@ def _check_places(read: Sequence[Parameter], given: list[Parameter]) -> None:
     for place, parameter in enumerate(read):
         if places.get(parameter.name, place) != place:
             raise OwnError(f"{parameter.name} is not argument {place + 1}")
-
-
-def _is_alike(ours: Parameter, its: Parameter) -> bool:
-    return ours.kind is its.kind and ours.name == its.name and ours.default is its.default

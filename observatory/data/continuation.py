@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from observatory.core.batch_config import BatchConfig, ceil_div
-from observatory.engine.progress import Position
+from observatory.engine.epoch_tracker import Position
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Continuation:
     position: Position
     schedule_step: int
     last_step: int
-    passes_needed: int | None
+    epochs_needed: int | None
 
 
 def continue_from(
@@ -32,11 +32,11 @@ def continue_from(
 ) -> Continuation:
     """The step goes on counting updates, so checkpoints keep their order. The schedule keeps its share of the work.
 
-    `batches` and `rows` are those of one pass now, and `total` the updates of a whole run in the new shape.
+    `batches` and `rows` are those of one epoch now, and `total` the updates of a whole run in the new shape.
     """
     position = saved.position
     if (shape.batch, shape.world) != (saved.shape.batch, saved.shape.world):
-        position = Position(position.epoch, rows=position.rows_in_pass(saved.shape))
+        position = Position(position.epoch, rows=position.rows_in_epoch(saved.shape))
     left = None
     if batches is not None:
         left = shape.batches_for(rows - position.rows) if position.rows and rows is not None else batches
@@ -57,13 +57,13 @@ def continue_from(
 
 
 def at_same_share(saved: Progress, shape: BatchConfig, batches: int | None, rows: int | None) -> Progress | None:
-    """Where the rows of a pass have changed along with the shape, as GRPO's do. None where they have not."""
+    """Where the rows of an epoch have changed along with the shape, as GRPO's do. None where they have not."""
     before = saved.batches_per_pass
     if shape == saved.shape or not batches or not before or (rows and saved.shape.batches_for(rows) == before):
         return None
     if batches == before and shape.rows_per_batch == saved.shape.rows_per_batch:
         return None
-    done = saved.position.rows_in_pass(saved.shape) * batches // (before * saved.shape.rows_per_batch)
+    done = saved.position.rows_in_epoch(saved.shape) * batches // (before * saved.shape.rows_per_batch)
     position = Position(saved.position.epoch, done - done % shape.accumulation)
     shape_then = replace(saved.shape, batch=shape.batch, world=shape.world)
     return replace(saved, position=position, shape=shape_then, batches_per_pass=None)
@@ -77,7 +77,7 @@ def position_from_epoch(epoch: float, batches_per_pass: int) -> Position | None:
 
 
 def step_fits_position(saved: Progress) -> bool:
-    """Whether the step is that of the place, with or without the short window of each pass."""
+    """Whether the step is that of the place, with or without the short last step of each epoch."""
     batches, position, shape = saved.batches_per_pass, saved.position, saved.shape
     if batches is None:
         return True

@@ -24,6 +24,8 @@ class Engine:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self.plugins: list[Plugin[Any]] = []
+        self._made: list[Plugin[Any]] = []  # with those that have been turned off
+        self._blamed: list[Plugin[Any]] = []
         self.shared: dict[type, Any] = {}
         self._wrappers: dict[Enum, tuple[_Wrapper, ...]] = {}  # the innermost first
         self._listens: dict[tuple[Plugin[Any], str], bool] = {}  # where a plugin has asked for more or less
@@ -31,7 +33,7 @@ class Engine:
 
     def start(self, plugins: Mapping[type[Plugin[Any]], Settings]) -> None:
         self.plugins = [kind(self, self._loop, plugins[kind]) for kind in sorted(plugins, key=_place_of)]
-        self._listeners = {}
+        self._made, self._listeners = self.plugins, {}
         self.emit("on_attach")
 
     def emit(self, event: str, *args: object, sampled: bool = True) -> None:
@@ -39,6 +41,8 @@ class Engine:
         if (listeners := self._listeners.get((event, sampled))) is None:
             listeners = self._listeners[event, sampled] = [p for p in self.plugins if self._hears(p, event, sampled)]
         for plugin in listeners:
+            if plugin not in self.plugins:  # it was turned off within this event
+                continue
             try:
                 getattr(plugin, event)(*args)
             except Exception as error:
@@ -61,11 +65,16 @@ class Engine:
             plugin.optimizer_patches.undo()
         self.emit("on_optimizer_change")
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Turns all plugins off."""
         while self.plugins:
-            self._end(plugin := self.plugins[-1])
+            self._end(self.plugins[-1])
+
+    def close(self) -> None:
+        self.stop()
+        for plugin in self._made:
             vars(plugin).clear()  # its wrappers make cycles, which must not hold a model until gc comes
-        self._listens = {}
+        self._made, self._blamed, self._listens = [], [], {}
 
     # For the plugins.
 
@@ -89,7 +98,8 @@ class Engine:
         if isinstance(error, ObservatoryError):
             raise error
         reraise_if_signalled(error)
-        if not is_oom(error) and plugin in self.plugins:
+        if not is_oom(error) and plugin in self._made and plugin not in self._blamed:
+            self._blamed.append(plugin)
             self._loop.report_fault(plugin.title, error)
             self._end(plugin)
 
@@ -100,7 +110,7 @@ class Engine:
 
     def _hears(self, plugin: Plugin[Any], event: str, sampled: bool) -> bool:
         handler = getattr(type(plugin), event, None)
-        if handler is None or handler.__module__.startswith(__package__):  # the base classes only declare the events
+        if handler is None or getattr(handler, "__module__", "").startswith("observatory.engine."):  # a declaration
             return False
         return self._listens.get((plugin, event), sampled or event not in plugin.only_when_sampled)
 

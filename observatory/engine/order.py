@@ -95,7 +95,7 @@ PLUGINS = (
     "KernelWatch",
     "EarlierRuns",
     "EvaluationLosses",
-    "PlacementTable",
+    "PlacementTable",  # *
     "LoadedWeights",  # *
     "TornCheckpoints",  # *
     "OverriddenArguments",  # *
@@ -108,5 +108,6 @@ PLUGINS = (
     "ExactResume",  # *
     "WeightGuard",  # outside all that write into a checkpoint, since it may move that checkpoint aside
     "Audit",  # *
-    "GcPacing",  # last, so that it freezes nothing that the others let go between steps
+    "GcPacing",  # late, so that it freezes nothing that the others let go between steps
+    "TrainerEvents",  # * It emits the events, which come before and after all that the others wrap.
 )

@@ -51,7 +51,7 @@ class Plugin(Generic[L]):
     only_when_sampled: ClassVar[tuple[str, ...]] = ()  # the events that it hears only in sampled steps
 
     def __init__(self, host: Host, loop: L, settings: Settings) -> None:
-        self._host, self.loop, self.settings = host, loop, settings
+        self._engine, self.loop, self.settings = host, loop, settings
         on_fault = functools.partial(host.blame, self)
         self.patches = Patches(on_fault)  # undone when the plugin ends
         self.train_patches = Patches(on_fault)  # and also when training starts again, as with a smaller batch
@@ -60,35 +60,35 @@ class Plugin(Generic[L]):
 
     def wrap(self, stage: Enum, wrapper: Call, within: Patches | None = None) -> None:
         """Has `wrapper(call, ...)` called in place of that stage, until `within` is undone."""
-        (within or self.patches).on_undo(self._host.wrap(self, stage, wrapper))
+        (within or self.patches).on_undo(self._engine.wrap(self, stage, wrapper))
 
     def mute(self, *events: str) -> None:
         """Stops hearing these events, until training starts again."""
         for event in events:
-            self._host.listen(self, event, False)
+            self._engine.listen(self, event, False)
 
     def listen_at_every_step(self, event: str) -> None:
         """For an event that was muted, or was heard only in sampled steps."""
-        self._host.listen(self, event, True)
+        self._engine.listen(self, event, True)
 
     def guarded(self, work: Callable[..., T], *args: object) -> T | None:
         """For work outside events and wrappers, or whose fault must not cut the rest of a wrapper short."""
         try:
             return work(*args)
         except Exception as error:
-            self._host.blame(self, error)
+            self._engine.blame(self, error)
             return None
 
     def share(self, state: T, within: Patches | None = None) -> T:
         """Offers state to the other plugins, which find it by its class, until `within` is undone."""
-        shared = self._host.shared
+        shared = self._engine.shared
         shared[type(state)] = state
         (within or self.patches).on_undo(lambda: shared.pop(type(state), None))
         return state
 
     def find(self, kind: type[T]) -> T | None:
         """State that another plugin shares. None if that one does not run, or has been turned off."""
-        return self._host.shared.get(kind)
+        return self._engine.shared.get(kind)
 
     def report(
         self,

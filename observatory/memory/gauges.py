@@ -9,7 +9,7 @@ from observatory.core.events import DeviceMemory
 from observatory.core.oom import is_host_oom, requested_bytes
 from observatory.core.text import size
 from observatory.memory.failure import Failure
-from observatory.memory.remedies.reclaim import Reclaimed, reclaim
+from observatory.memory.reclaim import Reclaimed, reclaim
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.host import HostProbe
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from observatory.compat.offload import accelerate_hook
 from observatory.core.events import Placement
 from observatory.probes.shards import own_part
 
@@ -23,7 +24,7 @@ def place_of(device: torch.device) -> str:
 
 def offload_hooks(module: nn.Module) -> Iterator[Any]:
     """accelerate's hooks on this module that keep its weights elsewhere, and leave it placeholders on meta."""
-    hook = vars(module).get("_hf_hook")
+    hook = accelerate_hook(module)
     return (
         each
         for each in getattr(hook, "hooks", [hook])

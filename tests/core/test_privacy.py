@@ -15,7 +15,7 @@ from opentelemetry.util.re import parse_env_headers
 from observatory import CheckpointError, ObservatoryCallback, SettingsError
 from observatory.core.privacy import describe, shown_address
 from observatory.core.settings import OPTIONS, Settings
-from observatory.integrations.transformers.updates.weights import WeightGuard
+from observatory.guards.weights import WeightGuard
 from tests.support import processes
 from tests.support.cli import observatory
 from tests.support.servers import Collector
@@ -105,7 +105,7 @@ def test_the_users_own_use_of_opentelemetry_still_logs(caplog):
 
 @pytest.mark.breaks_a_part
 def test_an_exception_is_named_by_its_type_and_line(monkeypatch, outputs):
-    monkeypatch.setattr(WeightGuard, "finish", lambda self: int(SECRET))
+    monkeypatch.setattr(WeightGuard, "on_train_end", lambda self: int(SECRET))
     (provider := TracerProvider()).add_span_processor(SimpleSpanProcessor(spans := InMemorySpanExporter()))
     trained(Toy(), rows(2), ours={"tracer_provider": provider})
     exported = "".join(span.to_json() for span in spans.get_finished_spans())

@@ -11,7 +11,7 @@ from observatory.core.events import Interval, RunInfo
 from observatory.core.findings import finding
 from observatory.detectors.summary import summarize
 from observatory.detectors.totals import RankTotals
-from observatory.integrations.transformers.updates.weights import WeightGuard
+from observatory.guards.weights import WeightGuard
 from observatory.report.reader import Record
 from tests.support.toys import Toy, report, rows, trained, trainer
 
@@ -60,7 +60,7 @@ def test_an_evaluation_is_healthy_by_its_loss(callback, unchecked):
 
 @pytest.mark.breaks_a_part
 def test_what_a_failed_part_checks_is_not_checked(monkeypatch):
-    monkeypatch.setattr(WeightGuard, "begin", lambda self: 1 / 0)
+    monkeypatch.setattr(WeightGuard, "on_train_start", lambda self: 1 / 0)
     trained(Toy(), rows(4))
     assert report()["verdict"] == "Finished, with 1 warning (probe-failed). Not checked: weights."
 

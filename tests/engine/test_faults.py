@@ -24,7 +24,6 @@ from observatory.core import signatures
 from observatory.detectors.measurements import Measurements
 from observatory.detectors.totals import RankTotals
 from observatory.integrations.transformers.callbacks import ObservatoryCallback
-from observatory.integrations.transformers.part import Part
 from observatory.probes import batches, flops
 from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Pending
@@ -277,35 +276,6 @@ def test_each_probe_and_sink_may_raise(bare, monkeypatch, caplog, owner, method)
     assert len(said) == len(set(said)) > 0
 
 
-EVENTS = (
-    "attach",
-    "prepare",
-    "begin",
-    "begin_pass",
-    "boundary",
-    "before_backward",
-    "recount",
-    "step_end",
-    "end_pass",
-    "finish",
-)
-
-
-@pytest.mark.breaks_a_part
-@pytest.mark.parametrize("part", dict.fromkeys(ObservatoryCallback.observatory_parts))
-@pytest.mark.thinned
-def test_each_part_may_raise_at_each_event(bare, monkeypatch, part):
-    for event in (event for event in EVENTS if getattr(part, event) is not getattr(Part, event)):
-        with monkeypatch.context() as patch:
-            heard = []
-            patch.setattr(part, event, lambda self, heard=heard: heard.append(self) or broken())
-            assert distance(job(ours={"summary": False}), bare) == 0, event
-        assert (report()["status"], report()["steps"]) == ("finished", 6), event
-        assert [found["evidence"]["part"] for found in findings("probe-failed")][:1] == [part.title] * bool(heard), (
-            event
-        )
-
-
 @pytest.mark.breaks_a_part
 def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
     check, names, missing = signatures.check, {}, None
@@ -322,14 +292,16 @@ def test_each_hooked_internal_may_be_missing(bare, monkeypatch):
 
 
 @pytest.mark.breaks_a_part
-@pytest.mark.parametrize("missing", ["training_step", "backward", "clip_grad_norm_"])
-def test_the_update_stays_guarded_when_another_call_of_the_step_cannot_be_hooked(monkeypatch, missing):
+@pytest.mark.parametrize(
+    ("missing", "stage"), [("training_step", "micro batch"), ("backward", "backward"), ("clip_grad_norm_", "clip")]
+)
+def test_the_update_stays_guarded_when_another_call_of_the_step_cannot_be_hooked(monkeypatch, missing, stage):
     check = signatures.check
     monkeypatch.setattr(signatures, "check", lambda owner, name, *rest: check(name != missing and owner, name, *rest))
     built = trained(Toy(lambda model, x, loss: loss * float("nan") if len(model.seen) == 4 else loss), rows(12))
     assert all(weight.isfinite().all() for weight in weights(built).values())
     assert (report()["steps"], report()["skipped_steps"]) == (6, 1)
-    assert f"Timing {missing}" in [found["evidence"]["part"] for found in findings("probe-failed")]
+    assert f"Timing {stage}" in [found["evidence"]["part"] for found in findings("probe-failed")]
 
 
 def with_records_that_turn_read_only(folder):

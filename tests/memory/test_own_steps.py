@@ -264,7 +264,7 @@ def test_another_thread_may_write_to_what_a_subclass_holds():
 
     def between_lines(frame, event, argument):
         """Where another thread could get its turn."""
-        if frame.f_code.co_filename.endswith("attributes.py"):
+        if frame.f_code.co_filename.endswith(("transformers/snapshot.py", "containers.py")):
             built.pending[len(built.pending)] = None
             return between_lines
         return None

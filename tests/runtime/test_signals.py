@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import observatory
-from observatory.integrations.transformers.memory.gc_pacing import GcPacing
+from observatory.integrations.transformers.resume.torn import TornCheckpoints
+from observatory.memory.gc_pacing import GcPacing
 from observatory.probes.batches import BatchCounter
 from observatory.runtime.run import open_runs
 from observatory.runtime.worker import Worker
@@ -270,11 +271,11 @@ def preempt(*_):
 @pytest.mark.parametrize(
     ("owner", "method", "number", "handler"),
     [
-        (GcPacing, "boundary", signal.SIGUSR1, preempt),
-        (GcPacing, "boundary", TERM, preempt),
+        (GcPacing, "on_step_start", signal.SIGUSR1, preempt),
+        (GcPacing, "on_step_start", TERM, preempt),
         (BatchCounter, "count", signal.SIGUSR1, functools.partial(preempt, None)),
         (BatchCounter, "count", signal.SIGUSR1, Preemption()),
-        (GcPacing, "choose_checkpoint", signal.SIGUSR1, Preemption().__call__),
+        (TornCheckpoints, "_choose", signal.SIGUSR1, Preemption().__call__),
     ],
 )
 def test_what_a_handler_raises_inside_our_code_reaches_the_user(monkeypatch, owner, method, number, handler):
@@ -321,5 +322,5 @@ def test_what_a_handler_raises_in_a_trial_of_the_loss_reaches_the_user(work):
 
 @pytest.mark.breaks_a_part
 def test_a_fault_of_ours_in_an_enum_is_not_taken_for_the_default_handlers(monkeypatch):
-    monkeypatch.setattr(GcPacing, "boundary", lambda _: signal.Handlers("no such member"))
+    monkeypatch.setattr(GcPacing, "on_step_start", lambda _: signal.Handlers("no such member"))
     assert trained(Toy(), rows(4)).state.global_step == 2

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from observatory import ObservatoryCallback, TelemetryCallback
-from observatory.integrations.transformers import session
+from observatory.engine import steps as engine_steps
+from observatory.integrations.transformers.loop import TrainerLoop
 from tests.support.cli import ROOT
 from tests.support.toys import AfterStep, Toy, logged, recorded, rows, trained, trainer
 
@@ -39,11 +40,11 @@ def test_every_step_is_measured_although_few_are_sampled():
 
 
 def test_sampled_steps_grow_apart_but_go_on(monkeypatch):
-    monkeypatch.setattr(session, "_LONGEST_GAP", 1e9)
-    monkeypatch.setattr(session, "_FIRST_STEPS", 4)
-    monkeypatch.setattr(session, "_STRIDE", 4)
+    monkeypatch.setattr(engine_steps, "_LONGEST_GAP", 1e9)
+    monkeypatch.setattr(engine_steps, "_FIRST_STEPS", 4)
+    monkeypatch.setattr(engine_steps, "_STRIDE", 4)
     sampled = []
-    note = AfterStep(lambda step, _: session.Session.of(built).is_sampled and sampled.append(step))
+    note = AfterStep(lambda step, _: TrainerLoop.of(built).steps.is_sampled and sampled.append(step))
     built = trainer(Toy(), rows(100), note, TelemetryCallback(), ours=False)
     built.train()
     assert sampled == [1, 2, 3, 4, 5, 9, 13, 17, 21, 26, 32, 39, 48]

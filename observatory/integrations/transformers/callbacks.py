@@ -1,36 +1,11 @@
-"""The callbacks. They hold settings and name parts; all state lives in a session, so they pickle and can be reused."""
+"""The callbacks. They hold settings and name plugins. All state lives in those, so they pickle and can be reused."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from observatory.core.keywords import SettingsKeywords, takes_settings
-from observatory.integrations.transformers import entry
-from observatory.integrations.transformers.accounting.audit import Audit
-from observatory.integrations.transformers.accounting.bookmarking import Bookmarking
-from observatory.integrations.transformers.accounting.loaded_weights import LoadedWeights
-from observatory.integrations.transformers.accounting.loss_weight import LossWeight
-from observatory.integrations.transformers.accounting.overridden import OverriddenArguments
-from observatory.integrations.transformers.accounting.resume import ExactResume
-from observatory.integrations.transformers.accounting.steps import StepAccounting
-from observatory.integrations.transformers.accounting.torn import TornCheckpoints
-from observatory.integrations.transformers.accounting.windows import WholeWindows
-from observatory.integrations.transformers.memory.evaluation import EvaluationRecovery
-from observatory.integrations.transformers.memory.fatal import FatalOom
-from observatory.integrations.transformers.memory.gc_pacing import GcPacing
-from observatory.integrations.transformers.memory.kernel_watch import KernelWatch
-from observatory.integrations.transformers.memory.pressure import PressureWatch
-from observatory.integrations.transformers.memory.recovery import OomRecovery
-from observatory.integrations.transformers.memory.retained import EarlierRuns
-from observatory.integrations.transformers.memory.transfer import BatchTransfer
-from observatory.integrations.transformers.part import Part
-from observatory.integrations.transformers.placement.fallback import OffloadFallback
-from observatory.integrations.transformers.placement.streamed_steps import StreamedRanks, StreamedSteps
-from observatory.integrations.transformers.updates.evaluation import EvaluationLosses
-from observatory.integrations.transformers.updates.gradients import GradientGuard
-from observatory.integrations.transformers.updates.parameters import ParameterWatch
-from observatory.integrations.transformers.updates.stale_gradients import StaleGradients
-from observatory.integrations.transformers.updates.weights import WeightGuard
+from observatory.integrations.transformers import entry, plugins
 from observatory.runtime import installed
 
 if TYPE_CHECKING:
@@ -40,17 +15,17 @@ if TYPE_CHECKING:
 class _Member(TrainerCallback):
     """It passes its events on, since a user may mix it with a callback of their own."""
 
-    observatory_parts: ClassVar[tuple[type[Part], ...]] = ()
+    observatory_plugins: ClassVar[plugins.Plugins] = ()
 
     @takes_settings
     def __init__(self, **settings: "Unpack[SettingsKeywords]") -> None:
         """Each setting is also an OBSERVATORY_* variable, and the keyword wins."""
         self.settings = installed.settings(settings)
-        entry.before_run(self.observatory_parts, self.settings)
+        entry.before_run(self.observatory_plugins, self.settings)
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> Any:
         entry.adopt(state)
-        entry.before_run(self.observatory_parts, self.settings)
+        entry.before_run(self.observatory_plugins, self.settings)
         return super().on_init_end(args, state, control, **kwargs)
 
     def on_train_begin(
@@ -101,17 +76,7 @@ class StepAccountingCallback(_Member):
         ```
     """
 
-    observatory_parts = (
-        StepAccounting,
-        WholeWindows,
-        Bookmarking,
-        ExactResume,
-        OverriddenArguments,
-        LoadedWeights,
-        TornCheckpoints,
-        LossWeight,
-        Audit,
-    )
+    observatory_plugins = plugins.STEP_ACCOUNTING
 
 
 class UpdateGuardCallback(_Member):
@@ -129,7 +94,7 @@ class UpdateGuardCallback(_Member):
         ```
     """
 
-    observatory_parts = (GradientGuard, WeightGuard, ParameterWatch, StaleGradients, EvaluationLosses, LossWeight)
+    observatory_plugins = plugins.UPDATE_GUARD
 
 
 class MemoryGuardCallback(_Member):
@@ -147,18 +112,7 @@ class MemoryGuardCallback(_Member):
         ```
     """
 
-    observatory_parts = (
-        PressureWatch,
-        OomRecovery,
-        BatchTransfer,
-        EvaluationRecovery,
-        FatalOom,
-        KernelWatch,
-        EarlierRuns,
-        OffloadFallback,
-        StreamedSteps,
-        StreamedRanks,
-    )
+    observatory_plugins = plugins.MEMORY_GUARD
 
 
 class GcCallback(_Member):
@@ -176,7 +130,7 @@ class GcCallback(_Member):
         ```
     """
 
-    observatory_parts = (GcPacing,)
+    observatory_plugins = plugins.GC
 
 
 class ObservatoryCallback(_Member):
@@ -194,9 +148,4 @@ class ObservatoryCallback(_Member):
         ```
     """
 
-    observatory_parts = (
-        *StepAccountingCallback.observatory_parts,
-        *UpdateGuardCallback.observatory_parts,
-        *MemoryGuardCallback.observatory_parts,
-        *GcCallback.observatory_parts,
-    )
+    observatory_plugins = (*plugins.STEP_ACCOUNTING, *plugins.UPDATE_GUARD, *plugins.MEMORY_GUARD, *plugins.GC)

@@ -1,4 +1,4 @@
-"""Gets a session around train(), evaluate() and predict().
+"""Puts a `TrainerLoop` around train(), evaluate() and predict().
 
 Trainer has no event before a resume is decided, and none after an exception. So its instance is given a subclass that
 wraps those three calls. An attribute on the instance would not do: holding the Trainer strongly it makes a cycle, and
@@ -16,14 +16,16 @@ from typing import Any, Generic, Protocol, cast
 
 from transformers import Trainer
 
+from observatory.compat import transformers as compat
 from observatory.core.patching import Call, without_hooks
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import describe
-from observatory.integrations.transformers import adapter
-from observatory.integrations.transformers.members import wanted_parts
-from observatory.integrations.transformers.part import Part
-from observatory.integrations.transformers.session import Session, UnseenError
+from observatory.engine.training_plugin import TrainingPlugin
+from observatory.integrations.transformers.late_exit import UnseenError
+from observatory.integrations.transformers.loop import TrainerLoop
+from observatory.integrations.transformers.plugins import wanted_by
+from observatory.integrations.transformers.targets import TrainerStage
 
 logger = logging.getLogger("observatory")
 _set_class = vars(object)["__class__"].__set__
@@ -31,56 +33,56 @@ _RESUME = "resume_from_checkpoint"
 _left_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # Trainers whose user has been told
 
 
-def before_run(parts: Iterable[type[Part]], settings: Settings) -> None:
-    for part in parts:
+def before_run(plugins: Iterable[type[TrainingPlugin]], settings: Settings) -> None:
+    for plugin in plugins:
         try:
-            part.before_run(settings)
+            plugin.before_run(settings)
         except Exception as error:
             reraise_if_signalled(error)
-            logger.warning("Observatory: %s failed: %s", part.title, describe(error))
+            logger.warning("Observatory: %s failed: %s", plugin.title, describe(error))
 
 
 def adopt(state: object) -> None:
-    if (trainer := adapter.find_trainer(state)) is not None:
+    if (trainer := compat.find_trainer(state)) is not None:
         observe(trainer)
 
 
 def join_training(state: object) -> None:
     """For a callback that was added after construction, and is first heard now."""
-    trainer = adapter.find_trainer(state)
+    trainer = compat.find_trainer(state)
     if trainer is None:
         logger.warning("Observatory: no Trainer is calling this callback, so it does nothing.")
-    elif Session.of(trainer) is None:
+    elif TrainerLoop.of(trainer) is None:
         observe(trainer)
-        if session := _open(trainer, "train", late=True):
+        if loop := _open(trainer, "train", late=True):
             try:
-                session.begin()
+                loop.run.probe("Following Trainer's loop", loop.start_training)
             except BaseException as error:
-                session.close(error)
+                loop.close(error)
                 raise
 
 
 def join_evaluation(state: object) -> None:
-    if Session.is_open_for(state) or (trainer := adapter.find_trainer(state)) is None:
+    if TrainerLoop.is_open_for(state) or (trainer := compat.find_trainer(state)) is None:
         return
-    running = adapter.running_methods(trainer)
-    if Session.of(trainer) is None and (kind := next((k for k in ("evaluate", "predict") if k in running), None)):
+    running = compat.running_methods(trainer)
+    if TrainerLoop.of(trainer) is None and (kind := next((k for k in ("evaluate", "predict") if k in running), None)):
         observe(trainer)
         _open(trainer, kind, late=True)
 
 
 def warn_if_left_out(state: object) -> None:
     """A callback that is added after training has begun cannot know what the loop has done so far."""
-    if Session.is_open_for(state) or (trainer := adapter.find_trainer(state)) is None or id(trainer) in _left_out:
+    if TrainerLoop.is_open_for(state) or (trainer := compat.find_trainer(state)) is None or id(trainer) in _left_out:
         return
-    if "_inner_training_loop" in adapter.running_methods(trainer):
+    if compat.TRAINING_LOOP in compat.running_methods(trainer):
         _left_out[id(trainer)] = trainer
         logger.warning("Observatory was added in mid-run, and this train() runs without it. Add it before the call.")
 
 
-def _open(trainer: Any, kind: str, late: bool = False) -> Session | None:
+def _open(trainer: Any, kind: str, late: bool = False) -> TrainerLoop | None:
     try:
-        return Session(trainer, kind, late) if wanted_parts(trainer) else None
+        return TrainerLoop(trainer, kind, late, plugins) if (plugins := wanted_by(trainer)) else None
     except Exception as error:
         reraise_if_signalled(error)
         _left_out[id(trainer)] = trainer
@@ -148,31 +150,35 @@ def _wrapped(base: type, kind: str) -> Call:
     @functools.wraps(getattr(base, kind))
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(getattr(base, kind), self)
-        session = Session.of(self)
-        if session and session.late and kind == "train":
-            session.close(UnseenError())
-        elif session:
-            return call(*args, **kwargs) if kind == "train" else session.evaluate(kind, call, *args, **kwargs)
-        if (session := _open(self, kind)) is None:
+        loop = TrainerLoop.of(self)
+        if loop and loop.is_late and kind == "train":
+            loop.close(UnseenError())
+        elif loop:
+            return call(*args, **kwargs) if kind == "train" else loop.evaluate(kind, call, *args, **kwargs)
+        if (loop := _open(self, kind)) is None:
             return call(*args, **kwargs)
         try:
             if kind == "train":
-                session.prepare()
+                loop.engine.emit("on_before_train")
             if kind != "train":
-                result = session.evaluate(kind, call, *args, **kwargs)
+                result = loop.evaluate(kind, call, *args, **kwargs)
             elif _RESUME in kwargs:
-                result = call(*args, **kwargs | {_RESUME: session.choose_checkpoint(kwargs[_RESUME])})
+                result = call(*args, **kwargs | {_RESUME: _chosen(loop, kwargs[_RESUME])})
             elif args and _takes_checkpoint_first(base):
-                result = call(session.choose_checkpoint(args[0]), *args[1:], **kwargs)
+                result = call(_chosen(loop, args[0]), *args[1:], **kwargs)
             else:
                 result = call(*args, **kwargs)
-            session.close()
+            loop.close()
         except BaseException as error:
-            session.close(error)
+            loop.close(error)
             raise
         return result
 
     return method
+
+
+def _chosen(loop: TrainerLoop, checkpoint: Any) -> Any:
+    return loop.engine.call(TrainerStage.CHOOSE_CHECKPOINT, lambda chosen: chosen, checkpoint)
 
 
 def _takes_checkpoint_first(base: Any) -> bool:

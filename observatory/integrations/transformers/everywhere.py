@@ -14,8 +14,10 @@ from observatory.runtime import ambient
 
 
 def hook(module: Any, patches: Patches) -> None:
+    from observatory.compat.transformers import MOVE_MODEL  # not before now: it imports the module that is being hooked
+
     patches.wrap_class(module.Trainer, "__init__", _init)
-    patches.wrap_class(module.Trainer, "_move_model_to_device", _move_model, takes=3)
+    patches.wrap_class(module.Trainer, MOVE_MODEL, _move_model, takes=3)
 
 
 def _init(call: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -36,31 +38,31 @@ def _init(call: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     with Patches() as patches:
         patches.set(trainer, "_observatory_settings", callback.settings if callback else own[0].settings)
         call(trainer, *args, **kwargs)
-    if callback and not any(hasattr(type(c), "observatory_parts") for c in trainer.callback_handler.callbacks):
+    if callback and not any(hasattr(type(c), "observatory_plugins") for c in trainer.callback_handler.callbacks):
         trainer.add_callback(callback)
         entry.observe(trainer)
 
 
 def _move_model(call: Call, trainer: Any, model: nn.Module, device: torch.device, *args: Any, **kwargs: Any) -> Any:
     """Only within Trainer(). The callback takes it from there, when it is known whether the model is to train."""
-    from observatory.integrations.transformers.placement import plan
+    from observatory.integrations.transformers import model_fit
 
     settings = vars(trainer).get("_observatory_settings")
     if settings is None:
         return call(trainer, model, device, *args, **kwargs)
-    allowed = settings.allows(plan.SWITCH)
-    if allowed and plan.is_offloaded(model):
+    allowed = settings.allows(model_fit.SWITCH)
+    if allowed and model_fit.is_offloaded(model):
         return None
     try:
         return call(trainer, model, device, *args, **kwargs)
     except Exception as error:
-        if not (is_oom(error) or plan.is_offloaded(model)):
+        if not (is_oom(error) or model_fit.is_offloaded(model)):
             raise
-        if not allowed or plan.obstacle(trainer, model):
+        if not allowed or model_fit.obstacle(trainer, model):
             ambient.observing(
-                "Explaining a placement", functools.partial(plan.explain_refusal, trainer, model, settings)
+                "Explaining a placement", functools.partial(model_fit.explain_refusal, trainer, model, settings)
             )
             raise
         traceback.clear_frames(error.__traceback__)
-    plan.stream(model, device)
+    model_fit.stream(model, device)
     return None

@@ -1,50 +1,93 @@
-"""Where code of the user's can reach the gradients. What such code does is not guessed, so nothing is proven there."""
+"""Where a script has code of its own in a Trainer. What such code does is not guessed, so nothing is proven there."""
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn.modules import module as module_globals
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from transformers import Trainer
 
+from observatory.compat import transformers as compat
+from observatory.compat.torch import (
+    backward_hooks,
+    global_backward_hooks,
+    global_step_hooks,
+    gradient_hooks,
+    post_accumulate_hooks,
+    step_hooks,
+)
 from observatory.core.authorship import LIBRARIES, is_library_code
 from observatory.core.patching import Call, Patches
-from observatory.integrations.transformers import adapter
+from observatory.integrations.transformers import facts
+from observatory.integrations.transformers.targets import EVENTS
 
 # Those that `optim=` names. They apply a gradient as it is.
 _OPTIMIZERS = LIBRARIES | {
     *("apex", "apollo_torch", "bitsandbytes", "galore_torch", "grokadamw", "lomo_optim", "optimi", "schedulefree"),
     *("torch_npu", "torch_xla", "torchao", "torchdistx"),
 }
-_WITH_GRADIENTS = ("on_substep_end", "on_pre_optimizer_step")
+_IN_TRAINING = [event for event in EVENTS if event not in ("on_init_end", "on_train_begin")]
 
 
-def in_optimizer_step(trainer: Any, after_too: bool = True) -> str | None:
-    """Names the user's code that runs in `optimizer.step()`, if there is any."""
-    optimizer = adapter.torch_optimizer(trainer)
-    if not (is_library_code(trainer.optimizer.step, _OPTIMIZERS) and is_library_code(optimizer.step, _OPTIMIZERS)):
-        return f"{type(optimizer).__name__}.step"
-    hooks = [_global_optimizer_pre_hooks, getattr(optimizer, "_optimizer_step_pre_hooks", None)]
-    if after_too:
-        hooks += _global_optimizer_post_hooks, getattr(optimizer, "_optimizer_step_post_hooks", None)
-    return "a step hook of the optimizer" if _has_users_hook(hooks) else None
+class TrainerUserCode:
+    """The engine's `UserCode`."""
+
+    def __init__(self, trainer: Callable[[], Any]) -> None:
+        self._trainer = trainer
+
+    def in_batches(self) -> str | None:
+        return self._overridden(compat.PREPARE_INPUTS)
+
+    def in_micro_batch(self) -> str | None:
+        return self._overridden("training_step")
+
+    def in_forward(self) -> str | None:
+        return self._overridden("compute_loss")
+
+    def in_loss(self) -> str | None:
+        return self.in_forward() or (None if self._trainer().compute_loss_func is None else "compute_loss_func")
+
+    def in_optimizer_step(self, after_too: bool = True) -> str | None:
+        outer, optimizer = self._trainer().optimizer, facts.torch_optimizer(self._trainer())
+        if not (is_library_code(outer.step, _OPTIMIZERS) and is_library_code(optimizer.step, _OPTIMIZERS)):
+            return f"{type(optimizer).__name__}.step"
+        before, after = zip(global_step_hooks(), step_hooks(optimizer), strict=True)
+        hooks = (*before, *after) if after_too else before
+        return "a step hook of the optimizer" if _has_users_hook(hooks) else None
+
+    def between_steps(self) -> str | None:
+        in_step = _in_methods(self._trainer(), "training_step") or self.in_optimizer_step()
+        return in_step or self._in_callbacks(_IN_TRAINING)
+
+    def between_loss_and_update(self, has_tensor_hook: bool) -> str | None:
+        """That may rescale the gradient of a loss before the optimizer applies it."""
+        trainer = self._trainer()
+        return (
+            _in_methods(trainer, "training_step", *compat.CLIPPING)
+            or _in_methods(trainer.accelerator, "backward", "clip_grad_norm_")
+            or self._in_callbacks(("on_substep_end", "on_pre_optimizer_step"))
+            or self.in_optimizer_step(after_too=False)
+            or ("a gradient hook" if has_tensor_hook or _has_users_hook(_gradient_hooks(trainer.model)) else None)
+        )
+
+    def _overridden(self, method: str) -> str | None:
+        """Also by a library's subclass of Trainer."""
+        return f"this Trainer's {method}" if compat.overrides(self._trainer(), method) else None
+
+    def _in_callbacks(self, events: Iterable[str]) -> str | None:
+        for callback, event in itertools.product(self._trainer().callback_handler.callbacks, events):
+            if hasattr(callback, event) and not is_library_code(getattr(callback, event)):
+                return f"{type(callback).__name__}.{event}"
+        return None
 
 
-def in_callbacks(trainer: Any, events: Iterable[str]) -> str | None:
-    """Names a callback's handler for one of these events that is the user's."""
-    for callback, event in itertools.product(trainer.callback_handler.callbacks, events):
-        handler = getattr(callback, event, None)
-        if not (handler is None or handler is adapter.NO_HANDLER or is_library_code(handler)):
-            return f"{type(callback).__name__}.{event}"
-    return None
-
-
-def in_methods(owner: object, *names: str) -> str | None:
-    """Names one of these methods that the user has overridden or patched."""
-    methods = ((name, getattr(owner, name)) for name in names if hasattr(owner, name))
-    return next((f"{type(owner).__name__}.{name}" for name, method in methods if not is_library_code(method)), None)
+def steps_as_stock(trainer: Any) -> bool:
+    """Whether training_step runs Trainer's own code alone, which leaves the Trainer's attributes as they are."""
+    methods = (getattr(trainer, name, None) for name in ("training_step", "compute_loss", compat.PREPARE_INPUTS))
+    is_stock = all(is_library_code(method, ("transformers",)) for method in methods)
+    keeps_past = getattr(trainer.args, "past_index", -1) >= 0
+    return trainer.__class__ is Trainer and is_stock and not keeps_past and trainer.compute_loss_func is None
 
 
 @contextlib.contextmanager
@@ -60,23 +103,17 @@ def noting_tensor_hooks(hooks: list[object]) -> Iterator[None]:
         yield
 
 
-def between_loss_and_update(trainer: Any, has_tensor_hook: bool) -> str | None:
-    """Names the user's code that may rescale the gradient of a loss before the optimizer applies it."""
-    return (
-        in_methods(trainer, "training_step", "_clip_grad_norm", "_get_grad_norm")
-        or in_methods(trainer.accelerator, "backward", "clip_grad_norm_")
-        or in_callbacks(trainer, _WITH_GRADIENTS)
-        or in_optimizer_step(trainer, after_too=False)
-        or ("a gradient hook" if has_tensor_hook or _has_users_hook(_gradient_hooks(trainer.model)) else None)
-    )
+def _in_methods(owner: object, *names: str) -> str | None:
+    methods = ((name, getattr(owner, name)) for name in names if hasattr(owner, name))
+    return next((f"{type(owner).__name__}.{name}" for name, method in methods if not is_library_code(method)), None)
 
 
 def _gradient_hooks(model: Any) -> Iterator[Any]:
-    yield from (module_globals._global_backward_hooks, module_globals._global_backward_pre_hooks)
+    yield from global_backward_hooks()
     for module in model.modules():
-        yield from (module._backward_hooks, module._backward_pre_hooks)
+        yield from backward_hooks(module)
     for weight in model.parameters():
-        yield from (weight._backward_hooks, weight._post_accumulate_grad_hooks)
+        yield from (gradient_hooks(weight), post_accumulate_hooks(weight))
 
 
 def _has_users_hook(tables: Iterable[Any]) -> bool:

@@ -1,6 +1,5 @@
 """Makes full garbage collections cheap, by freezing what lives. No collection is put off, so no garbage piles up."""
 
-import contextlib
 import gc
 import os
 import threading
@@ -43,11 +42,6 @@ def thaw() -> None:
             gc.unfreeze()
         _patches.undo()
         _is_frozen = False
-
-
-def automatic() -> contextlib.AbstractContextManager[None]:
-    """Collection is automatic throughout."""
-    return contextlib.nullcontext()
 
 
 def _collect(call: Call, /, generation: int = 2) -> Any:

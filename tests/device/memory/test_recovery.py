@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
 
-from observatory.integrations.transformers import session
+from observatory.engine import steps as engine_steps
 from observatory.snapshots.buffers import BufferBackup
 from tests.support import simdev
 from tests.support.sweep import RECOVERABLE, SETUPS, sweep
@@ -558,7 +558,7 @@ QUICK = {"model": lambda: Normed(1, 2), "data": pictures(64, 2), "batch": 2, "ac
 @pytest.fixture
 def unsampled(monkeypatch):
     """However slow the machine is, steps 66 and on are not sampled unless a part asks for it."""
-    monkeypatch.setattr(session, "_LONGEST_GAP", 1e9)
+    monkeypatch.setattr(engine_steps, "_LONGEST_GAP", 1e9)
 
 
 def test_a_step_that_is_not_sampled_is_replayed(unsampled):

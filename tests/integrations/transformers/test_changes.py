@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import Trainer, TrainerCallback
 
-from observatory.integrations.transformers import session
+from observatory.engine import steps as engine_steps
 from tests.guards.test_updates import is_finite
 from tests.memory.test_own_steps import failing_in_call
 from tests.support.toys import (
@@ -29,8 +29,8 @@ STEP = 12  # of the change
 
 @pytest.fixture(autouse=True)
 def few_sampled_steps(monkeypatch):
-    monkeypatch.setattr(session, "_LONGEST_GAP", 1e9)
-    monkeypatch.setattr(session, "_FIRST_STEPS", 2)
+    monkeypatch.setattr(engine_steps, "_LONGEST_GAP", 1e9)
+    monkeypatch.setattr(engine_steps, "_FIRST_STEPS", 2)
 
 
 def callback(event, action, step=None):

@@ -7,7 +7,7 @@ import pytest
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from observatory.integrations.transformers.accounting.bookmarking import Bookmarking
+from observatory.integrations.transformers.resume.dataloader_checkpoint import DataloaderCheckpoint
 from tests.support.toys import Toy, distance, findings, report, rows, stop_at, trained, trainer, warnings
 
 pytestmark = pytest.mark.newest_only
@@ -98,6 +98,6 @@ def test_a_resume_is_right_when_an_internal_has_another_name(monkeypatch, tmp_pa
 @pytest.mark.breaks_a_part
 def test_a_resume_that_fails_after_the_loop_was_steered_is_named(monkeypatch, tmp_path):
     trained(Toy(), rows(16), stop_at(2), out=tmp_path)
-    monkeypatch.setattr(Bookmarking, "begin", lambda self: 1 / 0)
+    monkeypatch.setattr(DataloaderCheckpoint, "on_train_start", lambda self: 1 / 0)
     trained(Toy(), rows(16), resume=tmp_path / "checkpoint-2")
     assert [found["evidence"]["exact"] for found in findings("resume-misplaced")] == [False]

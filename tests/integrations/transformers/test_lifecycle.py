@@ -202,10 +202,12 @@ def test_a_model_may_have_a_torchscript_layer():
     assert distance(run(True), run(False)) == 0
 
 
-@pytest.mark.parametrize("function", ["_flush", "attach", "undo"], ids=["the record opens", "at the start", "the end"])
+@pytest.mark.parametrize(
+    "function", ["_flush", "on_attach", "undo"], ids=["the record opens", "at the start", "the end"]
+)
 def test_a_ctrl_c_as_a_run_opens_or_closes_leaves_the_next_one_guarded(function):
     def interrupt(frame, event, argument):
-        closing = frame.f_back.f_code.co_name == "dismiss"
+        closing = frame.f_back.f_code.co_name == "_end"
         if event == "call" and frame.f_code.co_name == function and closing == (function == "undo"):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)

@@ -1,15 +1,15 @@
 """Records where the parameters are when training begins, and whether all that training takes will fit."""
 
-from observatory.integrations.transformers.part import Part
-from observatory.integrations.transformers.placement import plan
+from observatory.integrations.transformers import model_fit
+from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.probes import census
 
 
-class PlacementTable(Part):
+class PlacementTable(TrainerPlugin):
     title = "The placement table"
 
-    def begin(self) -> None:
+    def on_train_start(self) -> None:
         trainer = self.trainer
-        is_unknown = trainer.is_model_parallel or trainer.is_deepspeed_enabled  # which has buffers of its own
-        room = None if is_unknown else plan.room_for(trainer.model, trainer.args.device)
-        self.session.run.emit(census.table(trainer.model, plan.states_per_weight(trainer), room))
+        is_unknown = trainer.is_model_parallel or self.loop.strategy.steps_in_backward  # which takes buffers of its own
+        room = None if is_unknown else model_fit.room_for(trainer.model, trainer.args.device)
+        self.run.emit(census.table(trainer.model, model_fit.states_per_weight(trainer), room))

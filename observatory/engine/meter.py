@@ -1,0 +1,115 @@
+"""Cuts a run into intervals, and gathers the numbers of the one under way."""
+
+import contextlib
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from observatory.core.events import DeviceMemory
+from observatory.probes.work import Done, LongWork, Work
+from observatory.runtime.run import Run
+
+_BRIEF = 100e-6  # seconds. Events cost too much to time the loop's own few lines between two phases.
+
+
+class Meter:
+    """A step runs from the fetch of its batches to the next fetch, evaluation or checkpoint."""
+
+    def __init__(self, run: Run, global_step: int) -> None:
+        self._run, self._timeline, self._emit = run, run.timeline, run.emit
+        self._timeline.brief = _BRIEF
+        self.step = global_step
+        self.work = Work(run.timeline.device)
+        self.grad_norm: Any = None
+        self.peak_seconds_per_token: float | None = None
+        self.memory: DeviceMemory | None = None  # at the end of the last step, if that was sampled
+        self.aside: LongWork | None = None  # the evaluation or checkpoint under way
+        self.aside_seconds = self.aside_gc_seconds = 0.0  # of all that have ended
+        self._aside_began = (0.0, 0.0)
+        self._last_done = global_step
+        self._done: Done | None = None  # from a step's update until it is closed
+        self._after_step = self._is_left_open = False
+        run.last_interval, run.step = self.close, lambda: self.step or None
+
+    def begin_at(self, global_step: int) -> None:
+        self._last_done, self.step = global_step, global_step + 1
+        self.work, self.grad_norm = Work(self._timeline.device), None
+        self._timeline.enter("other")  # auto_find_batch_size comes here from the phase that failed
+
+    def open_step(self) -> None:
+        if self._is_left_open:
+            self.end_open_interval()
+        elif not (self.close_step() or self._after_step):
+            self._cut_between()
+        self._after_step = True
+        self.step = self._last_done + 1
+
+    def updated(self, step: int, epochs: float | None, reads_memory: bool) -> None:
+        if self._done:
+            self.close_step()
+        self.memory = self._run.read_memory() if reads_memory else None
+        self.step = self._last_done = step
+        self.work.add("grad_norm", self.grad_norm)
+        self.grad_norm = None
+        self._done = self.work.numbers, step, epochs, self.memory, self.peak_seconds_per_token
+
+    def close_step(self) -> bool:
+        if not self._done:
+            return False
+        self._emit(self._timeline.lap(self._done))
+        self._done, self._timeline.failed_in, self.work.numbers = None, None, []
+        return True
+
+    @contextlib.contextmanager
+    def interval(self, kind: str, phase: str, stays_open: bool = False) -> Iterator[None]:
+        """One that stays open lasts until `end_open_interval`, or until the next begins."""
+        self.end_open_interval()
+        previous = self._timeline.phase
+        if self.aside:
+            self._timeline.enter(phase)
+            try:
+                yield
+            finally:
+                self._timeline.enter(previous)
+            return
+        if not self.close_step():
+            self._cut_between()
+        self.join_interval(kind, phase)
+        try:
+            yield
+            self._is_left_open = stays_open
+        except BaseException:
+            self._timeline.note_failure()
+            raise
+        finally:
+            if self._is_left_open:
+                self._timeline.enter(previous)
+            else:
+                self._close_aside(previous)
+
+    def end_open_interval(self) -> None:
+        if self._is_left_open:
+            self._close_aside(self._timeline.phase)
+
+    def join_interval(self, kind: str, phase: str) -> None:
+        self.aside = LongWork(self._timeline.device).named(kind, self._last_done)
+        self._aside_began = perf_counter(), self._timeline.gc.seconds
+        self._timeline.enter(phase)
+
+    def close(self) -> None:
+        self._close_aside("other")
+        self.close_step()
+        self._cut_between(self._run.read_memory())
+        self.grad_norm = None
+
+    def _close_aside(self, next_phase: str) -> None:
+        if aside := self.aside:
+            self.aside, self._is_left_open, aside.memory = None, False, self._run.read_memory()
+            aside.send_totals()
+            self._emit(self._timeline.cut(aside))
+            self._timeline.enter(next_phase)
+            self.aside_seconds += perf_counter() - self._aside_began[0]
+            self.aside_gc_seconds += self._timeline.gc.seconds - self._aside_began[1]
+
+    def _cut_between(self, memory: DeviceMemory | None = None) -> None:
+        self._emit(self._timeline.cut(Work(None).named("between", self._last_done, memory)))

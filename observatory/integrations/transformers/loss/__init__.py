@@ -1,0 +1,1 @@
+"""The correction of a loss that Trainer gives the wrong weight."""

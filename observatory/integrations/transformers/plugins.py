@@ -1,0 +1,59 @@
+"""Which plugins a Trainer's callbacks ask for, and with which settings. `engine/order.py` has their order."""
+
+from typing import Any
+
+from observatory.core.settings import Settings
+from observatory.engine.training_plugin import TrainingPlugin
+from observatory.guards.evaluation import EvaluationLosses
+from observatory.guards.gradients import GradientGuard
+from observatory.guards.parameters import ParameterWatch
+from observatory.guards.stale_gradients import StaleGradients
+from observatory.guards.weights import WeightGuard
+from observatory.integrations.transformers.batch_counting import BatchCounting
+from observatory.integrations.transformers.events import TrainerEvents
+from observatory.integrations.transformers.loss.weight import LossWeight
+from observatory.integrations.transformers.members import ours_among
+from observatory.integrations.transformers.placement.fallback import OffloadFallback
+from observatory.integrations.transformers.placement.table import PlacementTable
+from observatory.integrations.transformers.resume.dataloader_checkpoint import DataloaderCheckpoint
+from observatory.integrations.transformers.resume.exact import ExactResume
+from observatory.integrations.transformers.resume.loaded_weights import LoadedWeights
+from observatory.integrations.transformers.resume.overridden import OverriddenArguments
+from observatory.integrations.transformers.resume.torn import TornCheckpoints
+from observatory.integrations.transformers.steps.accounting import StepAccounting
+from observatory.integrations.transformers.steps.audit import Audit
+from observatory.integrations.transformers.steps.last_update import LastUpdate
+from observatory.memory.evaluation import EvaluationRecovery
+from observatory.memory.fatal import FatalOom
+from observatory.memory.gc_pacing import GcPacing
+from observatory.memory.kernel_watch import KernelWatch
+from observatory.memory.pressure import PressureWatch
+from observatory.memory.recovery import OomRecovery
+from observatory.memory.retained import EarlierRuns
+from observatory.memory.streamed_steps import StreamedRanks, StreamedSteps
+from observatory.memory.transfer import BatchTransfer
+from observatory.telemetry.rank_wait import RankWait
+from observatory.telemetry.side_work import SideWorkTimer
+from observatory.telemetry.step_timer import StepTimer
+
+Plugins = tuple[type[TrainingPlugin], ...]
+ALWAYS: Plugins = (TrainerEvents, BatchCounting, StepTimer, SideWorkTimer, RankWait, PlacementTable)
+STEP_ACCOUNTING: Plugins = (
+    *(StepAccounting, LastUpdate, LossWeight, Audit),
+    *(DataloaderCheckpoint, ExactResume, OverriddenArguments, LoadedWeights, TornCheckpoints),
+)
+UPDATE_GUARD: Plugins = (GradientGuard, WeightGuard, ParameterWatch, StaleGradients, EvaluationLosses, LossWeight)
+MEMORY_GUARD: Plugins = (
+    *(PressureWatch, OomRecovery, BatchTransfer, EvaluationRecovery, FatalOom, KernelWatch, EarlierRuns),
+    *(OffloadFallback, StreamedSteps, StreamedRanks),
+)
+GC: Plugins = (GcPacing,)
+
+
+def wanted_by(trainer: Any) -> dict[type[TrainingPlugin], Settings]:
+    """Each once, with the settings of the callbacks that ask for it."""
+    wanted: dict[type[TrainingPlugin], list[Settings]] = {}
+    for callback in ours_among(trainer):
+        for plugin in (*ALWAYS, *callback.observatory_plugins):
+            wanted.setdefault(plugin, []).append(callback.settings)
+    return {plugin: Settings.merged(settings) for plugin, settings in wanted.items()}

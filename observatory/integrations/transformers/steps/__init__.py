@@ -1,0 +1,1 @@
+"""Corrections of Trainer's count of steps and epochs."""
