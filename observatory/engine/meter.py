@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from observatory.core.events import DeviceMemory
-from observatory.probes.work import Done, LongWork, Work
+from observatory.probes.work import LongWork, Work
 from observatory.runtime.run import Run
 
 _BRIEF = 100e-6  # seconds. Events cost too much to time the loop's own few lines between two phases.
@@ -27,7 +27,7 @@ class Meter:
         self.aside_seconds = self.aside_gc_seconds = 0.0  # of all that have ended
         self._aside_began = (0.0, 0.0)
         self._last_done = global_step
-        self._done: Done | None = None  # from a step's update until it is closed
+        self._done: Work | None = None  # from a step's update until it is closed
         self._after_step = self._is_left_open = False
         run.last_interval, run.step = self.close, lambda: self.step or None
 
@@ -51,13 +51,14 @@ class Meter:
         self.step = self._last_done = step
         self.work.add("grad_norm", self.grad_norm)
         self.grad_norm = None
-        self._done = self.work.numbers, step, epochs, self.memory, self.peak_seconds_per_token
+        self._done = self.work.named("step", step, self.memory)
+        self.work.epochs, self.work.peak_seconds_per_token = epochs, self.peak_seconds_per_token
 
     def close_step(self) -> bool:
         if not self._done:
             return False
-        self._emit(self._timeline.lap(self._done))
-        self._done, self._timeline.failed_in, self.work.numbers = None, None, []
+        self._emit(self._timeline.cut(self._done))
+        self._done, self._timeline.failed_in, self.work = None, None, Work(self._timeline.device)
         return True
 
     @contextlib.contextmanager

@@ -26,19 +26,19 @@ class Scalars:
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self.numbers: list[Any] = []  # flat: a name, then a number, an AsyncScalar, or None if it was lost
+        self._terms: list[tuple[str, float | AsyncScalar | None]] = []  # None is one that was lost
 
     def add(self, name: str, value: Any) -> None:
         """Ignores a value that is not a scalar. One on a device is copied without a sync."""
         try:
             if type(value) in (int, float, AsyncScalar):
-                self.numbers += name, value
+                self._terms.append((name, value))
             elif type(value) is torch.Tensor and value.is_cpu:
-                self.numbers += name, value.item()
+                self._terms.append((name, value.item()))
             elif (tensor := local(value)) is not None and tensor.numel() == 1:
-                self.numbers += name, tensor.item() if tensor.is_cpu else self._send(tensor)
+                self._terms.append((name, tensor.item() if tensor.is_cpu else self._send(tensor)))
             elif isinstance(value, numbers.Real):
-                self.numbers += name, float(value)
+                self._terms.append((name, float(value)))
         except RuntimeError:
             return
 
@@ -46,7 +46,7 @@ class Scalars:
         """`arrived` tells whether an event recorded after the last `add` has completed. A lost term voids its sum."""
         sums: dict[str, float] = {}
         lost = []
-        for name, value in zip(self.numbers[::2], self.numbers[1::2], strict=True):
+        for name, value in self._terms:
             if isinstance(value, AsyncScalar):
                 value = value.read() if arrived else None
             if value is None:

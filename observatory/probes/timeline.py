@@ -17,11 +17,10 @@ from observatory.core.events import WAITING_PHASES, GcPause, GcTotal, Interval, 
 from observatory.probes.collector import Cycle, GcProbe
 from observatory.probes.streams import DeviceEvent, has_events
 from observatory.probes.traffic import Tally
-from observatory.probes.work import Done, Work
+from observatory.probes.work import Work
 
 T = TypeVar("T")
 _WAIT = "wait"
-StepLap = tuple["Timeline", Done, list["Mark"], list[Cycle] | None, list[Traffic] | None]
 
 
 class Mark(NamedTuple):
@@ -87,17 +86,12 @@ class Timeline:
 
     def cut(self, work: Work) -> "Pending":
         """Ends an interval now, and begins the next."""
-        return Pending(*self.lap(work))
-
-    def lap(self, work: T) -> tuple["Timeline", T, list[Mark], list[Cycle] | None, list[Traffic] | None]:
-        """As `cut`, but it leaves the making of objects to the background thread."""
-        cycles = self.gc.take() if self.gc.cycles else None
-        traffic = self.tally.take() if self.tally.sums else None
+        cycles, traffic = self.gc.take(), self.tally.take()
         marks = self.marks
         self.progressed = now = perf_counter()
         self.marks = [Mark(self.phase, now, self._event())]
         marks += self.marks
-        return self, work, marks, cycles, traffic
+        return Pending(self, work, marks, cycles, traffic)
 
     def close(self) -> None:
         self.gc.close()
@@ -121,12 +115,8 @@ class Pending(NamedTuple):
     timeline: Timeline
     work: Work
     marks: list[Mark]
-    cycles: list[Cycle] | None
-    traffic: list[Traffic] | None
-
-    @classmethod
-    def of_step(cls, lap: StepLap) -> "Pending":
-        return cls(lap[0], Work.of_step(lap[1]), *lap[2:])
+    cycles: list[Cycle]
+    traffic: list[Traffic]
 
     def ready(self) -> bool:
         return self.marks[-1].event is None or self._arrived() is not False
@@ -185,7 +175,7 @@ class Pending(NamedTuple):
         paused: dict[int, float] = {}
         totals: dict[tuple[int, str], GcTotal] = {}
         interval.pauses = pauses = []
-        for start, end, generation, collected in self.cycles or ():
+        for start, end, generation, collected in self.cycles:
             index = min(max(bisect.bisect(times, start) - 1, 0), len(times) - 2)
             phase, seconds = self._phase(index), end - start
             paused[index] = paused.get(index, 0.0) + seconds

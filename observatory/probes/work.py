@@ -1,4 +1,4 @@
-"""What is known of an interval beside its times. The background thread makes the event of it."""
+"""The numbers of an interval other than its times: its loss, samples, tokens and so on."""
 
 import math
 from typing import Any, TypeVar
@@ -12,23 +12,17 @@ W = TypeVar("W", bound="Work")
 VALUE = "value:"  # before the name of a further loss. Several of one name are averaged.
 _METRIC = "metric:"
 _COUNTS = ("samples", "tokens")
-Done = tuple[list[Any], int, float | None, DeviceMemory | None, float | None]  # the attributes of a step's Work
 
 
 class Work(Scalars):
+    """The training thread adds to it. After the timeline is cut, the background thread calls `fill`."""
+
     _latest = ("learning_rate", _METRIC)  # a step may update twice, and an evaluation report twice
     kind = "between"
     step = 0
     epochs: float | None = None
     memory: DeviceMemory | None = None
     peak_seconds_per_token: float | None = None  # how long a token would take at the device's peak
-
-    @classmethod
-    def of_step(cls, done: Done) -> "Work":
-        work = cls(None)
-        work.kind = "step"
-        work.numbers, work.step, work.epochs, work.memory, work.peak_seconds_per_token = done
-        return work
 
     def named(self: W, kind: str, step: int, memory: DeviceMemory | None = None) -> W:
         self.kind, self.step, self.memory = kind, step, memory

@@ -13,7 +13,6 @@ from observatory.core.oom import is_oom
 from observatory.core.privacy import describe
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
-from observatory.probes.timeline import StepLap
 
 T = TypeVar("T")
 logger = logging.getLogger("observatory")
@@ -31,7 +30,7 @@ class Unresolved(Protocol):
 
 class Inbox:
     def __init__(self) -> None:
-        self.queue: deque[Unresolved | StepLap | Event] = deque()
+        self.queue: deque[Unresolved | Event] = deque()
         self.findings: deque[Finding] = deque()  # never dropped
         self.adopted: deque[Event] = deque()
         self.adopted_from: Settings | None = None  # of the run that held those events first
@@ -40,7 +39,7 @@ class Inbox:
         self._complained: dict[str, Finding] = {}
         self._off: set[str] = set()
 
-    def put(self, item: Unresolved | StepLap | Event) -> None:
+    def put(self, item: Unresolved | Event) -> None:
         if len(self.queue) < QUEUE_LENGTH:
             self.queue.append(item)
         else:

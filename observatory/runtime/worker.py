@@ -18,7 +18,7 @@ from observatory.detectors.nonfinite import NonFiniteLosses
 from observatory.detectors.totals import RankTotals
 from observatory.probes import nvml, streams
 from observatory.probes.host import HostProbe
-from observatory.probes.timeline import Pending, Timeline
+from observatory.probes.timeline import Timeline
 from observatory.report.terminal import render_finding
 from observatory.runtime.delivery import EXPORT_WAIT, Delivery
 from observatory.runtime.extensions import Extensions
@@ -154,8 +154,6 @@ class Worker:
         events: list[Event] = []
         for _ in range(len(queue)):
             item: Any = queue[0]
-            if type(item) is tuple:
-                item = Pending.of_step(item)
             unresolved = hasattr(item, "resolve")
             if unresolved and wait_for_device and not item.ready():
                 break
