@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from observatory.core.events import DeviceMemory
-from observatory.probes.work import LongWork, Work
+from observatory.probes.interval_stats import IntervalStats, LongIntervalStats
 from observatory.runtime.run import Run
 
 _BRIEF = 100e-6  # seconds. Events cost too much to time the loop's own few lines between two phases.
@@ -19,21 +19,21 @@ class Meter:
         self._run, self._timeline, self._emit = run, run.timeline, run.emit
         self._timeline.brief = _BRIEF
         self.step = global_step
-        self.work = Work(run.timeline.device)
+        self.work = IntervalStats(run.timeline.device)
         self.grad_norm: Any = None
         self.peak_seconds_per_token: float | None = None
         self.memory: DeviceMemory | None = None  # at the end of the last step, if that was sampled
-        self.aside: LongWork | None = None  # the evaluation or checkpoint under way
+        self.aside: LongIntervalStats | None = None  # the evaluation or checkpoint under way
         self.aside_seconds = self.aside_gc_seconds = 0.0  # of all that have ended
         self._aside_began = (0.0, 0.0)
         self._last_done = global_step
-        self._done: Work | None = None  # from a step's update until it is closed
+        self._done: IntervalStats | None = None  # from a step's update until it is closed
         self._after_step = self._is_left_open = False
         run.last_interval, run.step = self.close, lambda: self.step or None
 
     def begin_at(self, global_step: int) -> None:
         self._last_done, self.step = global_step, global_step + 1
-        self.work, self.grad_norm = Work(self._timeline.device), None
+        self.work, self.grad_norm = IntervalStats(self._timeline.device), None
         self._timeline.enter("other")  # auto_find_batch_size comes here from the phase that failed
 
     def open_step(self) -> None:
@@ -58,7 +58,7 @@ class Meter:
         if not self._done:
             return False
         self._emit(self._timeline.cut(self._done))
-        self._done, self._timeline.failed_in, self.work = None, None, Work(self._timeline.device)
+        self._done, self._timeline.failed_in, self.work = None, None, IntervalStats(self._timeline.device)
         return True
 
     @contextlib.contextmanager
@@ -93,7 +93,7 @@ class Meter:
             self._close_aside(self._timeline.phase)
 
     def join_interval(self, kind: str, phase: str) -> None:
-        self.aside = LongWork(self._timeline.device).named(kind, self._last_done)
+        self.aside = LongIntervalStats(self._timeline.device).named(kind, self._last_done)
         self._aside_began = perf_counter(), self._timeline.gc.seconds
         self._timeline.enter(phase)
 
@@ -113,4 +113,4 @@ class Meter:
             self.aside_gc_seconds += self._timeline.gc.seconds - self._aside_began[1]
 
     def _cut_between(self, memory: DeviceMemory | None = None) -> None:
-        self._emit(self._timeline.cut(Work(None).named("between", self._last_done, memory)))
+        self._emit(self._timeline.cut(IntervalStats(None).named("between", self._last_done, memory)))

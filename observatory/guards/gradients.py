@@ -15,8 +15,8 @@ from observatory.engine.loop import optimized_parameters
 from observatory.engine.order import Stage
 from observatory.engine.training_plugin import TrainingPlugin
 from observatory.probes.extremes import is_finite
-from observatory.probes.scalars import LateFlag, local
-from observatory.probes.shards import own_part
+from observatory.probes.scalars import AsyncFlag, local
+from observatory.probes.shards import local_part
 
 _SWITCH = "skip-update"
 # An fp16 scaler halves its scale at each skip. After this many, the scale is not the cause.
@@ -30,7 +30,7 @@ class GradientGuard(TrainingPlugin):
 
     def on_train_start(self) -> None:
         loop, self._strategy = self.loop, self.loop.strategy
-        self._flags: deque[tuple[int, LateFlag]] = deque()
+        self._flags: deque[tuple[int, AsyncFlag]] = deque()
         self._in_a_row, self._repeats = 0, Repeats()
         self._scaled = self._strategy.uses_scaler(loop.scaler is not None and loop.scaler.is_enabled())
         self._may_skip = self._skips = self.settings.allows(_SWITCH) and not self._scaled
@@ -141,7 +141,7 @@ class GradientGuard(TrainingPlugin):
 
     def _flag(self, step: int, norm: torch.Tensor) -> torch.Tensor:
         bad = (norm - norm).ne_(0).float().reshape(())  # two kernels, where isfinite() takes six
-        flag = LateFlag(bad)
+        flag = AsyncFlag(bad)
         if self._skips and self.steps.buffers.has_any:
             self.steps.buffers.restore_where(bad)
         if self._skips or self._scaled:
@@ -206,7 +206,7 @@ class GradientGuard(TrainingPlugin):
     def _was_cleaned(self) -> bool:
         if not self._cleaner or self._scaled:
             return False
-        return all(is_finite(own_part(weight)) for weight in optimized_parameters(self.loop))
+        return all(is_finite(local_part(weight)) for weight in optimized_parameters(self.loop))
 
     def _what_was_done(self, step: int, was_cleaned: bool) -> str:
         if self._cleaner and self._may_skip:

@@ -12,7 +12,7 @@ from observatory.core.text import counted, listed
 from observatory.engine.order import Stage
 from observatory.engine.training_plugin import TrainingPlugin
 from observatory.probes.extremes import extremes, has_extremes
-from observatory.probes.shards import own_part
+from observatory.probes.shards import local_part
 
 _SWITCH = "nonfinite-checkpoints"
 ASIDE = "_nonfinite"
@@ -57,7 +57,7 @@ class WeightGuard(TrainingPlugin):
             for name, buffer in module.named_buffers(recurse=False)
             if is_persistent(module, name)
         ]
-        named = [(name, own_part(tensor)) for name, tensor in (*weights, *saved) if not is_lazy(tensor)]
+        named = [(name, local_part(tensor)) for name, tensor in (*weights, *saved) if not is_lazy(tensor)]
         return [(name, tensor) for name, tensor in named if has_extremes(tensor)]
 
     def _spoiled(self) -> list[str]:

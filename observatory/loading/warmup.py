@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from observatory.compat.torch import empty_cache
 from observatory.core.findings import finding
 from observatory.core.oom import is_oom, requested_bytes
 from observatory.core.patching import Call
@@ -60,7 +61,7 @@ def _explain(wanted: dict[torch.device, int], requested: int | None) -> None:
     device = min(largest, key=lambda device: largest[device] / wanted[device])
     requested, block = requested or wanted[device], largest[device]
     is_limit = _fits_in_blocks(device, requested, block)
-    devices.empty_cache(device)
+    empty_cache(device)
     free, settings = devices.free_bytes(device), ambient.settings()
     cause = (
         "Smaller blocks do add up to it, so this is a limit on one allocation, and the device is not full."
@@ -105,4 +106,4 @@ def _allocates(device: torch.device, sizes: list[int]) -> bool:
             raise
         return False
     finally:
-        devices.empty_cache(device)
+        empty_cache(device)

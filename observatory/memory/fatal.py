@@ -17,7 +17,7 @@ from observatory.memory.plugin import MemoryPlugin, noted_failure
 from observatory.memory.remedies.optimizer_state import tensors_of
 from observatory.memory.state import EvaluationRetry, StepRecovery
 from observatory.memory.step_retry import StepRetry
-from observatory.probes.shards import own_part
+from observatory.probes.shards import local_part
 from observatory.snapshots.snapshot import Snapshots
 
 _HALF_APPLIED = "No checkpoint was saved, since the weights may hold part of an update."
@@ -89,7 +89,7 @@ class FatalOom(MemoryPlugin):
         optimizer, weights = self.loop.torch_optimizer, list(model.parameters())
 
         def here(tensors: Iterable[torch.Tensor | None]) -> int:
-            present = (own_part(tensor) for tensor in tensors if tensor is not None)
+            present = (local_part(tensor) for tensor in tensors if tensor is not None)
             return sum(t.numel() * t.itemsize for t in present if t.is_cpu == failure.on_host and not t.is_meta)
 
         holders = {

@@ -18,5 +18,5 @@ class KernelWatch(TrainingPlugin):
 
     def on_train_end(self) -> None:
         run = self.run
-        if (refusals := kernels.silent_refusals(run.allocator, [self.loop.model])) and self.first_time("changed"):
-            run.report(kernels.name_change(refusals, self.steps.number, self.settings.exact))
+        if (refusals := kernels.silent_failures(run.allocator, [self.loop.model])) and self.first_time("changed"):
+            run.report(kernels.kernel_changed(refusals, self.steps.number, self.settings.exact))

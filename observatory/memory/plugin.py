@@ -5,7 +5,7 @@ import functools
 from observatory.engine.training_plugin import TrainingPlugin
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
-from observatory.probes.shards import own_part
+from observatory.probes.shards import local_part
 
 _SUBJECTS = {
     "data": "Moving a batch",
@@ -25,7 +25,7 @@ class MemoryPlugin(TrainingPlugin):
 
     def failure_of(self, error: BaseException, phase: str, elements: int = 0) -> Failure:
         """It is also noted on the error, for the plugin that explains one from which there was no recovery."""
-        gradients = (own_part(weight.grad) for weight in self.loop.model.parameters() if weight.grad is not None)
+        gradients = (local_part(weight.grad) for weight in self.loop.model.parameters() if weight.grad is not None)
         on_host = self.gauges.read() is None
         held = sum(gradient.nbytes for gradient in gradients if not gradient.is_sparse and gradient.is_cpu == on_host)
         failure = vars(error)[_NOTE] = self.gauges.failure_of(error, phase, elements, held=held)

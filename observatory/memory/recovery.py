@@ -65,7 +65,7 @@ class OomRecovery(MemoryPlugin):
         self._remedies.follow_optimizer(optimizer)
         if hasattr(optimizer, "state"):
             if paging.is_possible:
-                self.wrap(Stage.OPTIMIZER_STATE_DICT, paging.lend, patches)
+                self.wrap(Stage.OPTIMIZER_STATE_DICT, paging.state_dict, patches)
                 self.wrap(Stage.OPTIMIZER_LOAD_STATE_DICT, paging.load, patches)
             self.wrap(Stage.APPLY_UPDATE, (update := Update(optimizer, self._retry)).run, patches)
             patches.lend(self._state, update=update)

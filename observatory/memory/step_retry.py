@@ -23,7 +23,7 @@ from observatory.memory.remedies.streamed_weights import STREAMED
 from observatory.memory.replay import StepReplay
 from observatory.memory.retry import until_it_fits
 from observatory.memory.training_remedies import TrainingRemedies
-from observatory.snapshots.module_state import ModuleState
+from observatory.snapshots.module_state import ModuleFingerprint
 
 _RECURRENCE = 10  # steps. An error this soon after the last shows that reclaiming alone does not last.
 _DOUBLED = "a parameter outside the model got a part of its gradient twice, which counts if anything updates it"
@@ -37,7 +37,7 @@ class _Attempts:
     outside: OutsideGradients
     failures: list[Failure] = field(default_factory=list)
     tried: list[Remedy | None] = field(default_factory=list)  # None stands for reclaiming alone
-    before: ModuleState | None = None  # the last retry
+    before: ModuleFingerprint | None = None  # the last retry
     freed: Reclaimed = Reclaimed(0, 0, 0)  # noqa: RUF009  # by the first reclaiming
     in_use: int | None = None  # after the last
 
@@ -77,7 +77,9 @@ class StepRetry:
         return remedy if is_first or isinstance(error, CheckpointError) else None
 
     def _try_again(self, attempts: _Attempts, again: Call) -> Any:
-        attempts.before = self._plugin.guarded(lambda: ModuleState(self._loop.model, self._loop.held_beside_model()))
+        attempts.before = self._plugin.guarded(
+            lambda: ModuleFingerprint(self._loop.model, self._loop.held_beside_model())
+        )
         with Patches() as patches:
             if self.replay.has_earlier_batches or any(failure.phase != "forward" for failure in attempts.failures):
                 self._plugin.wrap(Stage.BACKWARD, attempts.outside.watching(), patches)
@@ -128,11 +130,11 @@ class StepRetry:
         cause = self.replay.why_inexact
         return f"exact=True forbids it, since {cause}" if cause and self._plugin.settings.exact else None
 
-    def _written(self, before: ModuleState, failure: Failure) -> list[str]:
+    def _written(self, before: ModuleFingerprint, failure: Failure) -> list[str]:
         is_updated = failure.phase == "optimizer" or self.replay.stepped_inside
         return before.changed_tensors(self._loop.steps.buffers, trained_too=not is_updated)
 
-    def _why_inexact(self, attempts: _Attempts, before: ModuleState, failure: Failure) -> str | None:
+    def _why_inexact(self, attempts: _Attempts, before: ModuleFingerprint, failure: Failure) -> str | None:
         """What the replay has changed, the attempt that failed may have changed too."""
         if self.remedies.split in self.remedies.stack.engaged:
             return "a split batch rounds differently and draws other dropout masks"
@@ -140,15 +142,15 @@ class StepRetry:
             return self.replay.why_inexact
         if lost := self._written(before, failure):
             return f"the forward pass writes to {listed(lost)}, which a replay does not put back"
-        if kernels.silent_refusals(self._plugin.run.allocator, [self._loop.model]):
+        if kernels.silent_failures(self._plugin.run.allocator, [self._loop.model]):
             return kernels.CHANGED
         return _DOUBLED if attempts.outside.any_was_left else None
 
-    def _limits_of_exactness(self, before: ModuleState, failure: Failure) -> str:
+    def _limits_of_exactness(self, before: ModuleFingerprint, failure: Failure) -> str:
         effect = " ".join(filter(None, (remedy.caveat() for remedy in self.remedies.stack.engaged))) or UNAFFECTED
         if code := self._loop.user_code.in_micro_batch():
             effect += f" Whatever else {code} changes, such as an EMA, was changed again."
-        kept = sorted(before.changed_values(self._loop.steps.buffers.rewound)) + before.moved_beside()
+        kept = sorted(before.changed_values(self._loop.steps.buffers.rewound)) + before.changed_beside_model()
         if kept and failure.phase != "optimizer":
             effect += f" That is, unless they depend on {listed(kept)}, which was not rewound."
         return effect

@@ -70,9 +70,9 @@ class TrainingRemedies:
         if capacity and self._loop.weights_and_gradients() > capacity:
             for remedy in (self.paging, self.streaming):
                 if remedy in self.stack.remedies and not remedy.obstacle(failure):
-                    self.stack.take(remedy, self._gauges.room(), failure)
+                    self.stack.engage(remedy, self._gauges.room(), failure)
                     return remedy
-        return self.stack.climb(failure, self._gauges.room())
+        return self.stack.engage_next(failure, self._gauges.room())
 
     def prevent(self, failure: Failure) -> Remedy | None:
         """Applies an exact remedy, which needs no batch to decide on, outside a micro-batch."""
@@ -89,7 +89,7 @@ class TrainingRemedies:
         self._loop.steps.sample_closely()
 
     def _apply(self, remedy: Remedy, failure: Failure) -> None:
-        self.stack.take(remedy, self._gauges.room(), failure)
+        self.stack.engage(remedy, self._gauges.room(), failure)
         self.disturb()
         self.costs.changed()
 

@@ -10,9 +10,8 @@ from torch import nn
 from observatory.engine.loop import TrainingLoop
 from observatory.memory.remedies.loss_terms import NoDropout
 from observatory.memory.remedies.splitting import cloned
-from observatory.snapshots.buffer_slots import Copies, is_saved, slots_of
-from observatory.snapshots.containers import Containers, small_containers
-from observatory.snapshots.module_state import Bindings
+from observatory.snapshots.buffer_slots import BufferSnapshot, is_saved, slots_of
+from observatory.snapshots.containers import AttributeSnapshot, ContainerSnapshot, small_containers
 from observatory.snapshots.own_generators import OwnGenerators
 from observatory.snapshots.random_state import capture_random
 from observatory.snapshots.snapshot import restoring
@@ -37,8 +36,8 @@ def _rewound(loop: TrainingLoop) -> Iterator[None]:
     modules = list(loop.model.modules())
     modes = [module.training for module in modules]
     held = (value for module in modules for name, value in vars(module).items() if not name.startswith("_"))
-    buffers, generators = Copies(slots_of(loop.model)), OwnGenerators.of_model(loop.model).snapshot()
-    attributes = Containers(small_containers(held)), loop.snapshot(fresh=True), Bindings(modules)
+    buffers, generators = BufferSnapshot(slots_of(loop.model)), OwnGenerators.of_model(loop.model).snapshot()
+    attributes = ContainerSnapshot(small_containers(held)), loop.snapshot(fresh=True), AttributeSnapshot(modules)
     try:
         with restoring(buffers, *attributes, capture_random(loop.device), generators):
             yield

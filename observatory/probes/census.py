@@ -9,12 +9,12 @@ from torch import nn
 
 from observatory.compat.offload import accelerate_hook
 from observatory.core.events import Placement
-from observatory.probes.shards import own_part
+from observatory.probes.shards import local_part
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     """Of a sharded tensor, this rank's part."""
-    local = (own_part(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    local = (local_part(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
     return sum(tensor.numel() * tensor.itemsize for tensor in local)
 
 
@@ -44,7 +44,7 @@ def places(model: nn.Module) -> dict[str, int]:
                 kept.setdefault(weight, kept_at(hook.weights_map, name))
     found: Counter[str] = Counter()
     for weight in model.parameters():
-        place = kept[weight] if weight.is_meta and weight in kept else place_of(own_part(weight).device)
+        place = kept[weight] if weight.is_meta and weight in kept else place_of(local_part(weight).device)
         found[place] += bytes_of([weight])
     return dict(found)
 

@@ -2,8 +2,6 @@
 
 import torch
 
-from observatory.compat.torch import empty_cache as empty_cache
-
 _METAL = "mps"
 
 

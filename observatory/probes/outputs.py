@@ -15,8 +15,8 @@ _HOOK_ID = -1  # torch's own count from 0
 class OutputHook(functools.partial[None]):
     """A model that is copied or pickled in mid-call, as for an EMA, gets a hook that does nothing."""
 
-    def put_on(self, model: Any) -> dict[int, Any] | None:
-        """Returns the model's table of hooks for `take_off`, or None if it cannot be hooked."""
+    def register(self, model: Any) -> dict[int, Any] | None:
+        """Returns the model's table of hooks for `remove`, or None if it cannot be hooked."""
         if not isinstance(model, torch.nn.Module) or is_compiled_in_place(model):  # which would trace it
             return None
         hooks = forward_hooks(model)
@@ -24,7 +24,7 @@ class OutputHook(functools.partial[None]):
         return hooks
 
     @staticmethod
-    def take_off(hooks: dict[int, Any]) -> None:
+    def remove(hooks: dict[int, Any]) -> None:
         hooks.pop(_HOOK_ID, None)
 
     def __deepcopy__(self, memo: object) -> Callable[..., None]:

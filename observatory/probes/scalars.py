@@ -69,7 +69,7 @@ class Scalars:
             return None
 
 
-class LateFlag:
+class AsyncFlag:
     """A boolean on the device. `read` syncs only if it is called before `arrived` is true."""
 
     def __init__(self, flag: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "placements")
 
 
-def own_part(tensor: Any) -> torch.Tensor:
+def local_part(tensor: Any) -> torch.Tensor:
     """Of a DTensor or a ZeRO-3 parameter, this rank's shard. Any other tensor is returned as it is."""
     shard = zero3_shard(tensor)
     return local_shard(tensor) if shard is None else shard

@@ -74,7 +74,7 @@ def is_capturing(device: torch.device) -> bool:
     return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())
 
 
-def adopt(device: torch.device) -> None:
+def prepare_thread(device: torch.device) -> None:
     """Lets this thread query the device's events while another captures a CUDA graph."""
     if device.type == "cuda" and not torch.version.hip:
         # Otherwise asking about any event makes a capture on another thread fail. torch has no call for this.

@@ -15,9 +15,9 @@ import torch
 
 from observatory.core.events import WAITING_PHASES, GcPause, GcTotal, Interval, Traffic
 from observatory.probes.collector import Cycle, GcProbe
+from observatory.probes.interval_stats import IntervalStats
 from observatory.probes.streams import DeviceEvent, has_events
 from observatory.probes.traffic import Tally
-from observatory.probes.work import Work
 
 T = TypeVar("T")
 _WAIT = "wait"
@@ -84,14 +84,14 @@ class Timeline:
         self.marks[-1] = self.marks[-1]._replace(phase=phase)
         self.phase = phase
 
-    def cut(self, work: Work) -> "Pending":
+    def cut(self, work: IntervalStats) -> "PendingInterval":
         """Ends an interval now, and begins the next."""
         cycles, traffic = self.gc.take(), self.tally.take()
         marks = self.marks
         self.progressed = now = perf_counter()
         self.marks = [Mark(self.phase, now, self._event())]
         marks += self.marks
-        return Pending(self, work, marks, cycles, traffic)
+        return PendingInterval(self, work, marks, cycles, traffic)
 
     def close(self) -> None:
         self.gc.close()
@@ -109,11 +109,11 @@ class Timeline:
             return None
 
 
-class Pending(NamedTuple):
+class PendingInterval(NamedTuple):
     """An interval that the device may not have finished. The background thread resolves it."""
 
     timeline: Timeline
-    work: Work
+    work: IntervalStats
     marks: list[Mark]
     cycles: list[Cycle]
     traffic: list[Traffic]

@@ -21,8 +21,8 @@ from observatory.core.settings import Settings
 from observatory.detectors.summary import summarize
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.host import HostProbe
+from observatory.probes.interval_stats import IntervalStats
 from observatory.probes.timeline import Timeline
-from observatory.probes.work import Work
 from observatory.report.terminal import render
 from observatory.runtime import child_process, extensions, sigterm
 from observatory.runtime.inbox import Inbox
@@ -73,7 +73,7 @@ class Run:
     def until_exit(self) -> "Run":
         """For a run that no call spans, so that the end of the process is its normal end."""
         self.lasts_until_exit = True
-        self.last_interval = lambda: self.emit(self.timeline.cut(Work(None)))
+        self.last_interval = lambda: self.emit(self.timeline.cut(IntervalStats(None)))
         return self
 
     def report(self, found: Finding) -> None:

@@ -89,7 +89,7 @@ class Worker:
 
     def _work(self) -> None:
         if self._timeline.device:
-            self._probe("Choosing the device", streams.adopt, self._device)
+            self._probe("Choosing the device", streams.prepare_thread, self._device)
         while self._inbox.end is None:
             self._wake.clear()
             flushes, self._flushes = self._flushes, []

@@ -35,7 +35,7 @@ def own_elements(buffer: torch.Tensor) -> tuple[slice, ...]:
     return tuple(slice(None) if stride else slice(1) for stride in buffer.stride())
 
 
-class Copies:
+class BufferSnapshot:
     """A snapshot of some buffers."""
 
     def __init__(self, slots: list[Slot]) -> None:

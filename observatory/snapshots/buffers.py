@@ -13,7 +13,7 @@ from observatory.compat.torch import version_of
 from observatory.core.oom import is_oom
 from observatory.probes.allocator import AllocatorProbe
 from observatory.snapshots.buffer_slots import (
-    Copies,
+    BufferSnapshot,
     Slot,
     buffer_in,
     is_plain,
@@ -22,7 +22,7 @@ from observatory.snapshots.buffer_slots import (
     put_back,
     slots_of,
 )
-from observatory.snapshots.containers import Bindings
+from observatory.snapshots.containers import AttributeSnapshot
 from observatory.snapshots.flat_buffer import FlatBuffer
 from observatory.snapshots.snapshot import restoring
 
@@ -49,7 +49,7 @@ class BufferBackup:
         self._captured: list[torch.Tensor] | None = None  # the tracked buffers, if the last capture succeeded
         # A non-persistent buffer that is replaced is a cache. Its module's attributes, such as a length, go with it.
         self._transient: list[int] = []
-        self._attributes: dict[int, Bindings] = {}
+        self._attributes: dict[int, AttributeSnapshot] = {}
         self.rewound: list[nn.Module] = []  # whose attributes the last `restore` has put back
         self._layout: object = None
         self._flat_buffers: list[tuple[FlatBuffer, list[int]]] = []  # with the indices of their buffers
@@ -185,7 +185,7 @@ class BufferBackup:
             self._flat_buffers = [(allocate([buffers[i] for i in indices]), indices) for indices in kinds.values()]
             self._transient = [index for index, slot in enumerate(self._tracked) if not is_saved(slot)]
             self._layout = layout
-        self._attributes = {index: Bindings([self._tracked[index][0]]) for index in self._transient}
+        self._attributes = {index: AttributeSnapshot([self._tracked[index][0]]) for index in self._transient}
         for flat, indices in self._flat_buffers:
             flat.take([buffers[index] for index in indices])
         return buffers
@@ -238,12 +238,12 @@ class BufferBackup:
 
     def preserved(self, called: nn.Module) -> contextlib.AbstractContextManager[None]:
         """For an extra forward pass of that module, which must leave no trace."""
-        return restoring(Copies(self._tracked + self._unknown(slots_of(called))))
+        return restoring(BufferSnapshot(self._tracked + self._unknown(slots_of(called))))
 
-    def copy_of(self, block: nn.Module) -> Copies:
+    def copy_of(self, block: nn.Module) -> BufferSnapshot:
         """A snapshot of those of this module's buffers that can change."""
         own = dict.fromkeys(slots_of(block))
-        return Copies([slot for slot in self._tracked if slot in own] + self._unknown(own))
+        return BufferSnapshot([slot for slot in self._tracked if slot in own] + self._unknown(own))
 
     def _is_state(self, slot: Slot) -> bool:
         """Whether it can change. The others are constants, such as rotary frequencies."""

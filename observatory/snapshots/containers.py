@@ -17,7 +17,7 @@ def small_containers(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if type(value) in _KINDS and len(value) <= _LONGEST]
 
 
-class Containers:
+class ContainerSnapshot:
     """A shallow snapshot of some containers. They are restored in place, since other code may hold them too."""
 
     def __init__(self, containers: Iterable[Any]) -> None:
@@ -33,7 +33,7 @@ class Containers:
                 _refill(container, saved)
 
 
-class Bindings:
+class AttributeSnapshot:
     """A snapshot of the numbers, tuples and tensors that modules hold as attributes, such as a cache and its length.
 
     Unlike a snapshot of their whole `__dict__`, it leaves alone the hooks and patches that were added since.

@@ -10,12 +10,11 @@ from torch import nn
 
 from observatory.compat.torch import buffer_table, parameter_table, version_of
 from observatory.snapshots.buffers import BufferBackup
-from observatory.snapshots.containers import Bindings as Bindings
 
 _NUMBERS = (int, float, bool)
 
 
-class ModuleState:
+class ModuleFingerprint:
     """A fingerprint of all modules' attributes and tensors, to compare with later. It copies and restores nothing."""
 
     def __init__(self, model: nn.Module, beside: Mapping[str, object]) -> None:
@@ -30,7 +29,7 @@ class ModuleState:
             name for name, value in beside.items() if isinstance(value, Iterator) and not isinstance(value, IOBase)
         ]
 
-    def moved_beside(self) -> list[str]:
+    def changed_beside_model(self) -> list[str]:
         """The tensors of `beside` that have changed, and all its iterators, whose position cannot be read."""
         return [
             name for name, (tensor, version) in self._tensors.items() if version_of(tensor) != version

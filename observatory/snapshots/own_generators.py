@@ -50,8 +50,8 @@ class OwnGenerators:
         generators = ((key, getattr(*place, None)) for key, place in self.places.items())
         return {key: _state_of(generator) for key, generator in generators if isinstance(generator, _KINDS)}
 
-    def snapshot(self) -> "GeneratorStates":
-        return GeneratorStates(self, self.states())
+    def snapshot(self) -> "GeneratorSnapshot":
+        return GeneratorSnapshot(self, self.states())
 
     def load(self, states: dict[str, Any] | None) -> None:
         states = states or {}
@@ -73,7 +73,7 @@ class OwnGenerators:
             self.find(role, f"{path}.{role}", inner, holder, *outer)
 
 
-class GeneratorStates(NamedTuple):
+class GeneratorSnapshot(NamedTuple):
     """A snapshot of those generators."""
 
     generators: OwnGenerators

@@ -17,10 +17,10 @@ class FurtherLosses:
         self.were_seen = False
 
     def listen_to(self, model: Any) -> None:
-        self._hooks = OutputHook(self._forward_ended).put_on(model) or {}
+        self._hooks = OutputHook(self._forward_ended).register(model) or {}
 
     def stop_listening(self) -> list[tuple[str, Any]]:
-        OutputHook.take_off(self._hooks)
+        OutputHook.remove(self._hooks)
         heard, self._heard, self._hooks = self._heard, [], {}
         self.were_seen |= bool(heard)
         return heard

@@ -26,7 +26,7 @@ from observatory.detectors.totals import RankTotals
 from observatory.integrations.transformers.callbacks import ObservatoryCallback
 from observatory.probes import batches, flops
 from observatory.probes.host import HostProbe
-from observatory.probes.timeline import Pending
+from observatory.probes.timeline import PendingInterval
 from observatory.runtime import inbox
 from observatory.runtime.watchdog import Watchdog
 from observatory.sinks import scrape_limits
@@ -259,7 +259,7 @@ def test_a_full_queue_is_counted_in_a_metric(bare, monkeypatch, tmp_path):
         (batches.BatchCounter, "count"),
         (batches, "other_losses"),
         (flops, "flops_per_token"),
-        (Pending, "resolve"),
+        (PendingInterval, "resolve"),
         (Watchdog, "check"),
         (RankTotals, "add"),
         (Measurements, "points"),

@@ -64,7 +64,7 @@ class Fallback:
         if failure.phase != "move":
             self.offload.note_places()
         return until_it_fits(
-            lambda: self.stack.climb(failure, self.gauges.room(fresh=True)),
+            lambda: self.stack.engage_next(failure, self.gauges.room(fresh=True)),
             lambda error: self.gauges.failure_of(error, "move"),
         )
 
@@ -78,8 +78,8 @@ class Fallback:
     def step_down_to(self, height: int) -> None:
         """Remedies that did not save a call would only slow the next."""
         self.gauges.reclaim()
-        while self.stack.height > height:
-            self.stack.step_down()
+        while self.stack.depth > height:
+            self.stack.lift_newest()
         self.offload.refine()
 
     def before_move(self, device: torch.device, allocator: AllocatorProbe | None) -> None:
@@ -111,7 +111,7 @@ class Fallback:
         self._need = need
         if not self._kernels_changed and (refusals := self._silent_refusals()):
             self._kernels_changed = True
-            self._send(kernels.name_change(refusals, None, self._settings.exact))
+            self._send(kernels.kernel_changed(refusals, None, self._settings.exact))
         before = self.offload.describe()
         try:
             lifted = was_clean and self.stack.after_clean_step(self.gauges.room(fresh=True), elements)
@@ -164,4 +164,4 @@ class Fallback:
         )
 
     def _silent_refusals(self) -> int:
-        return kernels.silent_refusals(self.gauges.allocator, components.working(self._pipe()).values())
+        return kernels.silent_failures(self.gauges.allocator, components.working(self._pipe()).values())

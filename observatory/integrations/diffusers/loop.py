@@ -23,7 +23,7 @@ from observatory.engine.plugin import Plugin
 from observatory.integrations.diffusers import components
 from observatory.integrations.hooks import isolated_hooks
 from observatory.probes.allocator import AllocatorProbe
-from observatory.probes.work import Work
+from observatory.probes.interval_stats import IntervalStats
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run
 from observatory.runtime.run import Run
@@ -271,7 +271,7 @@ class PipelineLoop:
         finally:
             if run is self._own_run:
                 memory = self.allocator.read() if self.allocator else None
-                run.emit(run.timeline.cut(Work(None).named("between", 0, memory)))
+                run.emit(run.timeline.cut(IntervalStats(None).named("between", 0, memory)))
                 run.flush()
 
     @contextlib.contextmanager

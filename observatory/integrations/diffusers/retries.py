@@ -23,7 +23,7 @@ class CallRetries:
     def __init__(self, loop: PipelineLoop, fallback: Fallback, snapshot: Snapshot | None, guarded: Call) -> None:
         """Without a snapshot the failure is only explained. `guarded` is the plugin's."""
         self._loop, self._fallback, self._snapshot, self._guarded = loop, fallback, snapshot, guarded
-        self._offload, self._height = fallback.offload, fallback.stack.height
+        self._offload, self._height = fallback.offload, fallback.stack.depth
         self._failure: Failure | None = None  # the latest that was for lack of memory
         self._has_new_remedy = False
         self.cause: str | None = None  # of the first failure

@@ -17,8 +17,8 @@ from observatory.core.patching import Call, Patches
 from observatory.core.spans import DENOISING_STEP
 from observatory.integrations.diffusers.loop import SCHEDULER, Component, PipelinePlugin, PipelineStage
 from observatory.probes.allocator import AllocatorProbe
-from observatory.probes.timeline import Pending, Timeline
-from observatory.probes.work import Work
+from observatory.probes.interval_stats import IntervalStats
+from observatory.probes.timeline import PendingInterval, Timeline
 from observatory.runtime.run import Run
 
 
@@ -142,7 +142,7 @@ class CallTrace:
         self._name, self._run = name, run
         self.timeline = Timeline(device, run.timeline.origin, perf_counter(), times_gc=False)
         self.timeline.tally.open()
-        self._sums = Work(self.timeline.device)
+        self._sums = IntervalStats(self.timeline.device)
         self.calls: Counter[str] = Counter()
         self.has_computed = False  # since the last scheduler step
         self.steps = 0
@@ -150,7 +150,7 @@ class CallTrace:
     def discard_attempt(self) -> None:
         """Books all so far as recovery."""
         self.timeline.rebook(0, "recovery")
-        self._sums, self.steps, self.has_computed = Work(self.timeline.device), 0, False
+        self._sums, self.steps, self.has_computed = IntervalStats(self.timeline.device), 0, False
         self.calls.clear()
 
     def finish(self, outcome: str, peaks: dict[str, int]) -> None:
@@ -186,7 +186,7 @@ class CallTrace:
 
 
 class _PendingCall:
-    def __init__(self, pending: Pending, convert: Callable[[Interval], PipelineCall]) -> None:
+    def __init__(self, pending: PendingInterval, convert: Callable[[Interval], PipelineCall]) -> None:
         self.ready, self._pending, self._convert = pending.ready, pending, convert
 
     def resolve(self) -> PipelineCall:

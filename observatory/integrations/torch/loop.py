@@ -12,8 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from observatory.core.patching import Patches
+from observatory.probes.interval_stats import IntervalStats
 from observatory.probes.streams import is_capturing
-from observatory.probes.work import Work
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run, script_name
 from observatory.runtime.run import Run, open_runs
@@ -80,7 +80,7 @@ class PlainLoop:
         run, rate = self._run, optimizer.param_groups[0].get("lr")
         assert run
         self._steps += 1
-        work = Work(run.timeline.device).named("step", self._steps, run.read_memory())
+        work = IntervalStats(run.timeline.device).named("step", self._steps, run.read_memory())
         work.add("learning_rate", rate)
         run.timeline.enter("other")
         run.emit(run.timeline.cut(work))

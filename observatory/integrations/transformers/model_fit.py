@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from observatory.compat.torch import is_compiled
+from observatory.compat.torch import empty_cache, is_compiled
 from observatory.core.findings import Finding, finding
 from observatory.core.settings import Settings
 from observatory.core.text import size
 from observatory.integrations.transformers import facts
 from observatory.memory.remedies.streamed_weights import SWITCH
 from observatory.memory.remedies.streaming import Streamer
-from observatory.probes import census, devices
+from observatory.probes import census
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.census import is_offloaded
 from observatory.runtime import ambient
@@ -85,10 +85,10 @@ def obstacle(trainer: Any, model: nn.Module) -> str | None:
 
 def stream(model: nn.Module, device: torch.device) -> Streamer:
     if streamer := Streamer.of(model):
-        streamer.take_on(model)
+        streamer.attach(model)
     else:
         streamer = Streamer(model, device)
-    devices.empty_cache(device)
+    empty_cache(device)
     return streamer
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from observatory.snapshots.buffers import BufferBackup
-from observatory.snapshots.containers import Containers, small_containers
+from observatory.snapshots.containers import ContainerSnapshot, small_containers
 from observatory.snapshots.own_generators import OwnGenerators
 from observatory.snapshots.random_state import capture_random
 from observatory.snapshots.snapshot import Snapshots, restoring
@@ -22,9 +22,9 @@ class BlockSnapshot:
     """
 
     def __init__(self, block: nn.Module, buffers: BufferBackup) -> None:
-        self._block, self._attributes = block, Containers(map(vars, block.modules()))
+        self._block, self._attributes = block, ContainerSnapshot(map(vars, block.modules()))
         held = (value for _, attributes in self._attributes.contents for value in attributes.values())
-        self._containers = Containers(small_containers(held))
+        self._containers = ContainerSnapshot(small_containers(held))
         self._buffers, self._copies = buffers, buffers.copy_of(block)
         self._random, self._generators = capture_random(), OwnGenerators.of_model(block).snapshot()
 
@@ -46,7 +46,9 @@ class BlockSnapshot:
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """For the recomputation. What that changes is undone after it, or BatchNorm would count the batch twice."""
-        containers = Containers(container for container, _ in self._attributes.contents + self._containers.contents)
+        containers = ContainerSnapshot(
+            container for container, _ in self._attributes.contents + self._containers.contents
+        )
         now = containers, self._generators.generators.snapshot(), capture_random()
         with self._buffers.preserved(self._block), restoring(*now):
             self.restore()

@@ -13,7 +13,7 @@ from observatory.probes.allocator import AllocatorProbe
 CHANGED = "cuDNN may have switched to a convolution algorithm that needs less workspace and rounds differently"
 
 
-def silent_refusals(allocator: AllocatorProbe | None, models: Iterable[nn.Module]) -> int:
+def silent_failures(allocator: AllocatorProbe | None, models: Iterable[nn.Module]) -> int:
     """Counts the failed allocations that raised no error, if the models have a convolution that could hide them."""
     if not (allocator and allocator.device.type == "cuda" and torch.backends.cudnn.enabled):
         return 0
@@ -22,7 +22,7 @@ def silent_refusals(allocator: AllocatorProbe | None, models: Iterable[nn.Module
     return silent if silent and any(isinstance(layer, Convolution) for layer in layers) else 0
 
 
-def name_change(refusals: int, step: int | None, wants_exact: bool) -> Finding:
+def kernel_changed(refusals: int, step: int | None, wants_exact: bool) -> Finding:
     return finding(
         "kernel-changed",
         step,

@@ -111,7 +111,7 @@ class PagedOptimizer(Remedy):
         if self.engaged and self.is_possible:
             vars(self._optimizer)[_ONLOAD_HOOK] = self._optimizer.register_step_pre_hook(_onload_state)
 
-    def lend(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Wraps `state_dict`. Its caller may keep `state.cpu()` as a copy, so the next step must not write to it."""
         self._is_shared = self.engaged
         return call(*args, **kwargs)

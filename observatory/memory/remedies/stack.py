@@ -34,13 +34,13 @@ class RemedyStack:
         self._on_trial = False  # a remedy was lifted, and no error has followed yet
 
     @property
-    def height(self) -> int:
+    def depth(self) -> int:
         return len(self._entries)
 
     def _set_entries(self, entries: list[_Entry]) -> None:
         self._entries, self.engaged = entries, list(dict.fromkeys(each.remedy for each in entries))
 
-    def climb(self, failure: Failure, room: int) -> Remedy | None:
+    def engage_next(self, failure: Failure, room: int) -> Remedy | None:
         """Engages the first remedy that may cure this failure. `room` is the bytes that were free between steps."""
         for remedy in self.remedies:
             if failure.phase not in remedy.helps_in:
@@ -48,11 +48,11 @@ class RemedyStack:
             if obstacle := remedy.obstacle(failure):
                 self.obstacles[remedy.switch] = obstacle
             else:
-                self.take(remedy, room, failure)
+                self.engage(remedy, room, failure)
                 return remedy
         return None
 
-    def take(self, remedy: Remedy, room: int, failure: Failure) -> None:
+    def engage(self, remedy: Remedy, room: int, failure: Failure) -> None:
         if self._on_trial:
             self._patience *= 2
             self._room_that_sufficed, self._on_trial = None, False
@@ -84,10 +84,10 @@ class RemedyStack:
         if self._roomy_steps < self._patience:
             return None
         self._roomy_steps = 0
-        self.step_down()
+        self.lift_newest()
         self._on_trial = True
         return top.remedy
 
-    def step_down(self) -> None:
+    def lift_newest(self) -> None:
         self._entries[-1].remedy.lift()
         self._set_entries(self._entries[:-1])

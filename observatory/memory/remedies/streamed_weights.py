@@ -51,7 +51,7 @@ class StreamedWeights(Remedy):
 
     def lift(self) -> None:
         assert self.streamer
-        self.streamer.admit(self.streamer.weights)
+        self.streamer.onload(self.streamer.weights)
         self.streamer.release()
         self.streamer = None
 
@@ -84,7 +84,7 @@ class StreamedWeights(Remedy):
             for weight in sorted((w for w in weights if w.is_cpu), key=lambda w: (not w.requires_grad, w.nbytes)):
                 cost = _cost(weight) + 2 * weight.numel() * streamer.met_autocast  # its 16-bit copy is kept too
                 if cost <= room:
-                    streamer.admit([weight])
+                    streamer.onload([weight])
                     room -= cost
         except Exception as error:
             if not is_oom(error):
@@ -100,7 +100,7 @@ class StreamedWeights(Remedy):
         self._capacity_then = (failure.memory and failure.memory.capacity) or 0
         for weight in resident:
             if held > self._ceiling:
-                self.streamer.evict([weight])
+                self.streamer.offload([weight])
                 held -= _cost(weight)
         return True
 

@@ -48,11 +48,11 @@ class Streamer:
         self._patches, self._while_computing = Patches(), Patches()
         self._depth = self._calls = 0
         self._streamed: list[nn.Parameter] = []
-        self.take_on(model)
+        self.attach(model)
 
-    def take_on(self, model: nn.Module) -> None:
+    def attach(self, model: nn.Module) -> None:
         """Offloads and hooks the model. It is called again for one that has gained modules, or wraps a streamed one."""
-        self.evict(model.parameters())
+        self.offload(model.parameters())
         self._is_idle = False
         put_buffers(model, self.device)
         for module in model.modules():
@@ -80,11 +80,11 @@ class Streamer:
     def _models(self) -> list[nn.Module]:
         return [model for root in self._roots if (model := root()) is not None]
 
-    def evict(self, weights: Iterable[nn.Parameter]) -> None:
+    def offload(self, weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:
             put(weight, torch.device("cpu"))
 
-    def admit(self, weights: Iterable[nn.Parameter]) -> None:
+    def onload(self, weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:
             put(weight, self.device)
 
@@ -109,7 +109,7 @@ class Streamer:
         if self._was_moved:
             self.release()
         else:
-            self.evict(self.weights)
+            self.offload(self.weights)
             self._is_idle = True
             self._place_buffers()
 

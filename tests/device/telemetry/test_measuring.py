@@ -12,9 +12,9 @@ from observatory import NonFiniteError
 from observatory.core.oom import is_oom
 from observatory.probes.allocator import AllocatorProbe
 from observatory.probes.async_scalar import AsyncScalar
+from observatory.probes.interval_stats import IntervalStats
 from observatory.probes.nvml import NvmlProbe
 from observatory.probes.timeline import Timeline
-from observatory.probes.work import Work
 from tests.support import simdev
 from tests.support.toys import (
     AfterStep,
@@ -90,7 +90,7 @@ def test_outside_trainer_a_brief_stretch_keeps_its_event():
     for _ in range(20):
         timeline.enter("optimizer")
         timeline.enter("other")
-    lengths = timeline.cut(Work(None)).resolve().lengths
+    lengths = timeline.cut(IntervalStats(None)).resolve().lengths
     assert [seconds > 0 for seconds in lengths] == [True] * 41
 
 

@@ -8,13 +8,13 @@ import torch
 from observatory.core.events import DeviceMemory, Interval
 from observatory.probes.scalars import Scalars
 
-W = TypeVar("W", bound="Work")
+W = TypeVar("W", bound="IntervalStats")
 VALUE = "value:"  # before the name of a further loss. Several of one name are averaged.
 _METRIC = "metric:"
 _COUNTS = ("samples", "tokens")
 
 
-class Work(Scalars):
+class IntervalStats(Scalars):
     """The training thread adds to it. After the timeline is cut, the background thread calls `fill`."""
 
     _latest = ("learning_rate", _METRIC)  # a step may update twice, and an evaluation report twice
@@ -54,7 +54,7 @@ class Work(Scalars):
             interval.mfu = interval.tokens * self.peak_seconds_per_token / interval.duration
 
 
-class LongWork(Work):
+class LongIntervalStats(IntervalStats):
     """An evaluation has more batches than there are pinned slots, so its counts are summed on the device."""
 
     def __init__(self, device: torch.device | None) -> None:
