@@ -261,10 +261,13 @@ def empty_cache(device: torch.device) -> None:
         torch.accelerator.empty_cache()
 
 
+# Data
+
+DATALOADER_ITERATOR = "_get_iterator"  # the method that makes the iterator, draws its seed and starts the workers
+
 # torch.distributed
 
 # Methods of DistributedDataParallel that can be hooked on the instance.
-DATALOADER_ITERATOR = "_get_iterator"  # makes it, which draws a seed and starts the workers
 DDP_PRE_FORWARD = "_pre_forward"
 DDP_SYNC_BUFFERS = "_sync_buffers"
 
