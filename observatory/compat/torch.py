@@ -149,10 +149,6 @@ def is_compiled(model: nn.Module) -> bool:
     return any(uncompiled(module) is not module or is_compiled_in_place(module) for module in model.modules())
 
 
-def is_compiled_function(function: object) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
-
-
 def is_graph_break(error: BaseException) -> bool:
     """Whether `torch.compile(fullgraph=True)` raised this for code that it cannot trace."""
     errors = sys.modules.get("torch._dynamo.exc")  # importing it takes seconds
