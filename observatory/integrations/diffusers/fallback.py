@@ -38,6 +38,7 @@ class Fallback:
             self._remedies.append(VaeTiling(gauges, pipe))  # last, since it alone changes pixels
         self.stack = RemedyStack(self._remedies, _PATIENCE)
         self._repeats, self._kernels_changed = Repeats(), False
+        self._size_of_call: object = None
         self._need: int | None = None  # of the last call, beside what was in use before it
 
     def aim_at(self, device: torch.device, allocator: AllocatorProbe | None) -> None:
@@ -87,12 +88,11 @@ class Fallback:
         self.aim_at(device, allocator)
         self.offload.note_places()
 
-    def before_call(self) -> None:
-        """Makes room if what the last call needed no longer fits on top of what is in use."""
-        memory = self.gauges.read(fresh=True) if self._need else None
-        if not (memory and memory.capacity and self._need):
-            return
-        if memory.allocated + self._need < self._settings.pressure_threshold * memory.capacity:
+    def before_call(self, size_of_call: object) -> None:
+        """Makes room where the last call, if it had the same size, shows that this one cannot fit."""
+        is_alike, self._size_of_call = size_of_call == self._size_of_call, size_of_call
+        memory = self.gauges.read(fresh=True) if self._need and is_alike else None
+        if not (memory and memory.capacity and self._need) or memory.allocated + self._need <= memory.capacity:
             return
         self.offload.send_home()
         freed = self.gauges.reclaim()

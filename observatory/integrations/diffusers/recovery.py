@@ -41,7 +41,6 @@ class PipelineRecovery(PipelinePlugin):
         if self._offload.is_stale():
             self._offload.take_off()
             self._offload.put_on()
-        self._fallback.before_call()
 
     def on_user_offload(self) -> None:
         self._fallback.reset()
@@ -63,6 +62,7 @@ class PipelineRecovery(PipelinePlugin):
 
     def _call(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         loop, may_retry = self.loop, self.settings.allows("replay")
+        self.guarded(lambda: self._fallback.before_call(_size_of((args, kwargs))))
         snapshot = self.guarded(snapshot_call, loop.pipe, loop.device, args, kwargs) if may_retry else None
         retries = CallRetries(loop, self._fallback, snapshot, self.guarded)
         with self._suspending_for_training():
@@ -105,3 +105,14 @@ class PipelineRecovery(PipelinePlugin):
         finally:
             if self._offload.mode and (self.loop.is_within_training() or components.has_gradients(self.loop.pipe)):
                 self.guarded(self._offload.suspend)
+
+
+def _size_of(argument: object) -> object:
+    """Equal for two calls that differ only in their texts, seeds and the values of their tensors and images."""
+    if isinstance(argument, list | tuple):
+        return [_size_of(item) for item in argument]
+    if isinstance(argument, dict):
+        return {name: _size_of(value) for name, value in argument.items()}
+    if isinstance(argument, int | float):
+        return argument
+    return type(argument), getattr(argument, "shape", None) or getattr(argument, "size", None)
