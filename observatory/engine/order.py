@@ -39,6 +39,8 @@ from enum import Enum, auto
 class Stage(Enum):
     """A wrapper is called with `call` and the arguments that are named here, and passes any further ones on."""
 
+    __hash__ = object.__hash__  # each call looks its stage up, and Enum's own hash is written in Python
+
     FETCH = auto()  # (iterator, count) -> the micro-batches, and the count of their labels
     MOVE_BATCH = auto()  # (batch) -> the batch on the device
     STEP_START_CALLBACKS = auto()

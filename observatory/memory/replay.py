@@ -19,7 +19,7 @@ from observatory.memory.remedies.remedy import Remedy
 from observatory.memory.split import Split
 from observatory.probes.batches import elements_of, shallow_copy, tensors_in
 from observatory.snapshots.own_generators import OwnGenerators
-from observatory.snapshots.random_state import RandomState, capture_random
+from observatory.snapshots.random_state import RandomState
 from observatory.snapshots.snapshot import Snapshot, Snapshots
 
 _replays: list["StepReplay"] = []
@@ -70,7 +70,7 @@ class StepReplay:
         patches.on_undo(functools.partial(_replays.remove, self))
         patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
-        patches.lend(self._steps, random_at_start=capture_random(self._device))
+        patches.lend(self._steps, random_at_start=self._steps.random.capture(self._device))
 
     def follow_callback(self, stage: Stage) -> None:
         wrap = functools.partial(self._plugin.wrap, stage, within=self._plugin.train_patches)
@@ -107,7 +107,7 @@ class StepReplay:
         self._batches.clear()
         self.stepped_inside = self.is_updated = False
         self.why_inexact = self._edits.seen = None
-        self._steps.random_at_start = capture_random(self._device)
+        self._steps.random_at_start = self._steps.random.capture(self._device)
         self._take_snapshots()
         if self._redo:
             self._redo.begin_window()
@@ -116,7 +116,7 @@ class StepReplay:
         if self.has_earlier_batches and (earlier := self._batches[-1].loop_state):
             earlier.forget_containers()  # a replay fills them again from those of the first
         # The step may pop or replace entries. The loop must see that, as it counts tokens after, and a replay must not.
-        random, loop_state = capture_random(self._device), self._loop.snapshot()
+        random, loop_state = self._steps.random.capture(self._device), self._loop.snapshot()
         self._batches.append(MicroBatch(call, shallow_copy(inputs), random, loop_state, versions_of(inputs)))
         return self._batches[-1]
 
@@ -149,6 +149,8 @@ class StepReplay:
         model = self._loop.model
         if not OwnGenerators.of_model(model).are_among(self._generators):
             yield "a module has a new random generator, whose state was not kept"
+        if self._steps.random.has_missed_a_draw():
+            yield "Python's or NumPy's generator has just been used for the first time, and its state was not kept"
         if self._loop.snapshot(fresh=True) and not all(batch.loop_state for batch in self._batches):
             yield "the step has just been given code of the script's own, which may keep a count"
         if self._edits.seen:
@@ -179,35 +181,35 @@ class StepReplay:
         """`original` is the loop's own object for this batch, which the first attempt is to get."""
         self.is_running = True
         try:
-            split = next((remedy for remedy in remedies if isinstance(remedy, Split)), None)
-            parts = split.cut(batch.inputs) if split else [(batch.inputs, 1.0)]
-            losses = []
-            for index, (inputs, weight) in enumerate(parts):
-                weigh = split.weighing(weight, len(parts)) if split and len(parts) > 1 else None
-                given = original if original is not None and inputs is batch.inputs else shallow_copy(inputs)
-                with self._around_pass(remedies, syncs and index == len(parts) - 1, weigh):
-                    loss = batch.call(given)
-                self._is_past_backward = False
-                losses.append(loss if weight == 1 else loss * weight)
-            return sum(losses[1:], losses[0])
+            if remedies or self._redo:
+                return self._run_parts(batch, remedies, syncs, original)
+            return self._run_pass(batch, batch.inputs, original)
         finally:
             self.is_running = False
 
-    def _around_pass(
-        self, remedies: list[Remedy], syncs: bool, weigh: Call | None
-    ) -> contextlib.AbstractContextManager[object]:
-        if not (remedies or self._redo):
-            return contextlib.nullcontext()
-        with contextlib.ExitStack() as stack:
-            if self._redo:
-                stack.enter_context(self._redo.counting())
-                if not syncs:
-                    stack.enter_context(self._redo.unsynced())
-            for remedy in remedies:
-                stack.enter_context(remedy.micro_batch())
-            if weigh:
-                self._plugin.wrap(Stage.BACKWARD, weigh, stack.enter_context(Patches()))
-            return stack.pop_all()
+    def _run_parts(self, batch: MicroBatch, remedies: list[Remedy], syncs: bool, original: Any) -> Any:
+        split = next((remedy for remedy in remedies if isinstance(remedy, Split)), None)
+        parts = split.cut(batch.inputs) if split else [(batch.inputs, 1.0)]
+        losses = []
+        for index, (inputs, weight) in enumerate(parts):
+            with contextlib.ExitStack() as stack:
+                if self._redo:
+                    stack.enter_context(self._redo.counting())
+                    if not syncs or index < len(parts) - 1:
+                        stack.enter_context(self._redo.unsynced())
+                for remedy in remedies:
+                    stack.enter_context(remedy.micro_batch())
+                if split and len(parts) > 1:
+                    weigh = split.weighing(weight, len(parts))
+                    self._plugin.wrap(Stage.BACKWARD, weigh, stack.enter_context(Patches()))
+                loss = self._run_pass(batch, inputs, original)
+            losses.append(loss if weight == 1 else loss * weight)
+        return sum(losses[1:], losses[0])
+
+    def _run_pass(self, batch: MicroBatch, inputs: Any, original: Any) -> Any:
+        loss = batch.call(original if original is not None and inputs is batch.inputs else shallow_copy(inputs))
+        self._is_past_backward = False
+        return loss
 
     def _take_snapshots(self) -> None:
         if self._steps.buffers.has_any:

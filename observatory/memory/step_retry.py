@@ -51,10 +51,11 @@ class StepRetry:
 
     def run(self, phase: str, attempt: Call, rewind: Rewind, again: Call) -> Any:
         """`rewind` undoes a failed attempt, or says why it cannot. `again` makes each further attempt."""
-        timeline, attempts = self._plugin.run.timeline, list[_Attempts]()
+        attempts: list[_Attempts] = []
+        timeline = self._plugin.run.timeline
         since = len(timeline.marks)
 
-        def make_room(error: Exception) -> bool | None:
+        def make_room(error: Exception) -> object:
             if not attempts:
                 attempts.append(_Attempts(OutsideGradients(self._loop.model)))
             timeline.rebook(since, "recovery")

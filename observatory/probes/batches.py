@@ -1,7 +1,7 @@
 """What a batch holds, and which losses a model returned for it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import torch
@@ -119,16 +119,15 @@ def shallow_copy(batch: Any) -> Any:
         return batch
 
 
-def tensors_in(batch: object) -> Iterator[torch.Tensor]:
+def tensors_in(batch: object) -> list[torch.Tensor]:
     """A list that begins with a number or a text is taken to hold no tensor."""
     if isinstance(batch, torch.Tensor):
-        yield batch
-    elif isinstance(batch, Mapping):
-        for value in batch.values():
-            yield from tensors_in(value)
-    elif isinstance(batch, list | tuple) and batch and not isinstance(batch[0], int | float | str):
-        for item in batch:
-            yield from tensors_in(item)
+        return [batch]
+    if isinstance(batch, Mapping):
+        return [tensor for value in batch.values() for tensor in tensors_in(value)]
+    if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], int | float | str):
+        return [tensor for item in batch for tensor in tensors_in(item)]
+    return []
 
 
 def elements_of(batch: object) -> int:

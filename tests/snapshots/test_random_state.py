@@ -7,7 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from observatory.engine import steps as engine_steps
+from observatory.snapshots import step_random
 from observatory.snapshots.random_state import RandomState, capture_random
+from tests.memory.test_own_steps import failing_in_call
+from tests.support.toys import AfterStep, Toy, distance, finding, rows, trained
 
 DRAWS = {
     "python": random.random,
@@ -39,3 +43,35 @@ def test_a_restored_state_gives_the_same_draws_also_after_json(bit_generator, be
             assert [DRAWS[name]() for name in after] == expected
     finally:
         np.random.set_bit_generator(default)
+
+
+class Drawing(torch.nn.Module):
+    """It draws in each forward pass once `draws` is set."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.draws = draw, False
+
+    def forward(self, hidden):
+        return hidden * self.draw() if self.draws else hidden
+
+
+def drawing_from(step, draw, failing, **ours):
+    model = Toy(failing_in_call(failing))
+    model.dropout = Drawing(DRAWS[draw])
+    begins = AfterStep(lambda done, control: setattr(model.dropout, "draws", done + 1 >= step))
+    return trained(model, rows(66), begins, ours=ours)
+
+
+@pytest.mark.parametrize("draw", ["python", "numpy", "numpy normal"])
+@pytest.mark.parametrize(
+    ("first_draw", "gap", "exact", "is_exact"),
+    [(2, 1e9, False, True), (30, 0.0, False, True), (30, 1e9, True, True), (30, 1e9, False, False)],
+    ids=["used early", "slow steps", "exact=True", "used just now in quick steps"],
+)
+def test_a_replay_rewinds_a_generator_or_says_that_it_has_not(monkeypatch, draw, first_draw, gap, exact, is_exact):
+    monkeypatch.setattr(engine_steps, "_LONGEST_GAP", 1e9)
+    monkeypatch.setattr(engine_steps, "_FIRST_STEPS", 4)
+    monkeypatch.setattr(step_random, "_LONGEST_GAP", gap)
+    right, ours = (drawing_from(first_draw, draw, failing, exact=exact) for failing in (None, 32))
+    assert (distance(ours, right) == 0, finding("oom-recovered")["evidence"]["exact"]) == (is_exact, is_exact)
