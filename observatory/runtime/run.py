@@ -44,10 +44,10 @@ class Run:
         self.last_interval: Callable[[], object] | None = None  # emits what its owner still holds, at a sudden end
         self.step: Callable[[], int | None] = lambda: None
         self.lasts_until_exit = False
-        self._inbox = inbox = Inbox()
+        self.inbox = inbox = Inbox()
         self.emit, self.probe, self.turn_off = inbox.put, inbox.probe, inbox.turn_off
         self.probe_failed = inbox.probe_failed
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         try:
             self.allocator = inbox.probe("The device memory probe", AllocatorProbe.of, device)
             self.host = inbox.probe("The host memory probe", HostProbe, settings.host_memory_limit)
@@ -64,7 +64,7 @@ class Run:
 
     @property
     def is_open(self) -> bool:
-        return self._inbox.end is None and os.getpid() == self._pid
+        return self.inbox.end is None and os.getpid() == self.pid
 
     def listen_for_sigterm(self) -> None:
         """Calling it again covers a handler that the script has set since, as in its own `on_train_begin`."""
@@ -77,15 +77,15 @@ class Run:
         return self
 
     def report(self, found: Finding) -> None:
-        self._inbox.findings.append(found)
+        self.inbox.findings.append(found)
 
     def adopt(self, events: Iterable[Event], earlier: Settings | None = None) -> None:
         """Takes over events from before it began, which a run with the settings `earlier` has logged already."""
-        self._inbox.adopted_from = earlier
-        self._inbox.adopted.extend(events)
+        self.inbox.adopted_from = earlier
+        self.inbox.adopted.extend(events)
 
     def read_memory(self) -> DeviceMemory | None:
-        return self._inbox.probe("The device memory probe", self.allocator.read) if self.allocator else None
+        return self.inbox.probe("The device memory probe", self.allocator.read) if self.allocator else None
 
     def flush(self) -> None:
         """Returns once all so far is in the record, or after a second."""
@@ -106,7 +106,7 @@ class Run:
             ended = self.end("failed", "SIGTERM" if terminated else cause, epochs)
         if ended:
             try:
-                self._await(time.monotonic() + _CLOSE_WAIT, waits_for_extensions=True)
+                self.wait_for_end(time.monotonic() + _CLOSE_WAIT, waits_for_extensions=True)
             finally:
                 self.probe("Listening for SIGTERM", _release_sigterm)
 
@@ -128,7 +128,7 @@ class Run:
             _open.remove(self)
         return True
 
-    def _await(self, deadline: float, waits_for_extensions: bool = False) -> None:
+    def wait_for_end(self, deadline: float, waits_for_extensions: bool = False) -> None:
         worker, wait_budget = self.worker, self.worker.delivery.wait_budget
         if threading.current_thread() is worker.thread:  # gc can finalize a Trainer on any thread
             return
@@ -156,7 +156,7 @@ def open_runs() -> list[Run]:
 
 
 def was_forked_in_a_run() -> bool:
-    return any(run._pid != os.getpid() for run in _open)
+    return any(run.pid != os.getpid() for run in _open)
 
 
 def _is_logged(found: Finding) -> bool:
@@ -170,7 +170,7 @@ def _until(deadline: float) -> float:
 def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
     deadline = time.monotonic() + _CLOSE_WAIT
     for run in [run for run in open_runs() if run.end(*outcome(run))]:
-        run._await(deadline)
+        run.wait_for_end(deadline)
     for thread, own in list(_finishing):  # an evaluation may not have waited, or a signal has interrupted the wait
         thread.join(_until(min(own, deadline)))
 
@@ -186,7 +186,7 @@ def _before_sigterm(is_fatal: bool) -> None:
         _end_all(lambda run: ("killed", "SIGTERM"))
     for run in open_runs():  # on disk before the handler runs, since that may end the process
         found = finding("sigterm-handled", run.step(), "A SIGTERM arrived.", "It was left to the script's own handler.")
-        run._inbox.once(found.code, found)
+        run.inbox.once(found.code, found)
         run.flush()
 
 
