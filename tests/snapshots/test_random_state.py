@@ -60,18 +60,18 @@ def drawing_from(step, draw, failing, **ours):
     model = Toy(failing_in_call(failing))
     model.dropout = Drawing(DRAWS[draw])
     begins = AfterStep(lambda done, control: setattr(model.dropout, "draws", done + 1 >= step))
-    return trained(model, rows(66), begins, ours=ours)
+    return trained(model, rows(206), begins, ours=ours)
 
 
 @pytest.mark.parametrize("draw", ["python", "numpy", "numpy normal"])
 @pytest.mark.parametrize(
     ("first_draw", "gap", "exact", "is_exact"),
-    [(2, 1e9, False, True), (30, 0.0, False, True), (30, 1e9, True, True), (30, 1e9, False, False)],
+    [(2, 1e9, False, True), (100, 0.0, False, True), (100, 1e9, True, True), (100, 1e9, False, False)],
     ids=["used early", "slow steps", "exact=True", "used just now in quick steps"],
 )
 def test_a_replay_rewinds_a_generator_or_says_that_it_has_not(monkeypatch, draw, first_draw, gap, exact, is_exact):
     monkeypatch.setattr(engine_steps, "_LONGEST_GAP", 1e9)
     monkeypatch.setattr(engine_steps, "_FIRST_STEPS", 4)
     monkeypatch.setattr(step_random, "_LONGEST_GAP", gap)
-    right, ours = (drawing_from(first_draw, draw, failing, exact=exact) for failing in (None, 32))
+    right, ours = (drawing_from(first_draw, draw, failing, exact=exact) for failing in (None, 102))
     assert (distance(ours, right) == 0, finding("oom-recovered")["evidence"]["exact"]) == (is_exact, is_exact)
