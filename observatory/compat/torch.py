@@ -126,6 +126,11 @@ def backward_hooks(module: nn.Module) -> tuple[Hooks, Hooks]:
     return module._backward_pre_hooks, module._backward_hooks
 
 
+def comm_hooks(module: nn.Module) -> list[object]:
+    """Those from DDP's `register_comm_hook`. Any other module has none."""
+    return [hook for hook, _ in vars(module).get("_comm_hooks", ())]
+
+
 def global_backward_hooks() -> tuple[Hooks, Hooks]:
     """As `backward_hooks`, for those that are registered for all modules."""
     return _module_globals._global_backward_pre_hooks, _module_globals._global_backward_hooks

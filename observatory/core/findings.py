@@ -151,7 +151,7 @@ CATALOG: dict[str, Kind] = {
     "memory-reclaimed": Kind(
         "info",
         "Garbage collection, emptying the allocator's cache or trimming the host heap freed memory.",
-        "Break the reference cycles that hold tensors, or delete the tensors when you are done with them.",
+        "If collecting garbage freed it, break the reference cycles that hold tensors. Otherwise leave more room.",
     ),
     "memory-leak": Kind(
         "warning",

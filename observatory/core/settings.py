@@ -35,7 +35,7 @@ SWITCHES = {
     "offload-weights": "Offloading weights to the host, in training and in pipelines.",
     "split": "Splitting a micro-batch that does not fit, in training and in evaluation.",
     "last-checkpoint": "Saving a checkpoint before the run dies for lack of memory.",
-    "gc-schedule": "Moving garbage collections to step boundaries.",
+    "gc-schedule": "Freezing long-lived objects, so that garbage collections pass over them.",
     "warmup": "Continuing a model load whose allocator warmup ran out of memory.",
     "vae-slicing": "VAE slicing: decoding a pipeline's images one by one when memory is short.",
     "execution-device": "Resolving a pipeline's device without its components on `meta`.",

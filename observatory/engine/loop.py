@@ -32,6 +32,8 @@ class UserCode(Protocol):
     def in_loss(self) -> str | None:
         """That, or a loss function."""
 
+    def in_clipping(self) -> str | None: ...
+
     def in_optimizer_step(self) -> str | None: ...
 
     def between_steps(self) -> str | None:

@@ -35,7 +35,7 @@ class GradientGuard(TrainingPlugin):
         self._scaled = self._strategy.uses_scaler(loop.scaler is not None and loop.scaler.is_enabled())
         self._may_skip = self._skips = self.settings.allows(_SWITCH) and not self._scaled
         self._cleaner: str | None = None  # the user's code in the optimizer's step, which may clean the gradients
-        self._has_diverged = self._edited_after_clipping = False
+        self._has_diverged = self._needs_own_norm = False
         self._active = loop.step_owner is None
         if self._strategy.steps_in_backward:
             self._unavailable(
@@ -54,11 +54,17 @@ class GradientGuard(TrainingPlugin):
             is_adam = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
             self._may_take_flag = is_adam and self.loop.device.type != "mps" and not self._strategy.is_sharded
             self._trusts_the_norm = False
+            # The loop's norm then tells nothing sure of the gradients that the optimizer gets.
+            self._needs_own_norm |= bool(self.loop.user_code.in_clipping()) or self._has_gradients_outside()
             self.wrap(Stage.OPTIMIZER_STEP, self._optimizer_step, self.optimizer_patches)
+
+    def _has_gradients_outside(self) -> bool:
+        inside = set(map(id, optimized_parameters(self.loop)))
+        return any(weight.requires_grad and id(weight) not in inside for weight in self.loop.model.parameters())
 
     def on_user_callback(self, stage: Stage) -> None:
         if stage is Stage.PRE_OPTIMIZER_CALLBACKS:
-            self._edited_after_clipping, self._trusts_the_norm = True, False
+            self._needs_own_norm, self._trusts_the_norm = True, False
 
     def on_model_change(self) -> None:
         if self._active and self._may_skip and self.steps.buffers.has_any:
@@ -129,7 +135,7 @@ class GradientGuard(TrainingPlugin):
             self.steps.buffers.had_all()  # which copies from now on those that it lacked
         if not (self._flags or (bad and self._cleaner)):
             self._judge(step, bad)
-        is_last_word = norm is meter.grad_norm and not (is_late or self._edited_after_clipping)
+        is_last_word = norm is meter.grad_norm and not (is_late or self._needs_own_norm)
         self._trusts_the_norm = is_last_word and not bad  # or the next good step must end the row of bad ones
         return bad
 
@@ -164,7 +170,7 @@ class GradientGuard(TrainingPlugin):
             if clipped is None:
                 self._out_of_reach("the gradients are sharded and Trainer does not clip them; set max_grad_norm")
             return clipped
-        if clipped is not None and not self._edited_after_clipping:
+        if clipped is not None and not self._needs_own_norm:
             return clipped
         gradients = self._gradients()
         if not gradients:
@@ -230,7 +236,7 @@ class GradientGuard(TrainingPlugin):
         if not self.settings.allows(_SWITCH):
             action = self.settings.why_not(_SWITCH)
         elif self._cleaner and not self._scaled:
-            action = f"{self._cleaner} has let them into the weights. The run goes on, as on stock."
+            action = f"{self._cleaner} has let them into the weights. The run goes on."
         elif way_on := self.loop.stop_diverged():
             action += f" {way_on}"
         else:

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from observatory import NonFiniteError
 from tests.guards.test_updates import ONE_SGD_STEP
@@ -97,6 +97,26 @@ def mean_loss_on_two_ranks():
 def test_the_gradient_is_not_inflated_by_the_number_of_ranks_either():
     [got, _] = on_ranks(mean_loss_on_two_ranks)
     assert finding("gradient-inflated")["evidence"]["factor"] == 4
+    assert distance(got, trained(Toy(), rows(8), batch=8, ours=False, **ONE_SGD_STEP)) < 1e-6
+
+
+def halving_in_a_communication_hook():
+    def halved(state, bucket):
+        bucket.buffer().div_(4)
+        return torch.distributed.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda f: f.value()[0])
+
+    class Registering(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            built.model_wrapped.register_comm_hook(None, halved)
+
+    options = {"accumulate": 2, "average_tokens_across_devices": False}
+    built = trainer(TakesKeywords(), rows(8), Registering(), **options, **ONE_SGD_STEP, **DDP)
+    built.train()
+    return weights(built)
+
+
+def test_a_gradient_that_a_communication_hook_divides_is_not_divided_again():
+    [got, _] = on_ranks(halving_in_a_communication_hook)
     assert distance(got, trained(Toy(), rows(8), batch=8, ours=False, **ONE_SGD_STEP)) < 1e-6
 
 

@@ -132,7 +132,7 @@ def with_a_nan_in_one_gradient(make_optimizer, **options):
     )
 
 
-@pytest.mark.parametrize("make_optimizer", [Cleaning, with_a_cleaning_hook, with_a_patched_step])
+@pytest.mark.parametrize("make_optimizer", [Cleaning, with_a_cleaning_hook, with_a_patched_step, torch.optim.Rprop])
 def test_an_optimizer_that_cleans_its_gradients_trains_as_on_stock(make_optimizer):
     runs = (with_a_nan_in_one_gradient(make_optimizer, ours=ours) for ours in (False, True))
     assert (distance(*runs), report()["skipped_steps"], warnings()) == (0, 0, [])

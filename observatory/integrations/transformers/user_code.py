@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Rprop
 from transformers import Trainer
 
 from observatory.compat import transformers as compat
 from observatory.compat.torch import (
     backward_hooks,
+    comm_hooks,
     global_backward_hooks,
     global_step_hooks,
     gradient_hooks,
@@ -48,10 +50,16 @@ class TrainerUserCode:
     def in_loss(self) -> str | None:
         return self.in_forward() or (None if self._trainer().compute_loss_func is None else "compute_loss_func")
 
+    def in_clipping(self) -> str | None:
+        trainer = self._trainer()
+        return _in_methods(trainer, *compat.CLIPPING) or _in_methods(trainer.accelerator, "clip_grad_norm_")
+
     def in_optimizer_step(self, after_too: bool = True) -> str | None:
         outer, optimizer = self._trainer().optimizer, facts.torch_optimizer(self._trainer())
         if not (is_library_code(outer.step, _OPTIMIZERS) and is_library_code(optimizer.step, _OPTIMIZERS)):
             return f"{type(optimizer).__name__}.step"
+        if after_too and isinstance(optimizer, Rprop):  # it takes the sign, and that of NaN is 0
+            return "Rprop.step"
         before, after = zip(global_step_hooks(), step_hooks(optimizer), strict=True)
         hooks = (*before, *after) if after_too else before
         return "a step hook of the optimizer" if _has_users_hook(hooks) else None
@@ -64,10 +72,12 @@ class TrainerUserCode:
         """That may rescale the gradient of a loss before the optimizer applies it."""
         trainer = self._trainer()
         return (
-            _in_methods(trainer, "training_step", *compat.CLIPPING)
-            or _in_methods(trainer.accelerator, "backward", "clip_grad_norm_")
+            _in_methods(trainer, "training_step")
+            or _in_methods(trainer.accelerator, "backward")
+            or self.in_clipping()
             or self._in_callbacks(("on_substep_end", "on_pre_optimizer_step"))
             or self.in_optimizer_step(after_too=False)
+            or (None if all(map(is_library_code, comm_hooks(trainer.model_wrapped))) else "a communication hook")
             or ("a gradient hook" if has_tensor_hook or _has_users_hook(_gradient_hooks(trainer.model)) else None)
         )
 

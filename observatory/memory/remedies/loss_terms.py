@@ -5,6 +5,7 @@ loss's graph must be linear in its reductions, and what those reduce must not ch
 """
 
 import math
+import traceback
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from observatory.compat.torch import DDP_SINK_NODE, output_shape
+from observatory.core.authorship import LIBRARIES
 from observatory.memory.remedies import splitting
 from observatory.probes.batches import rows_of, tensors_in
 
@@ -23,6 +25,12 @@ _REDUCTIONS = {
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
 }
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"}
+# What these do to two rows tells nothing of what they do to many, as in mixup or in mining hard examples.
+_DRAWS_OR_RANKS = {
+    *("rand", "randint", "randperm", "multinomial"),
+    *("sort", "argsort", "topk", "kthvalue", "median", "quantile"),
+}
+_SCALES = {"mul", "mul_", "__mul__", "__rmul__", "div", "div_", "__truediv__"}
 _PARTNERS = 2
 _ROUNDING = 1e-6  # of the largest entry. Experts of a mixture get other numbers of tokens, and round differently.
 
@@ -47,13 +55,30 @@ class _Reductions(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.by_node: dict[Any, tuple[str, list[torch.Tensor]]] = {}
+        self.hides_coupling = False
+        self._detached: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _REDUCTIONS and args and result.numel() == 1 and result.grad_fn:
             taken = [arg.detach().to("cpu", copy=True) for arg in args[:2] if isinstance(arg, torch.Tensor)]
             self.by_node[result.grad_fn] = func.__name__, taken
+        name = getattr(func, "__name__", "")
+        if name == "detach" and result.numel() == 1 and args[0].requires_grad:
+            self._detached.append(result)
+        if name in _DRAWS_OR_RANKS or (name in _SCALES and any(map(self._hides_a_term, args))):
+            self.hides_coupling |= _is_users_call()
         return result
+
+    def _hides_a_term(self, factor: object) -> bool:
+        """A coefficient that is 0 for now, or one taken from the batch's own loss, whose value hides its gradient."""
+        return (isinstance(factor, int | float) and factor == 0) or any(factor is each for each in self._detached)
+
+
+def _is_users_call() -> bool:
+    """Whether the torch function under way was called by the user's code. A library's experts rank each token alone."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
+    return next(package for package in packages if package not in ("observatory", "torch")) not in LIBRARIES
 
 
 def outline(loss: torch.Tensor) -> list[str]:
@@ -82,7 +107,7 @@ def _reduced(loss_of: Callable[[Any], torch.Tensor], batch: Any) -> tuple[list[s
     with torch.enable_grad(), keeping_nothing, _Reductions() as seen:
         loss = loss_of(batch)
     terms = _terms(loss, seen.by_node)
-    if not all(node in seen.by_node for node in terms):
+    if seen.hides_coupling or not all(node in seen.by_node for node in terms):
         return [], []
     found = [seen.by_node[node] for node in terms]
     are_alike = len({(name, taken[0].shape) for name, taken in found}) == 1

@@ -133,6 +133,16 @@ def test_pressure_is_met_before_the_call_and_the_remedy_is_lifted_when_there_is_
     assert not hasattr(pipe.unet, "_hf_hook")
 
 
+def test_a_smaller_call_that_fits_is_not_offloaded_for_the_need_of_a_larger_one():
+    right, at_rest, peak = roomy()
+    simdev.reset(20 * peak)
+    pipe = watch(image_pipeline().to(DEVICE))
+    generate(pipe, DEVICE, num_images_per_prompt=8)
+    neighbour = hold(20 * peak - at_rest - 2 * (peak - at_rest))
+    assert torch.equal(generate(pipe, DEVICE), right)
+    assert (remedies(), pipe.unet.device, neighbour.device) == ([], DEVICE, DEVICE)
+
+
 def test_a_host_without_room_bars_offload():
     pipe = watch(image_pipeline().to(DEVICE), host_memory_limit="1MiB")
     simdev.reset(torch.accelerator.memory_allocated() + MIB / 8)

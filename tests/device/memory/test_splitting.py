@@ -52,6 +52,10 @@ COUPLED = {
     "ratio": lambda model, vectors, losses: losses.sum() / vectors.norm(dim=1).sum(),
     "detached weights": lambda model, vectors, losses: (losses * losses.detach() / losses.detach().mean()).mean(),
     "hardest": lambda model, vectors, losses: losses.topk(max(len(losses) // 2, 1)).values.mean(),
+    "warming up, by row": lambda model, vectors, losses: (losses + 0.0 * contrast(vectors, "none")).mean(),
+    "the eight hardest": lambda model, vectors, losses: losses[losses >= losses.sort().values[-8:][0]].mean(),
+    "mixup": lambda model, vectors, losses: (losses + 1e-9 * vectors[torch.randperm(len(losses))].sum(1)).mean(),
+    "normalised": lambda model, vectors, losses: losses.mean() / losses.mean().detach(),
     "earlier rows": lambda model, vectors, losses: (losses + 1e-3 * vectors.cumsum(0).sum(1)).mean(),
     "queue": with_a_queue,
 }

@@ -167,6 +167,17 @@ def test_a_fused_optimizer_is_told_on_the_device_to_skip():
     assert distance(run("adamw_torch_fused"), run("adamw_torch")) < 0.02
 
 
+def test_a_fused_optimizer_is_not_stopped_by_a_nan_in_a_weight_that_it_does_not_update():
+    def run(ours):
+        model = Toy(lambda model, x, loss: loss + (0 * model.head.bias).sqrt().sum()).to(
+            torch.accelerator.current_accelerator()
+        )
+        optimizer = torch.optim.AdamW([model.head.weight], fused=True)
+        return trained(model, rows(8), max_grad_norm=0, init={"optimizers": (optimizer, None)}, ours=ours)
+
+    assert distance(run(True), run(False)) == 0
+
+
 @pytest.mark.parametrize(("second_loss", "right"), [(1.0, 1.75), (NAN, 1.375)])
 def test_a_buffer_that_changes_its_dtype_is_neither_rounded_nor_left_out(second_loss, right):
     def averaging(model, x, loss):

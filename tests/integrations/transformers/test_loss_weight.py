@@ -225,6 +225,13 @@ BARE_MEANS = {
     "as for DataParallel": lambda errors, items: errors.mean().mean(),
     "of torch's loss": lambda errors, items: F.l1_loss(errors, 0 * errors),
     "of torch's loss for each element": lambda errors, items: F.l1_loss(errors, 0 * errors, reduction="none").mean(),
+    "smoothed": lambda errors, items: torch.nn.CrossEntropyLoss(label_smoothing=0.1)(
+        errors * torch.arange(2), torch.zeros(len(errors), dtype=torch.long)
+    ),
+    "of soft labels": lambda errors, items: F.cross_entropy(
+        errors * torch.arange(2), torch.full((len(errors), 2), 0.5)
+    ),
+    "of distillation": lambda errors, items: F.kl_div(errors, torch.full_like(errors, 0.5), reduction="batchmean"),
     "of a preference": lambda errors, items: -F.logsigmoid(errors).mean(),
 }
 
@@ -409,3 +416,18 @@ def test_the_advice_for_a_loss_function_names_it():
 def test_watching_names_an_inflated_gradient_and_leaves_it():
     stock, ours = (trained(TakesKeywords(), rows(8), accumulate=2, ours=ours) for ours in (False, {"mode": "watch"}))
     assert (distance(ours, stock), ours.model.seen, warnings()) == (0, stock.model.seen, ["gradient-inflated"])
+
+
+class Logging(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        pass
+
+
+def test_a_corrected_run_goes_on_corrected_with_a_new_callback(tmp_path):
+    whole = trained(TakesKeywords(), rows(48), out=tmp_path, save_steps=2, **ADAM)
+    assert distance(trained(TakesKeywords(), rows(48), Logging(), resume=tmp_path / "checkpoint-2", **ADAM), whole) == 0
+
+
+def test_a_short_last_update_is_left_where_the_script_may_make_up_for_it():
+    runs = (trained(Toy(), rows(6), Logging(), accumulate=2, max_steps=2, ours=ours) for ours in (False, True))
+    assert (distance(*runs), "last-window-misweighted" in warnings()) == (0, False)

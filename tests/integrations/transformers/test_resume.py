@@ -432,6 +432,8 @@ def test_a_torn_checkpoint_is_passed_over_and_nothing_is_deleted(tmp_path, name,
     assert distance(trained(Toy(), rows(20), out=tmp_path, max_steps=6, resume=True), whole) == 0
     assert finding("checkpoint-incomplete")["evidence"]["checkpoint"].endswith("checkpoint-4")
     assert (report()["steps"], sorted(tmp_path.glob("checkpoint-*/*"))) == (4, files)
+    if tear is Path.unlink and name.endswith(".pt"):
+        return
     with pytest.raises(CheckpointError, match=r"checkpoint-4: .*(missing|cut short).*last whole one is .*checkpoint-2"):
         trained(Toy(), rows(20), resume=tmp_path / "checkpoint-4")
 
@@ -469,6 +471,28 @@ def test_with_no_whole_checkpoint_the_error_says_what_is_wrong(tmp_path):
     cut_short(tmp_path / "checkpoint-2/optimizer.pt")
     with pytest.raises(CheckpointError, match=r"checkpoint-2: optimizer\.pt is cut short"):
         trained(Toy(), rows(4), out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_checkpoint_without_its_optimizer_is_resumed_if_it_is_named_or_the_only_one(tmp_path, named):
+    trained(Toy(), rows(20), stop_at(4), out=tmp_path, save_steps=2 if named else 4)
+    (tmp_path / "checkpoint-4/optimizer.pt").unlink()
+    trained(Toy(), rows(20), out=tmp_path, resume=tmp_path / "checkpoint-4" if named else True)
+    assert (report()["steps"], findings("checkpoint-incomplete")) == (6, [])
+    assert "no optimizer" in str(finding("resume-misplaced"))
+
+
+def test_an_optimizer_that_the_script_saves_in_its_own_format_is_not_judged(tmp_path):
+    class Zipping(Trainer):
+        def _save_optimizer_and_scheduler(self, folder):
+            Path(folder, "optimizer.pt").write_bytes(b"\x1f\x8b")
+
+        def _load_optimizer_and_scheduler(self, folder):
+            pass
+
+    trained(Toy(), rows(20), stop_at(4), kind=Zipping, out=tmp_path, save_steps=4)
+    trained(Toy(), rows(20), kind=Zipping, out=tmp_path, resume=True)
+    assert (report()["steps"], findings("checkpoint-incomplete")) == (6, [])
 
 
 def test_rotation_does_not_prefer_the_torn_checkpoint(tmp_path):

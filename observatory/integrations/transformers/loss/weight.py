@@ -4,10 +4,12 @@ Trainer divides a loss by the number of micro-batches, or trusts the model to di
 either did is read from the autograd graph. A loss is divided only where it is proven that nobody has.
 """
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from observatory.compat import transformers as compat
+from observatory.compat.torch import uncompiled
 from observatory.core.authorship import is_library_code
 from observatory.core.findings import CATALOG
 from observatory.core.patching import Call
@@ -16,6 +18,7 @@ from observatory.engine.order import Stage
 from observatory.integrations.transformers import user_code
 from observatory.integrations.transformers.loss import gradient_scale, graph
 from observatory.integrations.transformers.loss.proof import Verdict, judge
+from observatory.integrations.transformers.loss.torch_means import noting_means
 from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.integrations.transformers.targets import TrainerStage
 
@@ -38,6 +41,7 @@ class LossWeight(TrainerPlugin):
         self._rescales = False
         self._recorded: int | None = None  # in the checkpoint that the run resumes
         self._has_tensor_hook: bool | None = None  # of the user's, as the first forward pass shows
+        self._torch_means: list[object] = []  # their nodes, in that pass
         self._is_weighing = False  # in the micro-batch under way
         if self.settings.mode == "fix":
             self.wrap(Stage.SAVE_CHECKPOINT, self._save_checkpoint)
@@ -62,6 +66,7 @@ class LossWeight(TrainerPlugin):
             loss = call(batch)
         finally:
             self._is_weighing, self._loss, self._count = False, None, None
+            self._torch_means.clear()
         return loss if self._factor == 1 else loss * self._factor
 
     def _compute_loss(self, call: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,12 +74,18 @@ class LossWeight(TrainerPlugin):
             return call(model, inputs, *args, **kwargs)
         self._count = kwargs.get("num_items_in_batch")
         if self._has_tensor_hook is None:
-            with user_code.noting_tensor_hooks(hooks := list[object]()):
+            with user_code.noting_tensor_hooks(hooks := list[object]()), self._noting_means():
                 self._loss = call(model, inputs, *args, **kwargs)
             self._has_tensor_hook = not all(map(is_library_code, hooks))
         else:
             self._loss = call(model, inputs, *args, **kwargs)
         return self._loss
+
+    def _noting_means(self) -> contextlib.AbstractContextManager[None]:
+        """A compiled model would trace the hooks."""
+        trainer = self.trainer
+        is_compiled = trainer.args.torch_compile or uncompiled(trainer.model) is not trainer.model
+        return contextlib.nullcontext() if is_compiled else noting_means(self._torch_means)
 
     def _backward(self, call: Call, loss: Any, *args: Any, **kwargs: Any) -> Any:
         has_graph = self._loss is not None and getattr(loss, "grad_fn", None) is not None
@@ -119,13 +130,16 @@ class LossWeight(TrainerPlugin):
             return None
         if "training_step" not in compat.running_methods(self.trainer):  # the division is the user's own
             return None
-        fixes = self.settings.allows(_SWITCH)
+        code = self._rescaling_code()
+        fixes = self.settings.allows(_SWITCH) and not code
+        why_not = f"Nothing was changed, since {code} may make up for that." if code else self.settings.why_not(_SWITCH)
         if self.first_time("last update"):
             self.report(
                 "last-window-misweighted",
                 f"The last update of the epoch has {count} of {accumulation} micro-batches, and Trainer divides their "
                 f"losses by {accumulation}, so they count too little.",
-                f"They are divided by {count} instead." if fixes else self.settings.why_not(_SWITCH),
+                f"They are divided by {count} instead." if fixes else why_not,
+                severity="info" if code else None,
                 corrected=fixes,
                 window=count,
             )
@@ -136,7 +150,8 @@ class LossWeight(TrainerPlugin):
         if (form := graph.form_of(terms)) not in self._verdicts:
             if len(self._verdicts) == _MOST_FORMS:
                 self._verdicts.clear()
-            self._verdicts[form] = judge(self.trainer, terms, self._count)
+            is_mean = any(root is node for node in self._torch_means)
+            self._verdicts[form] = Verdict.PROVEN if is_mean else judge(self.trainer, terms, self._count)
         return self._verdicts[form]
 
     def _weight_of_undivided(self, verdict: Verdict, devices: int) -> tuple[int, int] | None:
@@ -157,7 +172,7 @@ class LossWeight(TrainerPlugin):
         self._scale = stock_scale
         if verdict is not Verdict.PROVEN and not self._is_proven_on_first_rank(False):
             self._name_suspect(stock_scale, "its other factors or terms may make up for that")
-        elif code := self.loop.user_code.between_loss_and_update(bool(self._has_tensor_hook)):
+        elif self._recorded != 1 and (code := self._rescaling_code()):  # a run that was divided stays so
             self._name_suspect(stock_scale, f"{code} may rescale the gradient")
         elif not self._is_proven_on_first_rank(True):
             self._name_suspect(stock_scale, "it has another form on another rank")
@@ -169,6 +184,9 @@ class LossWeight(TrainerPlugin):
             )
             self._rescales = self._scale != stock_scale
             self._name_proven(stock_scale, self._action())
+
+    def _rescaling_code(self) -> str | None:
+        return self.loop.user_code.between_loss_and_update(bool(self._has_tensor_hook))
 
     def _is_proven_on_first_rank(self, own: bool) -> bool:
         """Whichever comes here first decides, so that the ranks weigh alike and none waits."""

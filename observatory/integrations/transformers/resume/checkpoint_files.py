@@ -32,11 +32,14 @@ def step_of(checkpoint: Path) -> int:
 def faults_of(checkpoint: Path, ranks: int, model_only: bool, own_weights: bool, own_optimizer: bool) -> list[str]:
     """What Trainer will read, and is missing or cut short. Any other file is the user's own affair.
 
-    A `model_only` run saves no optimizer, and a subclass may keep its weights or its optimizer in files of its own.
+    A `model_only` checkpoint needs no optimizer, and a subclass may keep its weights or its optimizer in its own way.
     """
     weights = _weight_files(checkpoint)
     random_states = ["rng_state.pth"] if ranks == 1 else [f"rng_state_{rank}.pth" for rank in range(ranks)]
-    optional = _existing(checkpoint, "config.json", *_OPTIMIZER_FILES, "scheduler.pt", "scaler.pt", *random_states)
+    optimizer = (
+        [] if own_optimizer else [*_existing(checkpoint, *_OPTIMIZER_FILES)[:1], *_existing(checkpoint, "scheduler.pt")]
+    )
+    optional = [*optimizer, *_existing(checkpoint, "config.json", "scaler.pt", *random_states)]
     faults = [
         f"{path.relative_to(checkpoint).as_posix()} is {'cut short' if path.is_file() else 'missing'}"
         for path in (checkpoint / STATE, *weights, *optional)
@@ -46,7 +49,7 @@ def faults_of(checkpoint: Path, ranks: int, model_only: bool, own_weights: bool,
         faults.append(f"{_UNFINISHED} says that it was cut off")
     if not (weights or own_weights):
         faults.append("the weights are missing")
-    if not (saved_arguments(checkpoint).get("save_only_model", model_only) or own_optimizer):
+    if not (model_only or own_optimizer):
         faults += [f"{name} is missing" for name in _missing_optimizer_files(checkpoint)]
     return faults
 

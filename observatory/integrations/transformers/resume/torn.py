@@ -14,7 +14,12 @@ from observatory.core.text import listed
 from observatory.distributed import ranks
 from observatory.engine.order import Stage
 from observatory.integrations.transformers.plugin import TrainerPlugin
-from observatory.integrations.transformers.resume.checkpoint_files import checkpoints_in, faults_of, step_of
+from observatory.integrations.transformers.resume.checkpoint_files import (
+    checkpoints_in,
+    faults_of,
+    saved_arguments,
+    step_of,
+)
 from observatory.integrations.transformers.targets import TrainerStage
 
 _SWITCH = "torn-checkpoints"
@@ -30,7 +35,8 @@ class TornCheckpoints(TrainerPlugin):
     def _choose(self, asked: Any) -> Any:
         if asked is True:
             return self._newest_whole()
-        if isinstance(asked, str | os.PathLike) and Path(asked).is_dir() and (faults := self._faults(Path(asked))):
+        is_folder = isinstance(asked, str | os.PathLike) and Path(asked).is_dir()
+        if is_folder and (faults := self._faults(Path(asked), needs_optimizer=False)):
             fixes = self.settings.allows(_SWITCH)
             self._name(Path(asked), faults, "The run was not started." if fixes else self.settings.why_not(_SWITCH))
             if fixes:
@@ -44,7 +50,7 @@ class TornCheckpoints(TrainerPlugin):
 
     def on_train_start(self) -> None:
         path = self.loop.plan and self.loop.plan.resume_from_checkpoint
-        if self.loop.is_late and path and (faults := self._faults(Path(path))):
+        if self.loop.is_late and path and (faults := self._faults(Path(path), needs_optimizer=False)):
             self._name(
                 Path(path), faults, "The callback was added too late to pass over it, so the run goes on from it."
             )
@@ -54,6 +60,8 @@ class TornCheckpoints(TrainerPlugin):
         if self.trainer.args.world_size > 1 and self.trainer.args.save_on_each_node:  # else all see the same files
             with contextlib.suppress(ranks.NoAnswerError):
                 torn, whole = self._look_back_together(torn, whole)
+        elif whole is None:  # Trainer does without an optimizer's files, and the resume then says so
+            torn, whole = self._look_back(needs_optimizer=False)
         fixes = self.settings.allows(_SWITCH)
         action = f"Resumed from {whole.name} instead. Nothing was deleted." if whole else "No whole checkpoint is left."
         for path, faults in torn.items():
@@ -67,11 +75,11 @@ class TornCheckpoints(TrainerPlugin):
         self.wrap(Stage.SAVE_CHECKPOINT, self._save_checkpoint)
         return str(whole)
 
-    def _look_back(self, from_step: float = math.inf) -> _Search:
+    def _look_back(self, from_step: float = math.inf, needs_optimizer: bool = True) -> _Search:
         torn: dict[Path, list[str]] = {}
         for path in checkpoints_in(Path(self.trainer.args.output_dir)):
             elsewhere = ["another rank has no whole copy of it"] if step_of(path) > from_step else []
-            if not (faults := self._faults(path) or elsewhere):
+            if not (faults := self._faults(path, needs_optimizer) or elsewhere):
                 return torn, path
             torn[path] = faults
         return torn, None
@@ -94,11 +102,11 @@ class TornCheckpoints(TrainerPlugin):
         with temporarily(self.trainer.args, save_total_limit=None):
             return call()
 
-    def _faults(self, path: Path) -> list[str]:
-        overrides = functools.partial(compat.overrides, self.trainer)
+    def _faults(self, path: Path, needs_optimizer: bool = True) -> list[str]:
+        overrides, args = functools.partial(compat.overrides, self.trainer), self.trainer.args
         own_optimizer = overrides(compat.SAVE_OPTIMIZER) or overrides(compat.LOAD_OPTIMIZER)
-        args = self.trainer.args
-        return faults_of(path, args.world_size, args.save_only_model, overrides(compat.LOAD_WEIGHTS), own_optimizer)
+        model_only = not needs_optimizer or saved_arguments(path).get("save_only_model", args.save_only_model)
+        return faults_of(path, args.world_size, model_only, overrides(compat.LOAD_WEIGHTS), own_optimizer)
 
     def _name(self, path: Path, faults: list[str], action: str, corrected: bool = False) -> None:
         message = f"{path.name} is not whole: {listed(faults)}."
