@@ -137,7 +137,7 @@ def test_a_smaller_call_that_fits_is_not_offloaded_for_the_need_of_a_larger_one(
     right, at_rest, peak = roomy()
     simdev.reset(20 * peak)
     pipe = watch(image_pipeline().to(DEVICE))
-    generate(pipe, DEVICE, num_images_per_prompt=8)
+    generate(pipe, DEVICE, images=8)
     neighbour = hold(20 * peak - at_rest - 2 * (peak - at_rest))
     assert torch.equal(generate(pipe, DEVICE), right)
     assert (remedies(), pipe.unet.device, neighbour.device) == ([], DEVICE, DEVICE)
