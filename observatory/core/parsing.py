@@ -208,6 +208,8 @@ def callables(method: str | None, argument: str) -> Callable[[object], tuple[obj
             raise BadValue(f"expected {expected}, or a list of them")
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise BadValue("it is called on a thread of its own, so it cannot be async")
+        if inspect.isgeneratorfunction(function) and method != "detect":  # a detector may yield its findings
+            raise BadValue("it is a generator function, whose body would never run")
         try:
             with contextlib.suppress(ValueError):  # a built-in may have no signature
                 inspect.signature(function).bind(None)

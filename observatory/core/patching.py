@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from observatory.core import signatures
-from observatory.core.isolation import OnFault, isolated
+from observatory.core.errors import ObservatoryError
+from observatory.core.isolation import OnFault, isolated, log_fault
+from observatory.core.oom import is_oom
+from observatory.core.signals import reraise_if_signalled
 
 Call = Callable[..., Any]
 _MISSING: Any = object()
@@ -152,7 +155,8 @@ class Patches:
         self._undo.append(restore)
 
     def _isolated(self, around: Call) -> Call:
-        return around if self._on_fault is None else functools.partial(isolated, around, self._on_fault)
+        on_fault = self._on_fault
+        return functools.partial(isolated, around, functools.partial(_unless_oom, on_fault)) if on_fault else around
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Sets an instance attribute, past any `__setattr__`."""
@@ -179,14 +183,28 @@ class Patches:
         self._undo.append(action)
 
     def undo(self) -> None:
+        """An action that raises keeps no other from being done."""
         while self._undo:
-            self._undo.pop()()
+            try:
+                self._undo.pop()()
+            except ObservatoryError:
+                raise
+            except Exception as error:
+                reraise_if_signalled(error)
+                (self._on_fault or functools.partial(log_fault, "Undoing a patch"))(error)
 
     def __enter__(self) -> "Patches":
         return self
 
     def __exit__(self, *error: object) -> None:
         self.undo()
+
+
+def _unless_oom(on_fault: OnFault, error: Exception) -> None:
+    """A hook may do a part of its target's work, such as moving weights. A retry loop further up must hear of that."""
+    if is_oom(error):
+        raise error
+    on_fault(error)
 
 
 class Shared:

@@ -18,6 +18,7 @@ def unchecked(rank: RankTotals) -> list[str] | None:
         return None
     evidence = [found.evidence for found in rank.findings if found.code in CATALOG]
     turned_off = [each["part"] for each in evidence if "part" in each]
+    turned_off += [title for each in evidence for title in each.get("also_off", ())]
     out_of_reach = [each["unchecked"] for each in evidence if "unchecked" in each]
     checked = {name: part not in turned_off and name not in out_of_reach for name, part in rank.info.checks.items()}
     # These need something to have been measured.

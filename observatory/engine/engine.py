@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ from observatory.core.isolation import Call, isolated
 from observatory.core.oom import is_oom
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
-from observatory.engine.order import PLUGINS
+from observatory.engine.order import NESTED_AT, PLUGINS, RAISING_OOM
 from observatory.engine.plugin import Loop, Plugin
+from observatory.runtime.inbox import failure_of
 
 
 class _Wrapper(NamedTuple):
@@ -65,13 +67,9 @@ class Engine:
             plugin.optimizer_patches.undo()
         self.emit("on_optimizer_change")
 
-    def stop(self) -> None:
-        """Turns all plugins off."""
+    def close(self) -> None:
         while self.plugins:
             self._end(self.plugins[-1])
-
-    def close(self) -> None:
-        self.stop()
         for plugin in self._made:
             vars(plugin).clear()  # its wrappers make cycles, which must not hold a model until gc comes
         self._made, self._blamed, self._listens = [], [], {}
@@ -81,7 +79,9 @@ class Engine:
     def wrap(self, plugin: Plugin[Any], stage: Enum, wrapper: Call) -> Callable[[], None]:
         """Returns what undoes it."""
         self._loop.hook(stage)
-        new = _Wrapper(_place_of(type(plugin)), wrapper, functools.partial(self.blame, plugin))
+        name = type(plugin).__name__
+        place = PLUGINS.index(NESTED_AT.get((name, stage), name))
+        new = _Wrapper(place, wrapper, functools.partial(self._wrapper_failed, plugin))
         self._wrappers[stage] = tuple(sorted((*self._wrappers.get(stage, ()), new), key=lambda each: each.place))
 
         def undo() -> None:
@@ -98,10 +98,33 @@ class Engine:
         if isinstance(error, ObservatoryError):
             raise error
         reraise_if_signalled(error)
-        if not is_oom(error) and plugin in self._made and plugin not in self._blamed:
-            self._blamed.append(plugin)
+        if is_oom(error) or plugin not in self._made or plugin in self._blamed:
+            return
+        self._blamed.append(plugin)
+        going = [each for each in self.plugins if each is plugin or (plugin.is_essential and plugin.is_on)]
+        names = [type(each).__name__ for each in going]
+        fatal = next(filter(None, (each.error_without(names) for each in self.plugins)), None)
+        self._report(plugin, error, [each.title for each in going if each is not plugin])
+        for each in reversed(going or [plugin]):
+            self._end(each)
+        if fatal:
+            raise fatal
+
+    def _wrapper_failed(self, plugin: Plugin[Any], error: Exception) -> None:
+        if is_oom(error) and type(plugin).__name__ in RAISING_OOM:
+            raise error
+        instead = plugin.error_for_result() if plugin in self._made else None
+        self.blame(plugin, error)
+        if instead:
+            raise instead from None
+
+    def _report(self, plugin: Plugin[Any], error: Exception, others: list[str]) -> None:
+        if not others:
             self._loop.report_fault(plugin.title, error)
-            self._end(plugin)
+            return
+        found = failure_of(plugin.title, error)
+        action = "All measuring, correcting and recovering depend on it, and are off for the rest of this run."
+        self._loop.report(replace(found, action=action, evidence={**found.evidence, "also_off": others}))
 
     def _end(self, plugin: Plugin[Any]) -> None:
         self.plugins, self._listeners = [other for other in self.plugins if other is not plugin], {}

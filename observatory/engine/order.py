@@ -89,7 +89,6 @@ PLUGINS = (
     "GradientGuard",
     "StepTimer",
     "PipelineTimer",
-    "BatchCounting",  # * It starts each step, and counts what was really fetched.
     # Outside the guard: they see each step, and a stale NaN is cleared before it could be judged.
     "ParameterWatch",
     "StaleGradients",
@@ -112,4 +111,15 @@ PLUGINS = (
     "Audit",  # *
     "GcPacing",  # late, so that it freezes nothing that the others let go between steps
     "TrainerEvents",  # * It emits the events, which come before and after all that the others wrap.
+)
+
+# A wrapper that nests at another plugin's place. This one starts each step and counts what was really fetched, so it
+# lies within the corrections of steps and data.
+NESTED_AT: dict[tuple[str, Enum], str] = {("TrainerEvents", Stage.FETCH): "StepTimer"}
+
+# Their wrappers do the loop's own work, so their out-of-memory errors are the loop's. After any other wrapper's, the
+# call goes on without that wrapper.
+RAISING_OOM = (
+    *("OffloadFallback", "ParkedComponents", "GroupOffloadRepair", "StreamedSteps", "BatchTransfer", "LossWeight"),
+    *("OomRecovery", "EvaluationRecovery", "PipelineRecovery", "StreamedRanks", "LastUpdate", "ExactResume"),
 )

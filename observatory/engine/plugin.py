@@ -1,10 +1,11 @@
 """One concern on the training thread. A plugin hears events, wraps stages and talks to its loop."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from observatory.core.errors import ObservatoryError
 from observatory.core.findings import Finding, FirstTime, Severity, finding
 from observatory.core.patching import Call, Patches
 from observatory.core.settings import Settings
@@ -31,6 +32,7 @@ L = TypeVar("L", bound=Loop)
 class Host(Protocol):
     """The engine, as a plugin sees it."""
 
+    plugins: list["Plugin[Any]"]
     shared: dict[type, Any]
 
     def wrap(self, plugin: "Plugin[Any]", stage: Enum, wrapper: Call) -> Callable[[], None]: ...
@@ -48,6 +50,7 @@ class Plugin(Generic[L]):
 
     title: ClassVar[str]  # for the finding that says that it was turned off
     checks: ClassVar[str] = ""  # what the verdict calls unchecked without this plugin
+    is_essential: ClassVar[bool] = False  # whether all others are turned off with it
     only_when_sampled: ClassVar[tuple[str, ...]] = ()  # the events that it hears only in sampled steps
 
     def __init__(self, host: Host, loop: L, settings: Settings) -> None:
@@ -57,6 +60,18 @@ class Plugin(Generic[L]):
         self.train_patches = Patches(on_fault)  # and also when training starts again, as with a smaller batch
         self.optimizer_patches = Patches(on_fault)  # and also when the optimizer is replaced
         self.first_time = FirstTime()
+
+    @property
+    def is_on(self) -> bool:
+        return self in self._engine.plugins
+
+    def error_without(self, plugins: Collection[str]) -> ObservatoryError | None:
+        """Asked before a fault turns off the plugins of these names. An error, if the run would then train wrongly."""
+        return None
+
+    def error_for_result(self) -> BaseException | None:
+        """Asked when one of its wrappers has a fault. An error, if `call` may have returned only a partial result."""
+        return None
 
     def wrap(self, stage: Enum, wrapper: Call, within: Patches | None = None) -> None:
         """Has `wrapper(call, ...)` called in place of that stage, until `within` is undone."""

@@ -84,7 +84,8 @@ class Steps:
         self._emit("on_step_start", sampled=self.is_sampled)
 
     def before_backward(self) -> None:
-        if self.is_sampled and self.has_started:
+        """In sampled steps."""
+        if self.has_started:
             self._emit("on_before_backward")
 
     def end_step(self, global_step: int) -> None:

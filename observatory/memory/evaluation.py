@@ -34,7 +34,7 @@ class EvaluationRecovery(MemoryPlugin):
         self._state = self.share(EvaluationRetry())
         self._parts = 1
         self._joins: dict[tuple[str, bool], Join] = {}  # by kind of batch, and whether like rows have shown it
-        self._written = self._outputs_on_host = self._preprocessed_on_host = False
+        self._has_tried_parts = self._written = self._outputs_on_host = self._preprocessed_on_host = False
         self._remedies: list[Remedy] = []
         if not self.settings.allows("replay"):
             self._state.obstacle = "the settings forbid a retry"
@@ -44,6 +44,10 @@ class EvaluationRecovery(MemoryPlugin):
             self.wrap(Stage.EVAL_BATCH, self._eval_batch)
             self.wrap(Stage.PREPROCESS_OUTPUTS, self._preprocess_outputs)
             self.wrap(Stage.STORE_OUTPUTS, self._store_outputs)
+
+    @property
+    def is_splitting(self) -> bool:
+        return self._has_tried_parts
 
     # The outputs that the loop keeps for the metrics.
 
@@ -59,7 +63,7 @@ class EvaluationRecovery(MemoryPlugin):
         until_it_fits(functools.partial(call, *args, **kwargs), offload)
         if self._outputs_on_host:
             self._offload_outputs()
-        self._report(failures)
+        self.guarded(self._report, failures)
 
     def _preprocess_outputs(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Once more with what was reclaimed, and then on the host."""
@@ -81,7 +85,7 @@ class EvaluationRecovery(MemoryPlugin):
             return _moved(call(*_moved(args, "cpu"), **_moved(kwargs, "cpu")), self.loop.device)
 
         result = until_it_fits(attempt, make_room)
-        self._report(failures)
+        self.guarded(self._report, failures)
         return result
 
     def _offload_outputs(self) -> None:
@@ -100,14 +104,14 @@ class EvaluationRecovery(MemoryPlugin):
 
         def make_room(error: Exception) -> bool:
             failures.append(self.failure_of(error, "evaluate"))
-            if has_room := self._prepare_retry(batch, args, kwargs, failures[-1], len(failures) == 1):
+            if has_room := self.is_on and self._prepare_retry(batch, args, kwargs, failures[-1], len(failures) == 1):
                 batch.snapshot.restore()
             return has_room
 
         with Patches() as patches:
             self.wrap(Stage.COUNT_LABELS, batch.count_labels, patches)
             result = until_it_fits(attempt, make_room)
-        self._report(failures)
+        self.guarded(self._report, failures)
         return result
 
     def _join_for(self, batch: EvaluatedBatch, args: Any, kwargs: Any) -> Join | None:
@@ -147,7 +151,7 @@ class EvaluationRecovery(MemoryPlugin):
                 return "a single row does not fit"
             self._parts *= 2
             return None
-        padding = self.loop.evaluation.padding_token(kwargs)
+        self._has_tried_parts, padding = True, self.loop.evaluation.padding_token(kwargs)
         join, talks = ranks.alone(lambda: batch.find_join(splitting.IGNORED_LABEL if padding is None else padding))
         if talks or not join:
             return TALKS if talks else _NO_JOIN

@@ -2,6 +2,8 @@
 
 import functools
 
+from observatory.core.isolation import ErrorCopy
+from observatory.core.oom import is_oom
 from observatory.engine.training_plugin import TrainingPlugin
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
@@ -19,12 +21,24 @@ _NOTE = "_observatory_failure"
 
 
 class MemoryPlugin(TrainingPlugin):
+    _latest_oom: ErrorCopy | None = None
+
+    @property
+    def is_splitting(self) -> bool:
+        """Whether its wrappers may call the loop with a part of a batch."""
+        return False
+
+    def error_for_result(self) -> BaseException | None:
+        """The error that the split had saved the run from."""
+        return self._latest_oom.rebuilt() if self._latest_oom and self.is_splitting else None
+
     @functools.cached_property
     def gauges(self) -> Gauges:
         return Gauges(self.run.device, self.run.allocator, self.run.host, self.settings.allows("reclaim"))
 
     def failure_of(self, error: BaseException, phase: str, elements: int = 0) -> Failure:
         """It is also noted on the error, for the plugin that explains one from which there was no recovery."""
+        self._latest_oom = ErrorCopy.of(error) if is_oom(error) else self._latest_oom
         gradients = (local_part(weight.grad) for weight in self.loop.model.parameters() if weight.grad is not None)
         on_host = self.gauges.read() is None
         held = sum(gradient.nbytes for gradient in gradients if not gradient.is_sparse and gradient.is_cpu == on_host)

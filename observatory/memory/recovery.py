@@ -48,6 +48,10 @@ class OomRecovery(MemoryPlugin):
         patches.on_undo(self._update_patches.undo)
         patches.lend(self._state, retry=self._retry)
 
+    @property
+    def is_splitting(self) -> bool:
+        return hasattr(self, "_remedies") and self._remedies.split.parts > 1
+
     def _obstacle(self) -> str | None:
         if not self.settings.allows("replay"):
             return 'mode="watch"' if self.settings.mode == "watch" else "'replay' is in `disable`"

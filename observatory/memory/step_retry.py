@@ -59,7 +59,7 @@ class StepRetry:
             if not attempts:
                 attempts.append(_Attempts(OutsideGradients(self._loop.model)))
             timeline.rebook(since, "recovery")
-            return self._plugin.guarded(self._make_room, attempts[0], error, phase, rewind)
+            return self._plugin.is_on and self._plugin.guarded(self._make_room, attempts[0], error, phase, rewind)
 
         result = until_it_fits(attempt, make_room, lambda: self._try_again(attempts[0], again), self._is_retried)
         if attempts:

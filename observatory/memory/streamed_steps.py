@@ -1,10 +1,12 @@
 """The stages of a step that must know of weights on the host: clipping, resuming, evaluating, and the work of DDP."""
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from observatory.core.errors import ObservatoryError
 from observatory.core.isolation import user_call
 from observatory.core.patching import Call
 from observatory.engine.order import Stage
@@ -55,6 +57,18 @@ class StreamedRanks(TrainingPlugin):
     """DDP takes no model on two kinds of device, so the gradients are averaged here, once a step."""
 
     title = "Averaging streamed gradients"
+    _has_ended = False
+
+    def error_without(self, plugins: Collection[str]) -> ObservatoryError | None:
+        """The timer's phase tells when the gradients are whole."""
+        if self._has_ended or not {"StreamedRanks", "StepTimer"} & {*plugins}:
+            return None
+        if self.loop.strategy.is_alone or not Streamer.of(self.loop.model):
+            return None
+        return ObservatoryError(
+            "After a fault in Observatory (see its probe-failed finding) the gradients of the streamed weights can no "
+            "longer be averaged, and the ranks would train apart. Train on one rank, or shard the model with FSDP."
+        )
 
     def on_train_start(self) -> None:
         self._is_due = False
@@ -66,6 +80,9 @@ class StreamedRanks(TrainingPlugin):
 
     def on_step_start(self) -> None:
         self._is_due = True
+
+    def on_train_end(self) -> None:
+        self._has_ended = True
 
     def _after_averaging(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_due and self.run.timeline.phase == "other":  # not the user's own clipping within a micro-batch

@@ -17,7 +17,7 @@ class FurtherLosses:
         self.were_seen = False
 
     def listen_to(self, model: Any) -> None:
-        self._hooks = OutputHook(self._forward_ended).register(model) or {}
+        self._hooks = OutputHook(self._run.probe, "Reading losses", self._forward_ended).register(model) or {}
 
     def stop_listening(self) -> list[tuple[str, Any]]:
         OutputHook.remove(self._hooks)
@@ -27,5 +27,4 @@ class FurtherLosses:
 
     def _forward_ended(self, module: object, inputs: object, output: object) -> None:
         if self._run.timeline.phase == "forward" and torch.is_grad_enabled():  # not a teacher's pass, or a trial's
-            losses = self._run.probe("Reading losses", batches.other_losses, output, self._replicas)
-            self._heard += (losses or {}).items()
+            self._heard += batches.other_losses(output, self._replicas).items()

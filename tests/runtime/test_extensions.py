@@ -167,6 +167,12 @@ def test_a_wrong_type_is_refused(setting, value, reason):
         ObservatoryCallback(**{setting: value})
 
 
+@pytest.mark.parametrize("setting", ["sinks", "on_finding"])
+def test_a_generator_function_is_refused_where_nothing_would_run_it(setting):
+    with pytest.raises(SettingsError, match=f"{setting}=.*generator function"):
+        ObservatoryCallback(**{setting: lambda given: (yield given)})
+
+
 def test_a_callback_pickles_with_what_can_be_pickled_and_a_deep_copy_keeps_all(caplog):
     sink = Collected()
     callback = ObservatoryCallback(detectors=AtStepTwo(), on_finding=lambda found: None, sinks=sink)

@@ -106,8 +106,8 @@ class MoveRetries:
             if is_first and gauges.reclaim().garbage:
                 return True
             self._is_offloaded = bool(self._guarded(self._offload, failure))
-        if not self._is_offloaded:
-            self._fallback.give_up(self._cause)
+        if not self._is_offloaded:  # under guard, or the move to the host would pass for the user's
+            self._guarded(self._fallback.give_up, self._cause)
         return self._is_offloaded
 
     def _offload(self, failure: Failure) -> bool:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import types
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Protocol, cast
@@ -17,6 +18,7 @@ from typing import Any, Generic, Protocol, cast
 from transformers import Trainer
 
 from observatory.compat import transformers as compat
+from observatory.core.isolation import logging_faults
 from observatory.core.patching import Call, without_hooks
 from observatory.core.settings import Settings
 from observatory.core.signals import reraise_if_signalled
@@ -29,6 +31,7 @@ from observatory.integrations.transformers.targets import TrainerStage
 
 logger = logging.getLogger("observatory")
 _set_class = vars(object)["__class__"].__set__
+_CALLS = ("train", "evaluate", "predict")
 _RESUME = "resume_from_checkpoint"
 _left_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # Trainers whose user has been told
 
@@ -42,11 +45,13 @@ def before_run(plugins: Iterable[type[TrainingPlugin]], settings: Settings) -> N
             logger.warning("Observatory: %s failed: %s", plugin.title, describe(error))
 
 
+@logging_faults("Finding the Trainer")
 def adopt(state: object) -> None:
     if (trainer := compat.find_trainer(state)) is not None:
         observe(trainer)
 
 
+@logging_faults("Joining train()")
 def join_training(state: object) -> None:
     """For a callback that was added after construction, and is first heard now."""
     trainer = compat.find_trainer(state)
@@ -63,7 +68,13 @@ def join_training(state: object) -> None:
 
 
 def join_evaluation(state: object) -> None:
-    if TrainerLoop.is_open_for(state) or (trainer := compat.find_trainer(state)) is None:
+    if not TrainerLoop.is_open_for(state):
+        _join_evaluation(state)
+
+
+@logging_faults("Joining an evaluation")
+def _join_evaluation(state: object) -> None:
+    if (trainer := compat.find_trainer(state)) is None:
         return
     running = compat.running_methods(trainer)
     if TrainerLoop.of(trainer) is None and (kind := next((k for k in ("evaluate", "predict") if k in running), None)):
@@ -73,7 +84,13 @@ def join_evaluation(state: object) -> None:
 
 def warn_if_left_out(state: object) -> None:
     """A callback that is added after training has begun cannot know what the loop has done so far."""
-    if TrainerLoop.is_open_for(state) or (trainer := compat.find_trainer(state)) is None or id(trainer) in _left_out:
+    if not TrainerLoop.is_open_for(state):
+        _warn_if_training(state)
+
+
+@logging_faults("Finding the Trainer")
+def _warn_if_training(state: object) -> None:
+    if (trainer := compat.find_trainer(state)) is None or id(trainer) in _left_out:
         return
     if compat.TRAINING_LOOP in compat.running_methods(trainer):
         _left_out[id(trainer)] = trainer
@@ -91,7 +108,7 @@ def _open(trainer: Any, kind: str, late: bool = False) -> TrainerLoop | None:
 
 
 def observe(trainer: Any) -> None:
-    if "_observatory_base" in vars(type(trainer)):
+    if hasattr(type(trainer), "_observatory_base"):
         return
     try:
         _set_class(trainer, _observed_class(trainer.__class__))
@@ -109,16 +126,35 @@ def _observed_class(base: type) -> type:
     alike = {"_observatory_base": base, "__module__": base.__module__, "__qualname__": base.__qualname__}
     alike["__doc__"] = base.__doc__
     methods: dict[str, object] = {
-        "__class__": property(lambda self: base, _set_class),
+        "__class__": property(lambda self: base, _change_class),
         "__reduce_ex__": lambda self, protocol: _reduced(self, base, protocol),
     }
-    methods |= {kind: _wrapped(base, kind) for kind in ("train", "evaluate", "predict") if _is_method(base, kind)}
+    methods |= {kind: _wrapped(base, kind) for kind in _CALLS if _is_method(base, kind)}
     wrappers = _quiet_subclass(type(base), base, alike | methods)
 
     def mro(kind: type) -> list[type]:
         return [wrappers, base, kind, *base.__mro__[1:]] if kind.__bases__ == (wrappers,) else type.mro(kind)
 
-    return _quiet_subclass(type(type(base).__name__, (type(base),), {"mro": mro}), wrappers, alike)
+    # To the script, type(trainer) stands for `base`: reads, writes and subclasses all go there.
+    forwarded = {name: property(lambda kind, name=name: getattr(base, name)) for name in ("__dict__", *_CALLS)}  # type: ignore[misc]
+    metaclass: Any = type(type(base).__name__, (type(base),), {"mro": mro, **forwarded})
+    observed = _quiet_subclass(metaclass, wrappers, alike)
+
+    def subclass(_: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> type:
+        bases = tuple(base if each is observed else each for each in bases)
+        return cast(type, types.prepare_class(name, bases)[0](name, bases, namespace, **options))
+
+    metaclass.__new__ = subclass
+    metaclass.__setattr__ = lambda _, name, value: setattr(base, name, value)
+    metaclass.__delattr__ = lambda _, name: delattr(base, name)
+    metaclass.__subclasscheck__ = lambda _, other: base in other.__mro__
+    metaclass.__instancecheck__ = lambda _, other: isinstance(other, base)
+    return observed
+
+
+def _change_class(trainer: Any, kind: type) -> None:
+    _set_class(trainer, kind)
+    observe(trainer)
 
 
 def _quiet_subclass(metaclass: Any, base: type, namespace: Mapping[str, object]) -> type:

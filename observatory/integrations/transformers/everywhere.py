@@ -10,14 +10,17 @@ from torch import nn
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.core.settings import Settings
+from observatory.integrations.hooks import isolated_hooks
 from observatory.runtime import ambient
 
 
 def hook(module: Any, patches: Patches) -> None:
     from observatory.compat.transformers import MOVE_MODEL  # not before now: it imports the module that is being hooked
 
-    patches.wrap_class(module.Trainer, "__init__", _init)
-    patches.wrap_class(module.Trainer, MOVE_MODEL, _move_model, takes=3)
+    isolated_hooks("Adding the callback", patches).wrap_class(module.Trainer, "__init__", _init)
+    isolated_hooks("Placing a new Trainer's model", patches).wrap_class(
+        module.Trainer, MOVE_MODEL, _move_model, takes=3
+    )
 
 
 def _init(call: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -20,6 +20,7 @@ from observatory.integrations.transformers.targets import CALLBACK_EVENTS, Targe
 
 _OF_TORCH_OPTIMIZER = (Stage.APPLY_UPDATE, Stage.OPTIMIZER_STATE_DICT, Stage.OPTIMIZER_LOAD_STATE_DICT)
 _OF_STRATEGY = (Stage.UPDATE_IN_BACKWARD, Stage.COLLECTIVE)
+_OF_ACCELERATOR = (Stage.BACKWARD, Stage.CLIP, Stage.COLLECTIVE, TrainerStage.WRAP_MODEL)
 _WITHOUT_ARGUMENTS = (
     Stage.OPTIMIZER_STEP,
     Stage.LOG,
@@ -68,6 +69,11 @@ class Hooks:
         self._saving_wrappers.undo()
         self.restart_training()
         self.applying_optimizer, self.label_count, self.around = None, None, {}
+
+    def follow_accelerator(self, strategy: Strategy) -> None:
+        for stage in [stage for stage in _OF_ACCELERATOR if stage in self._hooked]:
+            self.unhook(stage)
+            self.hook(stage, strategy)
 
     def follow_optimizer(self, strategy: Strategy) -> bool:
         """Returns whether there is a new one: the Trainer's, or that inside accelerate's wrapper."""

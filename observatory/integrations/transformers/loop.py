@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from observatory.compat import transformers as compat
 from observatory.core.findings import Finding
+from observatory.core.isolation import isolated, logging_faults
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches, temporarily
 from observatory.core.settings import Settings
@@ -37,6 +38,7 @@ from observatory.integrations.transformers.user_code import TrainerUserCode, ste
 from observatory.probes.batches import BatchCounter
 
 _BEFORE_THE_UPDATE = (Stage.STEP_START_CALLBACKS, Stage.MICRO_BATCH_CALLBACKS, Stage.PRE_OPTIMIZER_CALLBACKS)
+_OWN_HOOKS = "Following Trainer's calls"
 _loops: dict[int, "TrainerLoop"] = {}
 
 
@@ -52,7 +54,8 @@ class TrainerLoop:
         self._callbacks: list[object] = []
         self._user_stages: set[Stage] = set()
         self.steps_as_stock = True  # as far as has been seen
-        self._patches = Patches()
+        self.epoch_loader: Any = None  # the one of accelerate's that the epoch is read from
+        self._patches = Patches(functools.partial(self.report_fault, _OWN_HOOKS))
         self.engine = Engine(self)
         self.hooks = Hooks(self.engine, self._trainer)
         self.user_code, self.checkpoints = TrainerUserCode(self._trainer), TrainerCheckpoints(self._trainer)
@@ -65,7 +68,7 @@ class TrainerLoop:
             self.steps = Steps(self.run, self.engine.emit, lambda: self.model, trainer.state.global_step)
             if is_late and kind != "train":
                 self.steps.meter.join_interval(kind, "evaluate")
-            self.run.probe("Following Trainer's calls", self._hook_own_stages)
+            self.run.probe(_OWN_HOOKS, self._hook_own_stages)
             self.engine.start({each: own for each, own in plugins.items() if kind == "train" or each.in_evaluation})
         except BaseException as error:  # such as a Ctrl-C. Later calls must not take this one to be under way.
             self.close(error)
@@ -81,7 +84,8 @@ class TrainerLoop:
 
     def _hook_own_stages(self) -> None:
         around = self.hooks.around
-        around[Stage.SAVE_CHECKPOINT] = self.checkpoints.around_saving
+        on_fault = functools.partial(self.run.probe_failed, "Redirecting a checkpoint")
+        around[Stage.SAVE_CHECKPOINT] = functools.partial(isolated, self.checkpoints.around_saving, on_fault)
         around[Stage.BACKWARD] = self._backward
         if late := self._late_exit:
             around |= {stage: functools.partial(late.around, stage) for stage in (*late.stages, Stage.OPTIMIZER_STEP)}
@@ -89,7 +93,8 @@ class TrainerLoop:
                 self.hook(stage)
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self.steps.before_backward()
+        if self.steps.is_sampled:
+            self.run.probe("Following the backward pass", self.steps.before_backward)
         return call(*args, **kwargs)
 
     def _is_retried(self, error: BaseException) -> bool:
@@ -118,6 +123,11 @@ class TrainerLoop:
             self.follow_changes()
             self.steps.start_step()
 
+    @property
+    def has_more_batches(self) -> bool | None:
+        """accelerate's loaders read one batch ahead, so they know. Others do not."""
+        return None if self.epoch_loader is None else not self.epoch_loader.end_of_dataloader
+
     def end_training(self) -> None:
         self.engine.emit("on_train_end")
         self._is_training = False
@@ -135,6 +145,7 @@ class TrainerLoop:
         finally:
             self._is_evaluating = False
 
+    @logging_faults("Ending the run")  # a finished run must reach its save_model()
     def close(self, error: BaseException | None = None) -> None:
         if _loops.get(self._key) is not self:
             return
@@ -150,13 +161,14 @@ class TrainerLoop:
             self._let_go(steps)  # again, should a Ctrl-C have cut it short
             self.run.close(error, steps.tracker.epochs if steps and steps.has_started else None)
 
+    @logging_faults("Ending the run")  # its record is completed all the same
     def _let_go(self, steps: Steps | None) -> None:
         _loops.pop(self._key, None)
         self._finalizer.detach()
         self.engine.close()
         self.hooks.close()
         self._patches.undo()
-        self.plan = self._strategy = None
+        self.plan = self._strategy = self.epoch_loader = None
         self._callbacks = []
         if steps:
             steps.close()

@@ -9,7 +9,6 @@ from observatory.guards.gradients import GradientGuard
 from observatory.guards.parameters import ParameterWatch
 from observatory.guards.stale_gradients import StaleGradients
 from observatory.guards.weights import WeightGuard
-from observatory.integrations.transformers.batch_counting import BatchCounting
 from observatory.integrations.transformers.events import TrainerEvents
 from observatory.integrations.transformers.loss.weight import LossWeight
 from observatory.integrations.transformers.members import ours_among
@@ -37,7 +36,7 @@ from observatory.telemetry.side_work import SideWorkTimer
 from observatory.telemetry.step_timer import StepTimer
 
 Plugins = tuple[type[TrainingPlugin], ...]
-ALWAYS: Plugins = (TrainerEvents, BatchCounting, StepTimer, SideWorkTimer, RankWait, PlacementTable)
+ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable)
 STEP_ACCOUNTING: Plugins = (
     *(StepAccounting, LastUpdate, LossWeight, Audit),
     *(DataloaderCheckpoint, ExactResume, OverriddenArguments, LoadedWeights, TornCheckpoints),

@@ -15,6 +15,7 @@ class TrainerStage(Enum):
     """The stages that only Trainer's own plugins wrap. The arguments that are not named here are Trainer's."""
 
     CHOOSE_CHECKPOINT = auto()  # (resume_from_checkpoint) -> what train() gets for it
+    CREATE_ACCELERATOR = auto()  # each trial of a search gets a new one, within train()
     MOVE_MODEL = auto()  # (model)
     LOAD_WEIGHTS = auto()  # (resume_from_checkpoint)
     AFTER_LOADING_WEIGHTS = auto()  # (load_result)
@@ -61,6 +62,7 @@ _OF_TRAINER: dict[Enum, tuple[str, ...]] = {
     Stage.SAVE_CHECKPOINT: (compat.SAVE_CHECKPOINT, "model", "trial"),
     Stage.LOAD_OPTIMIZER: (compat.LOAD_OPTIMIZER,),
     Stage.LOAD_BEST_MODEL: (compat.LOAD_BEST_MODEL,),
+    TrainerStage.CREATE_ACCELERATOR: ("create_accelerator_and_postprocess",),
     TrainerStage.MOVE_MODEL: (compat.MOVE_MODEL, "model"),
     TrainerStage.LOAD_WEIGHTS: (compat.LOAD_WEIGHTS, "resume_from_checkpoint"),
     TrainerStage.AFTER_LOADING_WEIGHTS: (compat.AFTER_LOADING_WEIGHTS, "load_result"),

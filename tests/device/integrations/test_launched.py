@@ -36,3 +36,15 @@ def test_it_loads_and_trains_to_the_weights_of_a_larger_device(tmp_path, ranks):
         False,
     )
     assert {move["kind"] for move in summary["moves"]} >= {"load", "dispatch"}
+
+
+@pytest.mark.newest_only
+def test_streamed_ranks_stop_when_a_fault_ends_the_averaging_of_their_gradients(tmp_path):
+    llama(8, 128).save_pretrained(tmp_path / "model")
+    (faulty := tmp_path / "faulty.py").write_text(
+        "import runpy\nfrom observatory.engine.steps import Steps\n"
+        f"Steps.end_step = None\nrunpy.run_path({str(SCRIPT)!r})\n"
+    )
+    launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = observatory("run", *launcher, faulty, tmp_path / "model", tmp_path / "got", 4, "--auto", "--ranks", code=1)
+    assert "the ranks would train apart" in done.stderr

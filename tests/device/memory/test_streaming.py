@@ -22,6 +22,7 @@ from tests.support.toys import (
     finding,
     findings,
     llama,
+    logged,
     pictures,
     report,
     stop_at,
@@ -114,6 +115,19 @@ def test_a_model_larger_than_the_device_ends_bit_identical(options):
     assert finding("offload-fallback")["evidence"]["exact"]
     assert (report()["placement"]["fits"], simdev.allocations() > 1000) == (False, True)
     assert len(findings("oom-recovered")) <= 1, "the share of resident weights does not settle"
+
+
+@pytest.mark.newest_only
+def test_a_trial_of_a_search_is_streamed_and_clipped_with_its_new_accelerator():
+    def build(ours):
+        init = {"model_init": heavy, "eval_dataset": text(2, 16)}
+        return trainer(None, text(16, 16), ours=ours, init=init, logging_steps=1, **PLAN)
+
+    (built := build(ours=False)).train()
+    right, built = logged(built, "grad_norm"), None
+    on_a_small_device()
+    (built := build(ours={"exact": True})).hyperparameter_search(lambda trial: {}, n_trials=1, backend="optuna")
+    assert (logged(built, "grad_norm"), len(right), report()["seconds"]["backward"] > 0) == (right, 4, True)
 
 
 def test_the_more_room_the_more_stays_resident():

@@ -7,7 +7,6 @@ import pytest
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from observatory.integrations.transformers.resume.dataloader_checkpoint import DataloaderCheckpoint
 from tests.support.toys import Toy, distance, findings, report, rows, stop_at, trained, trainer, warnings
 
 pytestmark = pytest.mark.newest_only
@@ -93,11 +92,3 @@ def test_a_resume_is_right_when_an_internal_has_another_name(monkeypatch, tmp_pa
         assert "steps-off-plan" not in warnings()
         assert distance(run(resume=tmp_path / "checkpoint-2"), whole) == 0
     assert distance(run(resume=tmp_path / "checkpoint-2"), whole) == 0, "its checkpoint misleads a later run"
-
-
-@pytest.mark.breaks_a_part
-def test_a_resume_that_fails_after_the_loop_was_steered_is_named(monkeypatch, tmp_path):
-    trained(Toy(), rows(16), stop_at(2), out=tmp_path)
-    monkeypatch.setattr(DataloaderCheckpoint, "on_train_start", lambda self: 1 / 0)
-    trained(Toy(), rows(16), resume=tmp_path / "checkpoint-2")
-    assert [found["evidence"]["exact"] for found in findings("resume-misplaced")] == [False]

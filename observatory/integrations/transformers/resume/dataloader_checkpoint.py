@@ -10,7 +10,6 @@ from observatory.data.dataloader_state import DataloaderState, EpochBegin
 from observatory.engine.epoch_tracker import Position
 from observatory.engine.order import Stage
 from observatory.integrations.accelerate.dataloader_tracker import DataloaderTracker
-from observatory.integrations.transformers.batch_counting import Fetches
 from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.integrations.transformers.steps.step_plan import StepPlan
 from observatory.integrations.transformers.targets import TrainerStage
@@ -62,8 +61,7 @@ class DataloaderCheckpoint(TrainerPlugin):
             if then:
                 then.restore()
             result = call()
-        if self.find(Fetches):  # else the tracker stands still, and a later resume would trust it
-            self.run.probe("Writing our file into checkpoints", self._write)
+        self.run.probe("Writing our file into checkpoints", self._write)
         return result
 
     def _write(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ from observatory.snapshots.random_state import capture_random
 
 _SWITCH = "resume"
 _TURN_OFF = 'Resume again with disable="resume".'
+_FOR_THE_EPOCH = frozenset(("ExactResume", "StepAccounting", "LastUpdate"))
 _SAME_SHAPE = "The batch arguments and the world size are the checkpoint's, and need no change."
 
 
@@ -39,6 +40,7 @@ class ExactResume(TrainerPlugin):
     """The loop is steered to the start of the right epoch, and we take its loader on from there."""
 
     title = "Exact resume"
+    _relies_on: frozenset[str] = frozenset()  # plugins, until the resume is finished
 
     def on_attach(self) -> None:
         self._resumption: Resumption | None = None
@@ -66,6 +68,14 @@ class ExactResume(TrainerPlugin):
                 and not resumption.agrees_with(Position(*trainers.start), trainers.max_steps)
             ):
                 steps.step_aside("the callback was added after Trainer had decided where to resume")
+
+    def error_without(self, plugins: Collection[str]) -> CheckpointError | None:
+        if self._relies_on.isdisjoint(plugins):
+            return None
+        return CheckpointError(
+            "After a fault in Observatory (see its probe-failed finding) the resume cannot be finished, and rows would "
+            f"repeat. {_TURN_OFF}"
+        )
 
     def _obstacle(self) -> str | None:
         """The action of a finding, if the resume is to be left to Trainer."""
@@ -126,6 +136,7 @@ class ExactResume(TrainerPlugin):
     def on_step_end(self) -> None:
         """The first update has had a collective, so each rank has told by now what it will."""
         self.mute("on_step_end")
+        self._relies_on &= _FOR_THE_EPOCH if self._rest else frozenset()
         args = self.trainer.args
         if not (self._loops and self._steering and args.process_index == 0):
             return
@@ -147,6 +158,7 @@ class ExactResume(TrainerPlugin):
         if self.trainer.args.max_steps > 0 and plan.epochs_needed and not resumption.is_finished:
             first = min(first, trainers.num_train_epochs - plan.epochs_needed)
         self._steering, state.global_step = True, first * trainers.num_update_steps_per_epoch
+        self._relies_on = _FOR_THE_EPOCH | {"DataloaderCheckpoint"}
 
         def unsteer() -> None:
             if not self.steps.has_started:
@@ -168,12 +180,7 @@ class ExactResume(TrainerPlugin):
             )
             return
         if self._steering:
-            try:
-                self._take_over(trainers, resumption)
-            except Exception:
-                message = f"The run could not be taken to {resumption.place(resumption.plan.position)}."
-                self.report("resume-misplaced", message, "Rows may repeat.", advice=_TURN_OFF, exact=False)
-                raise
+            self._take_over(trainers, resumption)
         elif resumption.skips_data and not (
             resumption.doubts
             or resumption.plan.position.is_start
@@ -263,6 +270,9 @@ class ExactResume(TrainerPlugin):
 
     def on_epoch_start(self) -> None:
         self._rest, self._epoch_is_new, self._has_started_an_epoch = None, True, True
+
+    def on_epoch_end(self) -> None:
+        self._relies_on = frozenset()
 
     def _epoch_start_callbacks(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Trainer loads the random state after this event, and so undoes what a callback draws or seeds in it."""

@@ -4,7 +4,6 @@ from typing import Any
 
 from observatory.compat import transformers as compat
 from observatory.core.patching import Call
-from observatory.integrations.transformers.batch_counting import Fetches
 from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.integrations.transformers.steps import schedule
 from observatory.integrations.transformers.steps.step_plan import StepPlan
@@ -20,8 +19,6 @@ class StepAccounting(TrainerPlugin):
         self._own_scheduler = self.trainer.lr_scheduler is not None and not compat.has_built_scheduler(self.trainer)
         if self.loop.strategy.steps_in_backward:
             self._plan.step_aside(f"{self.loop.step_owner} owns the step and the schedule", "Nothing needs to change.")
-        elif not self.find(Fetches):
-            self._plan.step_aside("the batches cannot be counted")
         self.wrap(TrainerStage.CREATE_SCHEDULER, self._create_scheduler)
 
     def on_train_start(self) -> None:

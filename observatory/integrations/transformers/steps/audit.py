@@ -4,7 +4,6 @@ import math
 
 from observatory.compat import transformers as compat
 from observatory.core.text import counted
-from observatory.integrations.transformers.batch_counting import Fetches
 from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.integrations.transformers.steps.step_plan import StepPlan
 
@@ -50,12 +49,12 @@ class Audit(TrainerPlugin):
     def on_epoch_end(self) -> None:
         control, tracker = self.trainer.control, self.steps.tracker
         self._cut_short |= control.should_epoch_stop
-        promised, fetches = tracker.promised_in_epoch, self.find(Fetches)
-        if promised is None or self.loop.plan is None or fetches is None:
+        promised = tracker.promised_in_epoch
+        if promised is None or self.loop.plan is None:
             return
         if tracker.exhausted and tracker.fetched < promised and self.first_time("length"):
             self._name_overstated(promised)
-        elif tracker.fetched >= promised + (not fetches.has_more) and self.first_time("length"):
+        elif tracker.fetched >= promised + (not self.loop.has_more_batches) and self.first_time("length"):
             self.report(
                 "dataset-length-wrong",
                 f"__len__ promises {counted(promised, 'batch', 'batches')}, but the data goes on. Each epoch is cut "
@@ -70,7 +69,7 @@ class Audit(TrainerPlugin):
         trainer, tracker = self.trainer, self.steps.tracker
         step, planned = self._first_step + tracker.updates, trainer.state.max_steps
         # The loop also sets the stop flag itself, on an epoch without a batch.
-        was_empty = not tracker.fetched and bool(self.find(Fetches))
+        was_empty = not tracker.fetched
         asked = self._cut_short or (trainer.control.should_training_stop and not was_empty)
         plan = self.find(StepPlan)
         is_pruned = compat.REPORT_TO_SEARCH in compat.running_methods(trainer)  # a search ends a trial from there

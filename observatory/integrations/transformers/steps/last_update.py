@@ -32,6 +32,10 @@ class _ShortStep(list[Any]):
 class LastUpdate(TrainerPlugin):
     title = "Completing the last update of an epoch"
 
+    def on_attach(self) -> None:
+        if self.trainer.args.gradient_accumulation_steps > 1:  # a resume relies on this plugin, so it fails before one
+            self.loop.hook(Stage.MICRO_BATCH)
+
     def on_train_start(self) -> None:
         self._is_idling = self._has_run = False
         self._asked_beyond = 0  # batches that the loop has asked for in this epoch, less those that it got
@@ -79,7 +83,7 @@ class LastUpdate(TrainerPlugin):
             return
         idle = self.guarded(self._idle_batch, plan, like, length)
         for _ in range(tracker.config.accumulation - length if idle is not None and plan.corrects else 0):
-            if tracker.updates == updates:
+            if tracker.updates == updates and self.is_on:
                 yield idle
 
     def _idle_batch(self, plan: StepPlan, like: Any, length: int) -> _IdleBatch:
