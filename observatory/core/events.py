@@ -342,4 +342,16 @@ class RunEnd:
 
 
 Event = RunInfo | Interval | Reading | Plan | Move | Placement | PipelineCall | Finding | RunEnd
-"""Any event that a detector or a sink gets. Tell them apart with `isinstance` or `match`."""
+"""Any event that a detector or a sink gets. Tell them apart with `isinstance` or `match`.
+
+Example:
+    ```python
+    def print_losses(events: list[observatory.Event]) -> None:
+        for event in events:
+            if isinstance(event, observatory.Interval) and event.kind == "step":
+                print(event.step, event.loss)
+
+
+    callback = observatory.ObservatoryCallback(sinks=print_losses)
+    ```
+"""

@@ -30,7 +30,7 @@ class Redo:
         self._count = count_collectives
         self._collectives = 0  # those of this window that a redo would repeat
 
-    def begin_window(self) -> None:
+    def start_step(self) -> None:
         self._collectives = 0
 
     @contextlib.contextmanager
@@ -58,8 +58,8 @@ class LocalRedo(Redo):
         self._prepared = self._redoing = self._reducer_is_stuck = False
         patches.wrap(wrapper, DDP_PRE_FORWARD, self._pre_forward)
 
-    def begin_window(self) -> None:
-        super().begin_window()
+    def start_step(self) -> None:
+        super().start_step()
         self._prepared = self._redoing = self._reducer_is_stuck = False
 
     def obstacle(self) -> str | None:

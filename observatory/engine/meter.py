@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from time import perf_counter
 from typing import Any
 
 from observatory.core.events import DeviceMemory
@@ -24,8 +23,6 @@ class Meter:
         self.peak_seconds_per_token: float | None = None
         self.memory: DeviceMemory | None = None  # at the end of the last step, if that was sampled
         self.aside: LongIntervalStats | None = None  # the evaluation or checkpoint under way
-        self.aside_seconds = self.aside_gc_seconds = 0.0  # of all that have ended
-        self._aside_began = (0.0, 0.0)
         self._last_done = global_step
         self._done: IntervalStats | None = None  # from a step's update until it is closed
         self._after_step = self._is_left_open = False
@@ -94,7 +91,6 @@ class Meter:
 
     def join_interval(self, kind: str, phase: str) -> None:
         self.aside = LongIntervalStats(self._timeline.device).named(kind, self._last_done)
-        self._aside_began = perf_counter(), self._timeline.gc.seconds
         self._timeline.enter(phase)
 
     def close(self) -> None:
@@ -109,8 +105,6 @@ class Meter:
             aside.send_totals()
             self._emit(self._timeline.cut(aside))
             self._timeline.enter(next_phase)
-            self.aside_seconds += perf_counter() - self._aside_began[0]
-            self.aside_gc_seconds += self._timeline.gc.seconds - self._aside_began[1]
 
     def _cut_between(self, memory: DeviceMemory | None = None) -> None:
         self._emit(self._timeline.cut(IntervalStats(None).named("between", self._last_done, memory)))

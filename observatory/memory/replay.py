@@ -110,7 +110,7 @@ class StepReplay:
         self._steps.random_at_start = self._steps.random.capture(self._device)
         self._take_snapshots()
         if self._redo:
-            self._redo.begin_window()
+            self._redo.start_step()
 
     def add(self, call: Call, inputs: Any) -> MicroBatch:
         if self.has_earlier_batches and (earlier := self._batches[-1].loop_state):

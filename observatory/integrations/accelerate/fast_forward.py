@@ -18,7 +18,7 @@ from observatory.integrations.accelerate.dataloader import DataloaderInfo
 from observatory.snapshots.random_state import RandomState, capture_random
 
 
-class _OnceOtherwise:
+class _ResumedIterable:
     """Its first iteration is `first(inner)`. Persistent workers keep it, so later ones are whole."""
 
     def __init__(self, inner: Any, first: Callable[[Any], Iterator[Any]]) -> None:
@@ -37,7 +37,7 @@ class _OnceOtherwise:
         return getattr(self._inner, name)
 
 
-class _StreamOnceOtherwise(_OnceOtherwise, IterableDataset[Any]):
+class _ResumedStream(_ResumedIterable, IterableDataset[Any]):
     pass
 
 
@@ -132,7 +132,7 @@ class FastForward:
             self._patches.set(sampler, "batch_size", start.group_size)
         if position.rows:
             self._patches.set(
-                loader.row_batcher, "sampler", _OnceOtherwise(sampler, partial(_skipping, upto=position.rows))
+                loader.row_batcher, "sampler", _ResumedIterable(sampler, partial(_skipping, upto=position.rows))
             )
         if self._rereads:
             self.reread = position.batches  # only that takes each worker's generators to where they were
@@ -141,7 +141,7 @@ class FastForward:
         self.reread = self._first_batches
         upto, kept = position.batches * loader.stride, self.reread * loader.stride
         rest = partial(_skipping, upto=upto, kept=kept, then=self._before_first_read)
-        self._patches.set(loader.base, loader.index_attribute, _OnceOtherwise(indices, rest))
+        self._patches.set(loader.base, loader.index_attribute, _ResumedIterable(indices, rest))
 
     def _before_first_read(self) -> None:
         """No sooner, since set_epoch() may seed the data's generators, and the sampler may draw from one."""
@@ -168,4 +168,4 @@ class FastForward:
 
     def _read_stream_once(self, first: Callable[[Any], Iterator[Any]]) -> None:
         holder = self._loader.holder
-        self._patches.set(holder, "dataset", _StreamOnceOtherwise(holder.dataset, first))
+        self._patches.set(holder, "dataset", _ResumedStream(holder.dataset, first))

@@ -116,7 +116,7 @@ class MemoryGuardCallback(_Member):
 
 
 class GcCallback(_Member):
-    """Moves garbage collections to step boundaries where their pauses cost over 1% of the time.
+    """Freezes long-lived objects where full garbage collections keep walking them, so that those pauses are short.
 
     Args:
         **settings: Any of `SettingsKeywords`. Each wins over its `OBSERVATORY_*` variable.

@@ -5,8 +5,6 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-_IN_EACH_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
-
 
 def ours_among(trainer: Any) -> list[Any]:
     return [each for each in trainer.callback_handler.callbacks if hasattr(type(each), "observatory_plugins")]

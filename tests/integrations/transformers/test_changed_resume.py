@@ -152,3 +152,9 @@ def test_the_finding_says_what_trainer_does_with_a_new_batch_size(tmp_path):
     skipped = 40 - len(stock.model.seen)
     expected = "ignore the new batch size" if skipped == 8 else f"Trainer would go on at row {skipped} of epoch 1"
     assert expected in finding("resume-misplaced")["message"]
+
+
+def test_a_stock_checkpoint_of_another_dataset_does_not_blame_the_data_loader(tmp_path):
+    trained(Toy(), rows(100), stop_at(5), batch=8, out=tmp_path, num_train_epochs=2, ours=False)
+    trained(Toy(), rows(160), batch=8, out=tmp_path, num_train_epochs=2, resume=True)
+    assert finding("correction-unavailable")["message"].endswith("checked: its files do not fit this dataset.")

@@ -18,7 +18,7 @@ from observatory.snapshots.snapshot import restoring
 
 
 class DataloaderCheckpoint(TrainerPlugin):
-    title = "Noting the place in the data"
+    title = "Saving the data loader's state"
 
     def on_attach(self) -> None:
         self.loop.hook(Stage.SAVE_CHECKPOINT)  # a resume relies on this plugin before it starts, so it fails now

@@ -37,21 +37,20 @@ _SAME_SHAPE = "The batch arguments and the world size are the checkpoint's, and 
 
 
 class ExactResume(TrainerPlugin):
-    """The loop is steered to the start of the right epoch, and we take its loader on from there."""
+    """The loop is moved to the start of the right epoch, and we take its loader on from there."""
 
     title = "Exact resume"
     _relies_on: frozenset[str] = frozenset()  # plugins, until the resume is finished
 
     def on_attach(self) -> None:
         self._resumption: Resumption | None = None
-        self._steering, self._loops = False, 0
+        self._has_moved, self._loops = False, 0
         self._trainers_batch: int | None = None  # that Trainer would use, where it is not that of the arguments
         self._moves_place = False  # from where Trainer has it
         self._rest: Iterator[Any] | None = None
         self._epoch_is_new = self._has_started_an_epoch = self._is_loaded = False
-        compat.batch_size(
-            self.trainer
-        )  # these are tried now, since a loop that has been steered cannot be steered back
+        # These are tried now, since a loop that has been moved cannot be moved back.
+        compat.batch_size(self.trainer)
         getattr(self.trainer, compat.EVALUATE), getattr(self.trainer, compat.RANK_METRICS)
         self.wrap(TrainerStage.TRAINING_LOOP, self._training_loop)
         self.wrap(TrainerStage.LOAD_CALLBACK_STATE, self._state_loaded)
@@ -92,7 +91,7 @@ class ExactResume(TrainerPlugin):
     # Before the loop begins.
 
     def _training_loop(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._resumption, self._steering, self._trainers_batch = None, False, None
+        self._resumption, self._has_moved, self._trainers_batch = None, False, None
         self._epoch_is_new = self._has_started_an_epoch = self._is_loaded = (
             False  # auto_find_batch_size comes here again
         )
@@ -109,7 +108,7 @@ class ExactResume(TrainerPlugin):
             if self.trainer.args.world_size > 1:
                 self.run.probe("Telling the other ranks of a resume", self._tell_ranks, trainers)
             if self._resumption and not self._obstacle():
-                self._steer(trainers, self._resumption)
+                self._move_to_epoch_start(trainers, self._resumption)
         return result
 
     def _work_out(self, trainers: compat.TrainerPlan) -> None:
@@ -138,7 +137,7 @@ class ExactResume(TrainerPlugin):
         self.mute("on_step_end")
         self._relies_on &= _FOR_THE_EPOCH if self._rest else frozenset()
         args = self.trainer.args
-        if not (self._loops and self._steering and args.process_index == 0):
+        if not (self._loops and self._has_moved and args.process_index == 0):
             return
         told = {rank: ranks.look_up(self._key(rank)) for rank in range(1, args.world_size)}
         if self._moves_place and (lost := [str(rank) for rank, own in told.items() if own in (None, "lost")]):
@@ -151,35 +150,33 @@ class ExactResume(TrainerPlugin):
             action = f"This is inexact: with no random state of rank {listed(lacking)}, its draws are new."
             self.report("resume-misplaced", message, action, advice="Copy the files of all ranks.", exact=False)
 
-    def _steer(self, trainers: compat.TrainerPlan, resumption: Resumption) -> None:
+    def _move_to_epoch_start(self, trainers: compat.TrainerPlan, resumption: Resumption) -> None:
         """The loop takes its epoch and its place from the step. Its epochs must also suffice for the steps left."""
         plan, state = resumption.plan, self.trainer.state
         first = trainers.num_train_epochs if resumption.is_finished else plan.position.epoch
         if self.trainer.args.max_steps > 0 and plan.epochs_needed and not resumption.is_finished:
             first = min(first, trainers.num_train_epochs - plan.epochs_needed)
-        self._steering, state.global_step = True, first * trainers.num_update_steps_per_epoch
+        self._has_moved, state.global_step = True, first * trainers.num_update_steps_per_epoch
         self._relies_on = _FOR_THE_EPOCH | {"DataloaderCheckpoint"}
 
-        def unsteer() -> None:
+        def restore_step() -> None:
             if not self.steps.has_started:
                 state.global_step = resumption.step
 
-        self.patches.on_undo(unsteer)
+        self.patches.on_undo(restore_step)
 
     def on_train_start(self) -> None:
         trainers, resumption = self.loop.plan, self._resumption
         if trainers is None or not trainers.resume_from_checkpoint:
             return
         if resumption is None:
-            self.report(
-                "correction-unavailable",
-                f"The place at which {Path(trainers.resume_from_checkpoint).name} resumes cannot be checked: its files "
-                "do not fit this dataset, or the data loader is of a kind that we do not know.",
-                "It is left as Trainer has it.",
-                advice="Resume with the dataset that the checkpoint was trained on.",
-            )
+            cause, advice = "its files do not fit this dataset", "Resume with the dataset that it was trained on."
+            if not DataloaderInfo(trainers.train_dataloader).is_known:
+                cause, advice = "the data loader is of a kind that we do not know", "Use torch's own DataLoader."
+            message = f"The place at which {_folder_of(trainers).name} resumes cannot be checked: {cause}."
+            self.report("correction-unavailable", message, "It is left as Trainer has it.", advice=advice)
             return
-        if self._steering:
+        if self._has_moved:
             self._take_over(trainers, resumption)
         elif resumption.skips_data and not (
             resumption.doubts
@@ -238,7 +235,7 @@ class ExactResume(TrainerPlugin):
         if resumption.is_finished:
             action = "That is all the work that the arguments ask for, so the run takes no step."
             advice = "To train on, raise num_train_epochs or max_steps. They include what the checkpoint has done."
-        if not self._steering:
+        if not self._has_moved:
             action = self._obstacle() or "The place is right, and is left to Trainer."
         if self._trainers_batch:
             code = "resume-misplaced"
@@ -259,7 +256,7 @@ class ExactResume(TrainerPlugin):
             action,
             step=step + 1,
             advice=None if code == "resumed" else advice,
-            corrected=self._steering and not agrees,
+            corrected=self._has_moved and not agrees,
             checkpoint_step=step,
             epoch=plan.position.epoch + 1,
             row=plan.position.rows_in_epoch(resumption.shape),
@@ -289,7 +286,7 @@ class ExactResume(TrainerPlugin):
         self._data.loader.data_generators.load(begin.generators)
 
     def _load_random_state(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._steering and self._resumption and self.loop.plan):
+        if not (self._has_moved and self._resumption and self.loop.plan):
             result = call(*args, **kwargs)
             if self.steps.has_started and (data := self.find(DataloaderTracker)):
                 data.note_epoch_order()
@@ -299,7 +296,7 @@ class ExactResume(TrainerPlugin):
             self.guarded(self._presume_epoch_order, self._resumption)
             call(*args, **kwargs)
             self.guarded(self._restore_generators, self._resumption)
-            self._pay_evaluation(self._resumption, self.loop.plan)
+            self._run_missed_evaluation(self._resumption, self.loop.plan)
         if self._epoch_is_new:
             self.guarded(self._go_to_saved_place, self._resumption)
         return None
@@ -318,7 +315,7 @@ class ExactResume(TrainerPlugin):
         self._data.loader.data_generators.load(resumption.saved.data_generators)
         self._data.rewind_sampler(resumption.saved.sampler_state)
 
-    def _pay_evaluation(self, resumption: Resumption, trainers: compat.TrainerPlan) -> None:
+    def _run_missed_evaluation(self, resumption: Resumption, trainers: compat.TrainerPlan) -> None:
         """A checkpoint of an epoch's last step comes before that epoch's evaluation, which draws random numbers too."""
         args, position = self.trainer.args, self.steps.tracker.position
         closed = resumption.saved.epoch_closed if resumption.saved.ours else args.save_strategy != "steps"
@@ -342,7 +339,7 @@ class ExactResume(TrainerPlugin):
         forward = data.read_ahead.forward = FastForward(loader, resumption.saved, tracker.position, resumption.rereads)
         self.train_patches.on_undo(forward.cancel)
         self._rest = self._rest_of_epoch(forward)
-        self._step_plan.steered_epoch = tracker.position.epoch
+        self._step_plan.resumed_epoch = tracker.position.epoch
 
     def _rest_of_epoch(self, forward: FastForward) -> Iterator[Any]:
         empty = True

@@ -48,8 +48,8 @@ class StepAccounting(TrainerPlugin):
         if tracker.promised is None and self.first_time("epoch"):
             self.report(
                 "epochs-miscounted",
-                f"Trainer logs epoch {state.epoch:.2f} after {tracker.epoch:.2f} passes over the stream.",
-                "From here on the logged epoch counts those passes." if self._plan.corrects else self._plan.why_not(),
+                f"Trainer logs epoch {state.epoch:.2f} after {tracker.epoch:.2f} epochs of the stream.",
+                "From here on the logged epoch counts those." if self._plan.corrects else self._plan.why_not(),
                 corrected=self._plan.corrects,
                 logged=state.epoch,
                 passes=tracker.epoch,

@@ -14,7 +14,6 @@ class Audit(TrainerPlugin):
 
     def on_attach(self) -> None:
         self._batch_size: int | None = None
-        self._kept_updates = 0
         self._cut_short = False
 
     def on_train_start(self) -> None:
@@ -24,7 +23,7 @@ class Audit(TrainerPlugin):
         if not self.steps.is_restart:
             self._cut_short = False
             return
-        kept = self._kept_updates = self.steps.earlier_updates
+        kept = self.steps.earlier_updates
         total = kept + trainer.state.max_steps
         self.report(
             "batch-size-restart",
@@ -75,7 +74,7 @@ class Audit(TrainerPlugin):
         is_pruned = compat.REPORT_TO_SEARCH in compat.running_methods(trainer)  # a search ends a trial from there
         asked = asked or is_pruned or (plan and plan.has_stopped_early)
         if step > max(planned, self._first_step) or (step + self._lost_earlier < planned and not asked):
-            cause = " A pass over the data was empty: can it be read more than once?" if was_empty else ""
+            cause = " An epoch was empty: can the data be read more than once?" if was_empty else ""
             self.report(
                 "steps-off-plan",
                 f"The run ended after step {step} of {planned}, and no callback had stopped it.{cause}",

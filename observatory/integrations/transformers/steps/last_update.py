@@ -97,14 +97,14 @@ class LastUpdate(TrainerPlugin):
 
     def _name(self, plan: StepPlan, fault: str) -> None:
         tracker = self.steps.tracker
-        is_steered = tracker.position.epoch == plan.steered_epoch  # then the loop may be blameless
-        if self.first_time("steered" if is_steered else "dropped"):
+        is_resumed = tracker.position.epoch == plan.resumed_epoch  # then the loop may be blameless
+        if self.first_time("resumed" if is_resumed else "dropped"):
             self.report(
                 "last-window-dropped",
                 f"{fault} of epoch {tracker.position.epoch + 1}, at gradient_accumulation_steps="
                 f"{tracker.config.accumulation}.",
                 "The last batches of each epoch are read, and are an update." if plan.corrects else plan.why_not(),
-                severity="info" if is_steered else None,
+                severity="info" if is_resumed else None,
                 corrected=plan.corrects,
                 epoch=tracker.position.epoch + 1,
                 batches_per_epoch=tracker.promised,

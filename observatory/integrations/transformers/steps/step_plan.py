@@ -14,7 +14,7 @@ class StepPlan:
         self._settings = settings
         self.obstacle: str | None = None  # what puts the corrections of this run out of reach
         self.advice: str | None = None  # on that, in place of the usual
-        self.steered_epoch: int | None = None  # which the loop takes from its start, and we from a checkpoint
+        self.resumed_epoch: int | None = None  # which the loop takes from its start, and we from a checkpoint
         self.schedule_offset = 0  # how far the step is ahead of the schedule, after a change of the batch size
         self.has_stopped_early = False  # by the evaluation that a resume has made up for
 
