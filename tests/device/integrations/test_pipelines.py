@@ -140,7 +140,7 @@ def test_a_smaller_call_that_fits_is_not_offloaded_for_the_need_of_a_larger_one(
     generate(pipe, DEVICE, images=8)
     neighbour = hold(20 * peak - at_rest - 2 * (peak - at_rest))
     assert torch.equal(generate(pipe, DEVICE), right)
-    assert (remedies(), pipe.unet.device, neighbour.device) == ([], DEVICE, DEVICE)
+    assert (findings("offload-fallback"), pipe.unet.device, neighbour.device) == ([], DEVICE, DEVICE)
 
 
 def test_a_host_without_room_bars_offload():
