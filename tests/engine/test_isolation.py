@@ -16,6 +16,7 @@ from observatory.compat import transformers as compat
 from observatory.core.isolation import isolated
 from observatory.core.patching import Patches
 from observatory.engine.engine import Engine
+from observatory.engine.meter import Meter
 from observatory.engine.order import PLUGINS
 from observatory.engine.plugin import Plugin
 from observatory.engine.steps import Steps
@@ -232,7 +233,7 @@ def test_an_event_that_cannot_be_hooked_leaves_the_guard_on():
     ("owner", "name"),
     [(gc_schedule, "thaw"), (Hooks, "close"), (Run, "wait_for_end"), (compat, "find_trainer"),
      (TrainerCheckpoints, "around_saving"), (Steps, "before_backward"), (TrainerEvaluation, "_new_container"),
-     (FurtherLosses, "_forward_ended")],
+     (FurtherLosses, "_forward_ended"), (Meter, "join_interval")],
 )  # fmt: skip
 def test_code_outside_events_and_wrappers_may_raise(stock, monkeypatch, caplog, owner, name):
     real = getattr(owner, name)
@@ -300,6 +301,7 @@ def subclasses(kind):
     return {each for child in kind.__subclasses__() for each in (child, *subclasses(child))}
 
 
+@pytest.mark.newest_only  # diffusers does not import with the oldest transformers
 def test_the_order_has_each_plugin_and_no_other():
     importlib.import_module("observatory.integrations.diffusers.watching")
     ours = (kind for kind in subclasses(Plugin) if inspect.getmodule(kind).__name__.startswith("observatory."))

@@ -139,11 +139,15 @@ class TrainerLoop:
             return call(*args, **kwargs)
         self._is_evaluating = True
         try:
-            nested = self._late_exit.nested() if self._late_exit else contextlib.nullcontext()
-            with nested, self.steps.meter.interval(kind, "evaluate"):
-                return call(*args, **kwargs)
+            on_fault = functools.partial(self.run.probe_failed, "Timing evaluations")
+            with self._late_exit.nested() if self._late_exit else contextlib.nullcontext():
+                return isolated(functools.partial(self._timed, kind), on_fault, call, *args, **kwargs)
         finally:
             self._is_evaluating = False
+
+    def _timed(self, kind: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        with self.steps.meter.interval(kind, "evaluate"):
+            return call(*args, **kwargs)
 
     @logging_faults("Ending the run")  # a finished run must reach its save_model()
     def close(self, error: BaseException | None = None) -> None:
