@@ -221,7 +221,7 @@ def test_a_checkpoint_from_within_the_next_step_resumes_exactly(tmp_path, event)
         if state.global_step == 2:
             built._save_checkpoint(built.model, None)
 
-    plan, saving = {"accumulate": 2, "batch": 1}, type("Saving", (TrainerCallback,), {event: save})
+    plan, saving = {"accumulate": 2, "batch": 1, "max_steps": 6}, type("Saving", (TrainerCallback,), {event: save})
     built = trainer(Toy(dropout=0.3), NoisyRows(), saving(), out=tmp_path, **plan)
     built.train()
     assert distance(built, trained(Toy(dropout=0.3), NoisyRows(), **plan)) == 0
