@@ -50,7 +50,9 @@ class PlainLoop:
             self._run.close()
 
     def _begin_step(self, optimizer: Any, has_closure: bool, frame: FrameType) -> None:
-        if any(not run.lasts_until_exit for run in open_runs()) or self._is_inside_a_step(frame):
+        with _lock:  # a run that another thread is just opening would look like a Trainer's
+            is_trainers = any(not run.lasts_until_exit for run in open_runs())
+        if is_trainers or self._is_inside_a_step(frame):
             return
         weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
         if weight is None or is_capturing(weight.device):
