@@ -11,7 +11,6 @@ from observatory.engine.meter import Meter
 from observatory.runtime.run import Run
 from observatory.snapshots.buffers import BufferBackup
 from observatory.snapshots.random_state import RandomState
-from observatory.snapshots.step_random import StepRandom
 
 # What moves slowly, such as memory, is looked at in sampled steps: the first ones, then after this many seconds, or
 # after this many steps or a quarter of those so far, whichever is more.
@@ -30,7 +29,6 @@ class Steps:
         self.earlier_updates = 0  # before that
         self.in_step = False  # from the start of a step to its update
         self.is_sampled = True  # the step under way
-        self.random = StepRandom()
         self.random_at_start: RandomState | None = None  # of that step, if a plugin keeps it
         self._sample_time, self._sample_update = 0.0, 0
         self._buffers: BufferBackup | None = None
@@ -56,7 +54,7 @@ class Steps:
         self.meter.close_step()
         self.earlier_updates = self.earlier_updates + self.tracker.updates if is_restart else 0
         self.tracker, self.is_restart, self.has_started, self.in_step = tracker, is_restart, True, False
-        self._buffers, self.random = None, StepRandom()
+        self._buffers = None
         self._layers: list[object] | None = None
         self.sample_closely(with_model=True)
         self.meter.begin_at(global_step)
@@ -80,7 +78,6 @@ class Steps:
             self._sample_update = updates + (max(_STRIDE, updates // 4) if updates >= _FIRST_STEPS else 1)
             if updates >= self._walk_update:
                 self._run.probe("Following the model's layers", self._follow_model, updates)
-        self.random.start_step(reads=self.is_sampled or self._run.settings.exact)
         self._emit("on_step_start", sampled=self.is_sampled)
 
     def before_backward(self) -> None:

@@ -19,7 +19,7 @@ from observatory.memory.remedies.remedy import Remedy
 from observatory.memory.split import Split
 from observatory.probes.batches import elements_of, shallow_copy, tensors_in
 from observatory.snapshots.own_generators import OwnGenerators
-from observatory.snapshots.random_state import RandomState
+from observatory.snapshots.random_state import RandomState, capture_random
 from observatory.snapshots.snapshot import Snapshot, Snapshots
 
 _replays: list["StepReplay"] = []
@@ -70,7 +70,7 @@ class StepReplay:
         patches.on_undo(functools.partial(_replays.remove, self))
         patches.on_undo(register_optimizer_step_pre_hook(_optimizer_stepped).remove)
         patches.on_undo(self._batches.clear)
-        patches.lend(self._steps, random_at_start=self._steps.random.capture(self._device))
+        patches.lend(self._steps, random_at_start=capture_random(self._device))
 
     def follow_callback(self, stage: Stage) -> None:
         wrap = functools.partial(self._plugin.wrap, stage, within=self._plugin.train_patches)
@@ -107,7 +107,7 @@ class StepReplay:
         self._batches.clear()
         self.stepped_inside = self.is_updated = False
         self.why_inexact = self._edits.seen = None
-        self._steps.random_at_start = self._steps.random.capture(self._device)
+        self._steps.random_at_start = capture_random(self._device)
         self._take_snapshots()
         if self._redo:
             self._redo.start_step()
@@ -116,7 +116,7 @@ class StepReplay:
         if self.has_earlier_batches and (earlier := self._batches[-1].loop_state):
             earlier.forget_containers()  # a replay fills them again from those of the first
         # The step may pop or replace entries. The loop must see that, as it counts tokens after, and a replay must not.
-        random, loop_state = self._steps.random.capture(self._device), self._loop.snapshot()
+        random, loop_state = capture_random(self._device), self._loop.snapshot()
         self._batches.append(MicroBatch(call, shallow_copy(inputs), random, loop_state, versions_of(inputs)))
         return self._batches[-1]
 
@@ -149,8 +149,6 @@ class StepReplay:
         model = self._loop.model
         if not OwnGenerators.of_model(model).are_among(self._generators):
             yield "a module has a new random generator, whose state was not kept"
-        if self._steps.random.has_missed_a_draw():
-            yield "Python's or NumPy's generator has just been used for the first time, and its state was not kept"
         if self._loop.snapshot(fresh=True) and not all(batch.loop_state for batch in self._batches):
             yield "the step has just been given code of the script's own, which may keep a count"
         if self._edits.seen:

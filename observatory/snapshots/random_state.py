@@ -49,14 +49,10 @@ def capture_random(device: torch.device | None = None) -> RandomState:
     """It takes some tens of microseconds, most of them NumPy's, and does not wait for the device."""
     numpy: Any = np.random  # its stubs lack get_bit_generator
     has_tuple_form = type(numpy.get_bit_generator()) is np.random.MT19937  # NumPy warns if another is asked for it
-    state = numpy.get_state(legacy=has_tuple_form)
-    return RandomState(random.getstate(), state, torch.get_rng_state(), device_state(device))
-
-
-def device_state(device: torch.device | None) -> tuple[torch.device, torch.Tensor] | None:
-    if device is None or device.type in ("cpu", "meta", "xla"):
-        return None
-    return device, torch.get_device_module(device).get_rng_state(device)
+    on_device = None
+    if device is not None and device.type not in ("cpu", "meta", "xla"):
+        on_device = device, torch.get_device_module(device).get_rng_state(device)
+    return RandomState(random.getstate(), numpy.get_state(legacy=has_tuple_form), torch.get_rng_state(), on_device)
 
 
 def _numpy_to_json(state: Any) -> Any:

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from observatory.engine import steps as engine_steps
-from observatory.snapshots import step_random
 from observatory.snapshots.random_state import RandomState, capture_random
 from tests.memory.test_own_steps import failing_in_call
 from tests.support.toys import AfterStep, Toy, distance, finding, rows, trained
@@ -56,22 +55,17 @@ class Drawing(torch.nn.Module):
         return hidden * self.draw() if self.draws else hidden
 
 
-def drawing_from(step, draw, failing, **ours):
+def drawing_from(step, draw, failing):
     model = Toy(failing_in_call(failing))
     model.dropout = Drawing(DRAWS[draw])
     begins = AfterStep(lambda done, control: setattr(model.dropout, "draws", done + 1 >= step))
-    return trained(model, rows(206), begins, ours=ours)
+    return trained(model, rows(206), begins)
 
 
 @pytest.mark.parametrize("draw", ["python", "numpy", "numpy normal"])
-@pytest.mark.parametrize(
-    ("first_draw", "gap", "exact", "is_exact"),
-    [(2, 1e9, False, True), (100, 0.0, False, True), (100, 1e9, True, True), (100, 1e9, False, False)],
-    ids=["used early", "slow steps", "exact=True", "used just now in quick steps"],
-)
-def test_a_replay_rewinds_a_generator_or_says_that_it_has_not(monkeypatch, draw, first_draw, gap, exact, is_exact):
+@pytest.mark.parametrize("first_draw", [2, 100], ids=["used early", "first used just before"])
+def test_a_replay_rewinds_a_generator_between_sampled_steps(monkeypatch, draw, first_draw):
     monkeypatch.setattr(engine_steps, "_LONGEST_GAP", 1e9)
     monkeypatch.setattr(engine_steps, "_FIRST_STEPS", 4)
-    monkeypatch.setattr(step_random, "_LONGEST_GAP", gap)
-    right, ours = (drawing_from(first_draw, draw, failing, exact=exact) for failing in (None, 102))
-    assert (distance(ours, right) == 0, finding("oom-recovered")["evidence"]["exact"]) == (is_exact, is_exact)
+    right, ours = (drawing_from(first_draw, draw, failing) for failing in (None, 102))
+    assert (distance(ours, right), finding("oom-recovered")["evidence"]["exact"]) == (0, True)

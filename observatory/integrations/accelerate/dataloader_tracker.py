@@ -4,7 +4,7 @@ from typing import Any
 
 from observatory.core.patching import Patches
 from observatory.data.dataloader_state import EpochOrder
-from observatory.engine.steps import Steps
+from observatory.engine.epoch_tracker import EpochTracker
 from observatory.integrations.accelerate.dataloader import DataloaderInfo
 from observatory.integrations.accelerate.read_ahead import ReadAhead
 from observatory.probes.timeline import Timeline
@@ -12,10 +12,10 @@ from observatory.snapshots.random_state import capture_random
 
 
 class DataloaderTracker:
-    def follow(self, loader: Any, steps: Steps, timeline: Timeline, patches: Patches | None) -> None:
+    def follow(self, loader: Any, epochs: EpochTracker, timeline: Timeline, patches: Patches | None) -> None:
         """When training starts. Without `patches` the loader is not hooked."""
-        self.loader, self._epochs = DataloaderInfo(loader), steps.tracker
-        self.read_ahead = ReadAhead(self.loader, steps, timeline, patches)
+        self.loader, self._epochs = DataloaderInfo(loader), epochs
+        self.read_ahead = ReadAhead(self.loader, epochs, timeline, patches)
         self.epoch_order: EpochOrder | None = None
         self.sampler_state: dict[str, Any] | None = None  # of its own generators, at the start of the epoch
 

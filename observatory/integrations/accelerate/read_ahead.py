@@ -6,11 +6,11 @@ from typing import Any
 
 from observatory.core.patching import Call, Patches
 from observatory.core.signals import reraise_if_signalled
-from observatory.engine.steps import Steps
+from observatory.engine.epoch_tracker import EpochTracker
 from observatory.integrations.accelerate.dataloader import DataloaderInfo
 from observatory.integrations.accelerate.fast_forward import FastForward
 from observatory.probes.timeline import Timeline
-from observatory.snapshots.random_state import RandomState
+from observatory.snapshots.random_state import RandomState, capture_random
 
 Mark = tuple[RandomState | None, Any, dict[str, Any] | None]  # and the states of a stream, and of the data's generators
 _NONE: Mark = None, None, None
@@ -19,12 +19,14 @@ _NONE: Mark = None, None, None
 class ReadAhead:
     """accelerate reads the first batch of a step during the step before. A checkpoint's state is too late for it."""
 
-    def __init__(self, loader: DataloaderInfo, steps: Steps, timeline: Timeline, patches: Patches | None) -> None:
+    def __init__(
+        self, loader: DataloaderInfo, tracker: EpochTracker, timeline: Timeline, patches: Patches | None
+    ) -> None:
         self._earlier = self._latest = _NONE
-        self._tracker, self._marked_after = steps.tracker, 0  # updates
-        self._timeline, self._random = timeline, steps.random
+        self._tracker, self._marked_after = tracker, 0  # updates
+        self._timeline = timeline
         self.forward: FastForward | None = None
-        self._loader, self._window = loader, steps.tracker.config.accumulation * loader.stride
+        self._loader, self._window = loader, tracker.config.accumulation * loader.stride
         self._with_state = loader.stream_keeps_state
         if patches and loader.prepared and loader.is_known:
             patches.wrap(loader.base, "__iter__", self._iterate)
@@ -56,7 +58,7 @@ class ReadAhead:
                 due += window
                 self._earlier, self._marked_after = self._latest, tracker.updates
                 stream = self._stream_state() if self._with_state else None
-                self._latest = self._random.capture(), stream, own.states() if own else None
+                self._latest = capture_random(), stream, own.states() if own else None
 
     def _stream_state(self) -> Any:
         try:

@@ -26,7 +26,9 @@ class DataloaderCheckpoint(TrainerPlugin):
 
     def on_train_start(self) -> None:
         patches = self.train_patches if self.loop.plan and self.settings.allows("resume") else None
-        self._data.follow(self.trainer.callback_handler.train_dataloader, self.steps, self.run.timeline, patches)
+        self._data.follow(
+            self.trainer.callback_handler.train_dataloader, self.steps.tracker, self.run.timeline, patches
+        )
         self._generators, self._description = self._data.loader.data_generators, self._data.loader.describe_data()
         self._epoch_begin: EpochBegin | None = None
         self._epoch_closed = False
