@@ -423,9 +423,13 @@ class Logging(TrainerCallback):
         pass
 
 
-def test_a_corrected_run_goes_on_corrected_with_a_new_callback(tmp_path):
-    whole = trained(TakesKeywords(), rows(48), out=tmp_path, save_steps=2, **ADAM)
-    assert distance(trained(TakesKeywords(), rows(48), Logging(), resume=tmp_path / "checkpoint-2", **ADAM), whole) == 0
+def test_a_resume_that_adds_a_dividing_callback_is_not_divided_twice_and_is_warned(tmp_path):
+    plan = ADAM | {"optim": "sgd"}
+    whole = trained(TakesKeywords(), rows(48), out=tmp_path, save_steps=2, **plan)
+    resumed = trained(TakesKeywords(), rows(48), DividingCallback(), resume=tmp_path / "checkpoint-2", **plan)
+    assert distance(resumed, whole) < 1e-6
+    found = finding("gradient-inflated")
+    assert (found["severity"], found["evidence"]["proven"]) == ("warning", False)
 
 
 def test_a_short_last_update_is_left_where_the_script_may_make_up_for_it():

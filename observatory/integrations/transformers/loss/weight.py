@@ -172,7 +172,7 @@ class LossWeight(TrainerPlugin):
         self._scale = stock_scale
         if verdict is not Verdict.PROVEN and not self._is_proven_on_first_rank(False):
             self._name_suspect(stock_scale, "its other factors or terms may make up for that")
-        elif self._recorded != 1 and (code := self._rescaling_code()):  # a run that was divided stays so
+        elif code := self._rescaling_code():
             self._name_suspect(stock_scale, f"{code} may rescale the gradient")
         elif not self._is_proven_on_first_rank(True):
             self._name_suspect(stock_scale, "it has another form on another rank")
@@ -219,13 +219,14 @@ class LossWeight(TrainerPlugin):
 
     def _name_suspect(self, stock_scale: int, doubt: str) -> None:
         if stock_scale > 1 and self.first_time("suspect"):
+            jumps = self._recorded == 1 and not self._rescales
             self.report(
                 _INFLATED,
                 f"A suspicion: Trainer takes the loss of {type(self.trainer.model).__name__} to be divided by "
                 "num_items_in_batch, and it looks like a mean over one micro-batch. Then the gradient is "
                 f"{stock_scale} times too large, but {doubt}.",
-                _UNPROVEN,
-                severity="info",
+                f"{_UNPROVEN} The checkpoint was trained with the right scale." if jumps else _UNPROVEN,
+                severity="warning" if jumps else "info",
                 advice=f"If nothing of yours divides by gradient_accumulation_steps: {self._advice}",
                 factor=stock_scale,
                 proven=False,
