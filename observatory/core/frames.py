@@ -21,10 +21,14 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def users_line() -> str:
     """The innermost line of the stack outside the libraries that we hook."""
     for frame, line in traceback.walk_stack(sys._getframe(1)):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        package = package_of(frame)
         if package not in _LIBRARIES and package not in _PLUMBING:
             return _place(frame, line)
     return "an unknown line"

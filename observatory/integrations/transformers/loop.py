@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from observatory.compat import transformers as compat
 from observatory.core.findings import Finding
+from observatory.core.frames import package_of
 from observatory.core.isolation import isolated, logging_faults
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches, temporarily
@@ -334,7 +335,7 @@ class TrainerLoop:
 
     def stop_diverged(self) -> str | None:
         trainer = self.trainer
-        packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
+        packages = (package_of(frame) for frame, _ in traceback.walk_stack(None))
         self._fails_trial = trainer.hp_search_backend is not None
         if self._fails_trial or (self.strategy.is_alone and "optuna" in packages):  # a study of the script's own
             way_on = "The search goes on."

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from observatory.compat.torch import DDP_SINK_NODE, output_shape
 from observatory.core.authorship import LIBRARIES
+from observatory.core.frames import package_of
 from observatory.memory.remedies import splitting
 from observatory.probes.batches import rows_of, tensors_in
 
@@ -77,7 +78,7 @@ class _Reductions(TorchFunctionMode):
 
 def _is_users_call() -> bool:
     """Whether the torch function under way was called by the user's code. A library's experts rank each token alone."""
-    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
+    packages = (package_of(frame) for frame, _ in traceback.walk_stack(None))
     return next(package for package in packages if package not in ("observatory", "torch")) not in LIBRARIES
 
 
