@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from observatory.core.findings import SEVERITIES
+from observatory.core.findings import CATALOG, SEVERITIES
 from observatory.core.text import counted, duration, size
 from observatory.detectors.totals import RankTotals
 
 _NEAR_THE_LIMIT = 0.9
 _SIGTERM = "sigterm-handled"
+_PLACES = {code: place for place, code in enumerate(CATALOG)}
 
 
 def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
@@ -42,6 +43,7 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
 
 def verdict(summary: Mapping[str, Any]) -> str:
     faults = [found for found in summary["findings"] if found["severity"] != "info"]
+    faults.sort(key=lambda found: _PLACES.get(found["code"], len(_PLACES)))  # two threads find them, in any order
     counts = []
     for severity in reversed(SEVERITIES):
         if codes := [found["code"] for found in faults if found["severity"] == severity]:

@@ -108,3 +108,13 @@ def test_a_finding_is_shown_in_full_once(level, capsys, caplog):
     summary = capsys.readouterr().err
     assert (summary + caplog.text).count("The gradients were NaN or infinite.") == 1
     assert ("nonfinite-gradients: corrected, see the log" in summary) == (level == logging.WARNING)
+
+
+@pytest.mark.parametrize(
+    "codes", [("nonfinite-loss", "nonfinite-gradients"), ("nonfinite-gradients", "nonfinite-loss")]
+)
+def test_the_verdict_does_not_depend_on_which_thread_spoke_first(codes):
+    totals = RankTotals(RunInfo("id", "name", "train", 0.0, checks={}))
+    for code in codes:
+        totals.add(finding(code, 12, "", "", corrected=True))
+    assert "Corrected: nonfinite-loss, nonfinite-gradients." in summarize([totals])["verdict"]
