@@ -24,11 +24,15 @@ SWITCHES = {
     "resume": "Resuming at the true position in the data, with the saved RNG state and all weights.",
     "torn-checkpoints": "Skipping, or refusing, an incomplete checkpoint on a resume.",
     "loss-weight": "Rescaling a loss that Trainer normalizes wrongly under gradient accumulation.",
+    "shift-labels": "Shifting the labels of a causal model's subclass under label smoothing.",
     "skip-update": "Skipping an update with non-finite gradients, and stopping after `max_skips` of them.",
     "stale-gradients": "Clearing the gradients of parameters that are in the optimizer but not in the model.",
     "nonfinite-checkpoints": "Setting aside a checkpoint with non-finite weights.",
     "reclaim": "Collecting garbage, clearing the allocator's cache and trimming the host heap.",
     "replay": "Retrying after an out-of-memory error. Without it, such an error triggers none of the remedies below.",
+    "retry-operator": "Retrying the operator that ran out of memory, after offloading activations to the host.",
+    "sliced-loss": "Computing a language model's cross-entropy in slices of tokens when memory is short.",
+    "fused-loss": "Computing that loss without ever holding all logits, which rounds differently.",
     "checkpointing": "Turning on activation checkpointing when memory is short.",
     "offload-activations": "Offloading activations to the host when memory is short.",
     "offload-optimizer": "Offloading optimizer state to the host when memory is short.",
@@ -41,7 +45,7 @@ SWITCHES = {
     "execution-device": "Resolving a pipeline's device without its components on `meta`.",
     "group-offload": "Correcting group offload: another model's files, methods other than `forward`, and saving.",
 }
-_INEXACT = ("split", "vae-slicing")
+_INEXACT = ("split", "fused-loss", "vae-slicing")
 _EXTENSIONS = ("on_finding", "detectors", "sinks")
 _is_trying_to_pickle = ContextVar("is_trying_to_pickle", default=False)
 

@@ -79,7 +79,7 @@ class Engine:
     def wrap(self, plugin: Plugin[Any], stage: Enum, wrapper: Call) -> Callable[[], None]:
         """Returns what undoes it."""
         self._loop.hook(stage)
-        name = type(plugin).__name__
+        name = _listed_name(type(plugin))
         place = PLUGINS.index(NESTED_AT.get((name, stage), name))
         new = _Wrapper(place, wrapper, functools.partial(self._wrapper_failed, plugin))
         self._wrappers[stage] = tuple(sorted((*self._wrappers.get(stage, ()), new), key=lambda each: each.place))
@@ -111,7 +111,7 @@ class Engine:
             raise fatal
 
     def _wrapper_failed(self, plugin: Plugin[Any], error: Exception) -> None:
-        if is_oom(error) and type(plugin).__name__ in RAISING_OOM:
+        if is_oom(error) and _listed_name(type(plugin)) in RAISING_OOM:
             raise error
         instead = plugin.error_for_result() if plugin in self._made else None
         self.blame(plugin, error)
@@ -138,5 +138,10 @@ class Engine:
         return self._listens.get((plugin, event), sampled or event not in plugin.only_when_sampled)
 
 
+def _listed_name(kind: type) -> str:
+    """Plugins whose order among themselves does not matter share the place of their base class."""
+    return next((each.__name__ for each in kind.__mro__ if each.__name__ in PLUGINS), kind.__name__)
+
+
 def _place_of(kind: type) -> int:
-    return PLUGINS.index(kind.__name__)
+    return PLUGINS.index(_listed_name(kind))

@@ -110,6 +110,10 @@ class TrainingLoop(Loop, Protocol):
         """As the loop calls it, such as within DDP."""
 
     @property
+    def train_loader(self) -> Any:
+        """The framework's data loader that the loop trains from, such as accelerate's. None if it has none."""
+
+    @property
     def is_model_parallel(self) -> bool: ...
 
     @property

@@ -70,6 +70,7 @@ class Stage(Enum):
 
 # Plugins hear each event from the top down. Their wrappers nest from the top outwards: the first is closest to the
 # framework's own call. A loop runs those that it has use for. A star marks a correction of an integration's.
+# A base class stands for all its subclasses.
 PLUGINS = (
     # Where the weights are. The model is placed before anything looks at it.
     "OffloadFallback",  # *
@@ -82,6 +83,10 @@ PLUGINS = (
     "RankWait",
     # What a replay must repeat lies within it.
     "LossWeight",  # *
+    "TransformersMemory",  # *
+    "OperatorRetry",  # the first remedy, so an error reaches the replay only if this cannot help
+    "MemoryPlan",
+    "MemoryBreakdown",
     "OomRecovery",
     "EvaluationRecovery",
     "PipelineRecovery",
@@ -92,6 +97,9 @@ PLUGINS = (
     # Outside the guard: they see each step, and a stale NaN is cleared before it could be judged.
     "ParameterWatch",
     "StaleGradients",
+    "RowTap",
+    "DataCheck",
+    "RunCheck",
     "FatalOom",
     "KernelWatch",
     "EarlierRuns",
@@ -107,6 +115,7 @@ PLUGINS = (
     "LastUpdate",  # *
     "DataloaderCheckpoint",  # *
     "ExactResume",  # *
+    "AccelerateResume",  # *
     "WeightGuard",  # outside all that write into a checkpoint, since it may move that checkpoint aside
     "Audit",  # *
     "GcPacing",  # late, so that it freezes nothing that the others let go between steps
@@ -122,4 +131,5 @@ NESTED_AT: dict[tuple[str, Enum], str] = {("TrainerEvents", Stage.FETCH): "StepT
 RAISING_OOM = (
     *("OffloadFallback", "ParkedComponents", "GroupOffloadRepair", "StreamedSteps", "BatchTransfer", "LossWeight"),
     *("OomRecovery", "EvaluationRecovery", "PipelineRecovery", "StreamedRanks", "LastUpdate", "ExactResume"),
+    *("TransformersMemory", "OperatorRetry", "MemoryPlan", "AccelerateResume"),
 )

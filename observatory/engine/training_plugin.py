@@ -57,3 +57,6 @@ class TrainingPlugin(Plugin[TrainingLoop]):
 
     def on_exception(self, error: BaseException) -> None:
         """The call of the loop is ending with this error."""
+
+
+Plugins = tuple[type[TrainingPlugin], ...]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from observatory.core.keywords import SettingsKeywords, takes_settings
+from observatory.engine.training_plugin import Plugins
 from observatory.integrations.transformers import entry, plugins
 from observatory.runtime import installed
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 class _Member(TrainerCallback):
     """It passes its events on, since a user may mix it with a callback of their own."""
 
-    observatory_plugins: ClassVar[plugins.Plugins] = ()
+    observatory_plugins: ClassVar[Plugins] = ()
 
     @takes_settings
     def __init__(self, **settings: "Unpack[SettingsKeywords]") -> None:

@@ -231,6 +231,10 @@ class TrainerLoop:
         return self.trainer.model_wrapped
 
     @property
+    def train_loader(self) -> Any:
+        return self.trainer.callback_handler.train_dataloader
+
+    @property
     def is_model_parallel(self) -> bool:
         return bool(self.trainer.is_model_parallel)
 

@@ -3,12 +3,16 @@
 from typing import Any
 
 from observatory.core.settings import Settings
-from observatory.engine.training_plugin import TrainingPlugin
+from observatory.data import checks as batch_checks
+from observatory.engine.training_plugin import Plugins, TrainingPlugin
+from observatory.guards import checks as weight_checks
 from observatory.guards.evaluation import EvaluationLosses
 from observatory.guards.gradients import GradientGuard
 from observatory.guards.parameters import ParameterWatch
 from observatory.guards.stale_gradients import StaleGradients
 from observatory.guards.weights import WeightGuard
+from observatory.integrations.torch import rows
+from observatory.integrations.transformers import data_checks, memory, run_checks
 from observatory.integrations.transformers.events import TrainerEvents
 from observatory.integrations.transformers.loss.weight import LossWeight
 from observatory.integrations.transformers.members import ours_among
@@ -22,30 +26,22 @@ from observatory.integrations.transformers.resume.torn import TornCheckpoints
 from observatory.integrations.transformers.steps.accounting import StepAccounting
 from observatory.integrations.transformers.steps.audit import Audit
 from observatory.integrations.transformers.steps.last_update import LastUpdate
-from observatory.memory.evaluation import EvaluationRecovery
-from observatory.memory.fatal import FatalOom
 from observatory.memory.gc_pacing import GcPacing
-from observatory.memory.kernel_watch import KernelWatch
-from observatory.memory.pressure import PressureWatch
-from observatory.memory.recovery import OomRecovery
-from observatory.memory.retained import EarlierRuns
-from observatory.memory.streamed_steps import StreamedRanks, StreamedSteps
-from observatory.memory.transfer import BatchTransfer
+from observatory.memory.plugins import IN_ANY_LOOP, WITH_REPLAY
 from observatory.telemetry.rank_wait import RankWait
 from observatory.telemetry.side_work import SideWorkTimer
 from observatory.telemetry.step_timer import StepTimer
 
-Plugins = tuple[type[TrainingPlugin], ...]
 ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable)
 STEP_ACCOUNTING: Plugins = (
     *(StepAccounting, LastUpdate, LossWeight, Audit),
     *(DataloaderCheckpoint, ExactResume, OverriddenArguments, LoadedWeights, TornCheckpoints),
 )
-UPDATE_GUARD: Plugins = (GradientGuard, WeightGuard, ParameterWatch, StaleGradients, EvaluationLosses, LossWeight)
-MEMORY_GUARD: Plugins = (
-    *(PressureWatch, OomRecovery, BatchTransfer, EvaluationRecovery, FatalOom, KernelWatch, EarlierRuns),
-    *(OffloadFallback, StreamedSteps, StreamedRanks),
+UPDATE_GUARD: Plugins = (
+    *(GradientGuard, WeightGuard, ParameterWatch, StaleGradients, EvaluationLosses, LossWeight),
+    *(*rows.PLUGINS, *batch_checks.PLUGINS, *data_checks.PLUGINS, *weight_checks.PLUGINS, *run_checks.PLUGINS),
 )
+MEMORY_GUARD: Plugins = (*IN_ANY_LOOP, *WITH_REPLAY, OffloadFallback, *memory.PLUGINS)
 GC: Plugins = (GcPacing,)
 
 

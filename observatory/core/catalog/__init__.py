@@ -1,0 +1,1 @@
+"""The findings that Observatory can report, by subject. `findings.CATALOG` joins them."""

@@ -1,0 +1,24 @@
+"""A run's signals and exporters, and Observatory's own faults."""
+
+from observatory.core.catalog.kind import Kind
+
+FINDINGS = {
+    "sigterm-handled": Kind(
+        "info", "A SIGTERM arrived, and the script's own handler dealt with it.", "Nothing needs to change.", True
+    ),
+    "export-failed": Kind(
+        "warning",
+        "The record or an exporter could not be written to.",
+        "Check the address, port or folder that is named. Training is not affected.",
+    ),
+    "extension-failed": Kind(
+        "warning",
+        "One of your `detectors`, `sinks` or `on_finding` raised or blocked, and was turned off.",
+        "Fix the function that is named, or catch its errors inside it. Training and the record are not affected.",
+    ),
+    "probe-failed": Kind(
+        "warning",
+        "A plugin or probe of Observatory raised, or did not find what it hooks, and was turned off.",
+        "Report it to Observatory's maintainers, with your torch and transformers versions.",
+    ),
+}

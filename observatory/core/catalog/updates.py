@@ -1,0 +1,53 @@
+"""Losses, gradients and weights that go wrong."""
+
+from observatory.core.catalog.kind import Kind
+
+FINDINGS = {
+    "nonfinite-loss": Kind(
+        "warning",
+        "A training loss was NaN or infinite.",
+        "Look for rows whose labels are all masked, and for bad inputs; else lower learning_rate or use bf16=True.",
+    ),
+    "nonfinite-gradients": Kind(
+        "warning",
+        "The gradients of an optimizer step were NaN or infinite.",
+        "Look for bad inputs at this step; else lower learning_rate or max_grad_norm.",
+        True,
+    ),
+    "training-diverged": Kind(
+        "error",
+        "`max_skips` optimizer steps in a row had non-finite gradients.",
+        "Resume from the last checkpoint with a lower learning_rate, or with the bad rows removed.",
+        True,
+    ),
+    "nonfinite-weights": Kind(
+        "error",
+        "Weights were NaN or infinite at a checkpoint or at the end of the run.",
+        "Resume from the last good checkpoint with a lower learning_rate, or a larger adam_epsilon in fp16.",
+        True,
+    ),
+    "nonfinite-eval-loss": Kind(
+        "warning",
+        "Batches of an evaluation had a NaN or infinite loss.",
+        "Look for rows whose labels are all masked, and for bad inputs, in eval_dataset.",
+    ),
+    "gradient-never-cleared": Kind(
+        "warning",
+        "A parameter is in the optimizer but not in the model, so Trainer never clears its gradient.",
+        "Make it an attribute of the model. Then it is also clipped, saved, and averaged over the ranks.",
+        True,
+    ),
+    "parameters-without-gradient": Kind(
+        "warning",
+        "Trainable parameters got no gradient.",
+        "Make the loss depend on them, or set requires_grad=False if they are meant to stay as they are.",
+        True,
+    ),
+    "parameters-unchanged": Kind(
+        "warning",
+        "Trainable parameters got gradients and never changed.",
+        "Pass them to the optimizer, keep them in float32 with bf16=True, or raise learning_rate. If grad_norm is 0, "
+        "the loss is flat, as with equal rewards.",
+        True,
+    ),
+}

@@ -1,0 +1,5 @@
+"""Checks of the weights and the updates, in any loop. One check is one file."""
+
+from observatory.engine.training_plugin import Plugins
+
+PLUGINS: Plugins = ()

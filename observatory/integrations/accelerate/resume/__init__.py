@@ -1,0 +1,5 @@
+"""Resuming an Accelerate loop in mid-epoch, through `save_state` and `load_state`."""
+
+from observatory.engine.training_plugin import Plugins
+
+PLUGINS: Plugins = ()

@@ -1,0 +1,5 @@
+"""Follows a DataLoader's batches on the host, and the dataset indices that they were made of."""
+
+from observatory.engine.training_plugin import Plugins
+
+PLUGINS: Plugins = ()
