@@ -1,0 +1,77 @@
+"""Follows one iterator of a DataLoader, and pairs each batch with the indices that were drawn for it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from observatory.compat import dataloader as compat
+from observatory.core.patching import Call, Patches
+from observatory.engine.rows import Source, packed
+
+_MOST_BATCHES = 4096  # that the workers read ahead, or that make one step
+
+
+class Reading:
+    """The hooks hold the iterator weakly, so its workers end when they would without us."""
+
+    def __init__(self, loader: Any, outer: Any, on_batch: Callable[["Reading", Any], object]) -> None:
+        """`outer` is the loop's own loader, which may be accelerate's around that one of torch's."""
+        is_stream, in_order = isinstance(loader.dataset, IterableDataset), getattr(loader, "in_order", True)
+        self._reads_ahead = compat.is_prepared(outer)
+        self.source = Source(loader.num_workers, is_stream, in_order, self._reads_ahead or _takes_a_share(loader))
+        self._has_indices = in_order and not (is_stream or compat.dispatches(outer))
+        self._on_batch = on_batch
+        self._begin()
+
+    def hook(self, iterator: compat.Iterator, patches: Patches) -> None:
+        patches.hook(iterator, compat.RESET, self._reset)
+        patches.hook(iterator, compat.NEXT_BATCH, self._next_batch)
+        if self._has_indices:
+            patches.hook(iterator, compat.NEXT_INDICES, self._next_indices)
+
+    def take(self, batches: int) -> bytes | None:
+        """The indices of the latest batches that have reached the loop. Any before those were skipped by a resume."""
+        read, ahead = self._read, self._reads_ahead and not self._has_ended
+        if len(read) < batches + ahead:
+            return None
+        while len(read) > batches + ahead:
+            read.popleft()
+        taken = b""
+        for _ in range(batches):
+            taken += read.popleft() or b""
+        return taken
+
+    def _begin(self) -> None:
+        self._drawn: deque[bytes | None] = deque(maxlen=_MOST_BATCHES)
+        self._read: deque[bytes | None] = deque(maxlen=_MOST_BATCHES)
+        self.position, self._has_ended = -1, False
+
+    def _reset(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._begin()
+        return call(*args, **kwargs)
+
+    def _next_indices(self, call: Call) -> Any:
+        indices = call()
+        self._drawn.append(packed(indices))
+        return indices
+
+    def _next_batch(self, call: Call) -> Any:
+        try:
+            batch = call()
+        except StopIteration:
+            self._has_ended = True
+            raise
+        finally:  # a script may catch a bad row's error and read on
+            indices = self._drawn.popleft() if self._drawn else None
+        self._read.append(indices)
+        self.position += 1
+        self._on_batch(self, batch)
+        return batch
+
+
+def _takes_a_share(loader: Any) -> bool:
+    """As DistributedSampler does. Only the samplers' attributes are read, since their `len` may draw or be slow."""
+    samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    return any(getattr(each, "num_replicas", None) not in (None, 1) for each in samplers)
