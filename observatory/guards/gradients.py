@@ -14,6 +14,7 @@ from observatory.core.patching import Call
 from observatory.engine.loop import optimized_parameters
 from observatory.engine.order import Stage
 from observatory.engine.training_plugin import TrainingPlugin
+from observatory.guards.checks.nonfinite_origin import Causes
 from observatory.probes.extremes import is_finite
 from observatory.probes.scalars import AsyncFlag, local
 from observatory.probes.shards import local_part
@@ -195,15 +196,17 @@ class GradientGuard(TrainingPlugin):
     def _judge(self, step: int, bad: bool) -> None:
         self._in_a_row = self._in_a_row + 1 if bad else 0
         if bad and not self._scaled and self._repeats.speaks():
-            was_cleaned = self._was_cleaned()
+            was_cleaned, causes = self._was_cleaned(), self.find(Causes)
+            sentences, evidence = (causes and causes.of(step, self._skips)) or ("", {})
             self.report(
                 "nonfinite-gradients",
-                "The gradients were NaN or infinite.",
+                f"The gradients were NaN or infinite.{sentences}",
                 self._what_was_done(step, was_cleaned),
                 step=step,
                 severity="info" if was_cleaned else None,
                 corrected=bool(self._skips or self._strategy.steps_in_backward),
                 occurrences=self._repeats.count,
+                **evidence,
             )
         limit = self.settings.max_skips + self._scaled * _SCALER_PATIENCE
         if bad and not (self._in_a_row % limit or self._has_diverged or self._was_cleaned()):

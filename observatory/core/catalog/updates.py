@@ -10,14 +10,16 @@ FINDINGS = {
     ),
     "nonfinite-gradients": Kind(
         "warning",
-        "The gradients of an optimizer step were NaN or infinite.",
+        "The gradients of an optimizer step were NaN or infinite. `module` is the first whose output or gradient was, "
+        "and `rows` are the step's indices in the dataset.",
         "Look for bad inputs at this step; else lower learning_rate or max_grad_norm.",
         True,
     ),
     "training-diverged": Kind(
         "error",
-        "`max_skips` optimizer steps in a row had non-finite gradients.",
-        "Resume from the last checkpoint with a lower learning_rate, or with the bad rows removed.",
+        "The loss rose far above where it had been and stayed there, or `max_skips` optimizer steps in a row had "
+        "non-finite gradients.",
+        "Resume from a checkpoint before it with a lower learning_rate, or with the bad rows removed.",
         True,
     ),
     "nonfinite-weights": Kind(

@@ -1,0 +1,120 @@
+"""Traces non-finite gradients to the first module whose output or gradient was not finite, and to the step's rows."""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from observatory.core.patching import Call
+from observatory.core.signals import reraise_if_signalled
+from observatory.distributed import ranks
+from observatory.engine.order import Stage
+from observatory.guards.checks.check import RunCheck
+from observatory.guards.checks.kept_calls import KeptCall, KeptCalls
+from observatory.guards.checks.module_trace import ModuleTrace, Origin
+from observatory.snapshots.buffer_slots import BufferSnapshot, slots_of
+from observatory.snapshots.containers import AttributeSnapshot, ContainerSnapshot, small_containers
+from observatory.snapshots.own_generators import OwnGenerators
+from observatory.snapshots.random_state import capture_random
+from observatory.snapshots.snapshot import restoring
+
+_DEVICE_LAG = 2  # steps, after which the guard hears of a fault on a device
+
+
+class Cause(NamedTuple):
+    sentences: str  # each after a space
+    evidence: dict[str, Any]
+
+
+class Causes(NamedTuple):
+    """Shared with the gradient guard."""
+
+    of: Callable[[int, bool], Cause | None]  # (the step, whether its update was skipped)
+
+
+class NonFiniteOrigin(RunCheck):
+    """The step's passes are run again, but only after a skipped update: without that the run would be dead already."""
+
+    title = "Tracing non-finite gradients"
+
+    def on_train_start(self) -> None:
+        loop, self._calls = self.loop, KeptCalls()
+        self._lag = 0 if self.run.timeline.device is None else _DEVICE_LAG
+        self.share(Causes(functools.partial(self.guarded, self._cause)), self.train_patches)
+        self.train_patches.on_undo(functools.partial(self._calls.forget_up_to, math.inf))
+        is_guarded = self.settings.allows("skip-update") and not loop.step_owner
+        if is_guarded and not (loop.strategy.is_sharded or loop.user_code.in_batches()):
+            self.wrap(Stage.MICRO_BATCH, self._micro_batch, self.train_patches)
+        else:
+            self.mute("on_step_end")
+
+    def on_step_end(self) -> None:
+        self._calls.forget_up_to(self.steps.meter.step - self._lag)
+
+    def _micro_batch(self, call: Call, batch: Any) -> Any:
+        self._keep(self.loop.training_loss, batch)
+        return call(batch)
+
+    def _keep(self, function: Callable[[Any], Any], inputs: Any) -> None:
+        steps = self.steps
+        if steps.is_sampled:
+            self._calls.measure(steps.meter.step, inputs, steps.meter.memory or self.run.read_memory())
+        self._calls.add(steps.meter.step, steps.random_at_start, function, inputs)
+
+    def _cause(self, step: int, was_skipped: bool) -> Cause:
+        sentences, evidence = "", dict[str, Any]()
+        if was_skipped and (calls := self._calls.of(step)) and (origin := self._origin(calls)):
+            name = evidence["module"] = origin.module or type(self.loop.model).__name__
+            evidence["pass"] = "backward" if origin.is_gradient else "forward"
+            sentences = f" The first to be so was {'a gradient in' if origin.is_gradient else 'the output of'} {name}"
+            sentences += ", whose input was not finite either." if origin.came_in else "."
+        return Cause(sentences, evidence)
+
+    def _origin(self, calls: list[KeptCall]) -> Origin | None:
+        """A micro-batch whose labels are all masked has a NaN loss and harms nothing, so that comes last."""
+        first = None
+        with _giving_up(), self._rewound():
+            if random := calls[0].random:
+                random.restore()
+            for call in calls:
+                trace = self._traced(call)
+                if trace.spoils_gradients:
+                    return trace.origin
+                first = first or trace.origin
+        return first
+
+    def _traced(self, call: KeptCall) -> ModuleTrace:
+        for with_gradients in (True, False):  # the second needs less memory
+            trace = ModuleTrace(self.loop.model)
+            with _giving_up(), torch.set_grad_enabled(with_gradients):
+                ranks.alone(functools.partial(trace.run, call.again))
+                break
+            if trace.origin:
+                break
+        return trace
+
+    @contextlib.contextmanager
+    def _rewound(self) -> Iterator[None]:
+        loop, modules = self.loop, list(self.loop.model.modules())
+        held = (value for module in modules for name, value in vars(module).items() if not name.startswith("_"))
+        state = (
+            *(BufferSnapshot(slots_of(loop.model)), ContainerSnapshot(small_containers(held))),
+            *(loop.snapshot(fresh=True), AttributeSnapshot(modules)),
+            *(capture_random(loop.device), OwnGenerators.of_model(loop.model).snapshot()),
+        )
+        with restoring(*state), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+
+
+@contextlib.contextmanager
+def _giving_up() -> Iterator[None]:
+    """A pass may lack memory or its inputs, or need another rank. The finding then goes without its module."""
+    try:
+        yield
+    except Exception as error:
+        reraise_if_signalled(error)
