@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,8 +12,11 @@ import torch
 
 from observatory.core.patching import Call
 from observatory.core.signals import reraise_if_signalled
+from observatory.core.text import listed
 from observatory.distributed import ranks
 from observatory.engine.order import Stage
+from observatory.engine.rows import StepRows
+from observatory.guards.checks import board
 from observatory.guards.checks.check import RunCheck
 from observatory.guards.checks.kept_calls import KeptCall, KeptCalls
 from observatory.guards.checks.module_trace import ModuleTrace, Origin
@@ -23,6 +27,8 @@ from observatory.snapshots.random_state import capture_random
 from observatory.snapshots.snapshot import restoring
 
 _DEVICE_LAG = 2  # steps, after which the guard hears of a fault on a device
+_MOST_ROWS = 1024
+_RANK_WAIT = 5.0  # seconds. A rank that once did not answer is not waited for again.
 
 
 class Cause(NamedTuple):
@@ -39,10 +45,9 @@ class Causes(NamedTuple):
 class NonFiniteOrigin(RunCheck):
     """The step's passes are run again, but only after a skipped update: without that the run would be dead already."""
 
-    title = "Tracing non-finite gradients"
-
     def on_train_start(self) -> None:
         loop, self._calls = self.loop, KeptCalls()
+        self._ranks_answer = True
         self._lag = 0 if self.run.timeline.device is None else _DEVICE_LAG
         self.share(Causes(functools.partial(self.guarded, self._cause)), self.train_patches)
         self.train_patches.on_undo(functools.partial(self._calls.forget_up_to, math.inf))
@@ -66,13 +71,36 @@ class NonFiniteOrigin(RunCheck):
         self._calls.add(steps.meter.step, steps.random_at_start, function, inputs)
 
     def _cause(self, step: int, was_skipped: bool) -> Cause:
-        sentences, evidence = "", dict[str, Any]()
-        if was_skipped and (calls := self._calls.of(step)) and (origin := self._origin(calls)):
-            name = evidence["module"] = origin.module or type(self.loop.model).__name__
-            evidence["pass"] = "backward" if origin.is_gradient else "forward"
+        began, calls, known = time.monotonic(), self._calls.of(step) if was_skipped else [], self.find(StepRows)
+        origin, rank = self._origin(calls) if calls else None, None
+        rows = ((known and known.of(step)) or [])[:_MOST_ROWS] or None
+        if calls and not self.loop.strategy.is_alone:
+            rank, origin, rows = self._among_ranks(step, origin, rows, time.monotonic() - began)
+        sentences, evidence = "", dict[str, Any](rank=rank, rows=rows)
+        if origin:
+            name = origin.module or type(self.loop.model).__name__
+            evidence |= {"module": name, "pass": "backward" if origin.is_gradient else "forward"}
             sentences = f" The first to be so was {'a gradient in' if origin.is_gradient else 'the output of'} {name}"
+            sentences += f" on rank {rank}" * (rank is not None)
             sentences += ", whose input was not finite either." if origin.came_in else "."
+        if rows and (rank is not None or self.loop.strategy.is_alone):  # or each rank's finding would read otherwise
+            sentences += f" The rows of the step: {listed(list(map(str, rows)), 8)}."
         return Cause(sentences, evidence)
+
+    def _among_ranks(
+        self, step: int, origin: Origin | None, rows: list[int] | None, took: float
+    ) -> tuple[int | None, Origin | None, list[int] | None]:
+        """All ranks skip, but the fault shows only on the one that had the rows. The lowest such rank is named."""
+        strategy, key = self.loop.strategy, f"nonfinite/{self.run.info.id}/{step}"
+        board.post(f"{key}/{strategy.rank}", [origin, rows])
+        deadline = time.monotonic() + (2 * took + _RANK_WAIT) * self._ranks_answer
+        for rank in range(strategy.world_size):
+            while (note := board.read(f"{key}/{rank}")) is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._ranks_answer &= note is not None
+            if note and note[0]:
+                return rank, Origin(*note[0]), note[1]
+        return None, origin, rows
 
     def _origin(self, calls: list[KeptCall]) -> Origin | None:
         """A micro-batch whose labels are all masked has a NaN loss and harms nothing, so that comes last."""

@@ -10,7 +10,8 @@ from transformers import Trainer
 
 from observatory.guards.checks import kept_calls
 from observatory.guards.checks.nonfinite_origin import NonFiniteOrigin
-from tests.support.toys import AfterStep, Normed, Toy, distance, finding, llama, pictures, rows, text, trained
+from tests.support.processes import DDP, on_ranks
+from tests.support.toys import AfterStep, Normed, Toy, distance, finding, findings, llama, pictures, rows, text, trained
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -40,7 +41,9 @@ def failing_on_a_short_row(spoil):
 def test_the_first_module_is_named(spoil, options, phase):
     trained(failing_on_a_short_row(spoil), text(7, 16) + text(1, 13), batch=1, **options)
     assert origin() == (UP, phase)
-    assert UP in finding("nonfinite-gradients")["message"]
+    found = finding("nonfinite-gradients")
+    assert (UP in found["message"], 7 in found["evidence"]["rows"]) == (True, True)
+    assert len(found["evidence"]["rows"]) == options.get("accumulate", 1)
 
 
 @pytest.mark.newest_only
@@ -112,3 +115,17 @@ def test_large_batches_are_traced_without_being_kept(monkeypatch):
     model = Normed(spoil=lambda model, x: batches.append(weakref.ref(x)) or x)
     trained(model, data, AfterStep(lambda step, _: step == 6 and alive.append((gc.collect(), batches[0]())[1])))
     assert (origin(), alive) == (("stem", "forward"), [None])
+
+
+def with_a_bad_row_on_the_second_rank():
+    model, is_second = Toy(), torch.distributed.get_rank() == 1
+    spoil = AfterStep(lambda step, _: step == 1 and model.hidden.register_forward_hook(lambda _, x, y: y * math.nan))
+    return trained(model, rows(8), *[spoil] * is_second, **DDP).model.seen
+
+
+@pytest.mark.newest_only
+def test_all_ranks_name_the_one_that_had_the_rows():
+    seen = on_ranks(with_a_bad_row_on_the_second_rank)
+    [found] = findings("nonfinite-gradients")
+    evidence = [found["evidence"][name] for name in ("module", "rank", "rows")]
+    assert (found["ranks"], evidence) == ([0, 1], ["hidden", 1, seen[1][2:]])
