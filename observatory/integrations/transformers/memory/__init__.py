@@ -1,5 +1,8 @@
 """What recovering from an out-of-memory error needs to know of transformers."""
 
 from observatory.engine.training_plugin import Plugins
+from observatory.integrations.transformers.memory.arguments import AdvisedArguments
+from observatory.integrations.transformers.memory.language_loss import LanguageLoss
+from observatory.memory.breakdown.plugin import MemoryBreakdown
 
-PLUGINS: Plugins = ()
+PLUGINS: Plugins = (MemoryBreakdown, LanguageLoss, AdvisedArguments)

@@ -1,0 +1,1 @@
+"""What holds the memory when it runs out, and the settings with which a step would fit. Start with `plugin.py`."""

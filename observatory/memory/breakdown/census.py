@@ -1,0 +1,73 @@
+"""Sorts the tensors that are alive into weights, gradients, optimizer state, activations and logits."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from observatory.compat.torch import sparse_values
+from observatory.engine.loop import TrainingLoop
+from observatory.memory.breakdown.frames import Stack
+from observatory.memory.breakdown.graph import Graph
+from observatory.memory.breakdown.layout import Layout, storage_of
+from observatory.memory.remedies.optimizer_state import tensors_of
+from observatory.probes.shards import local_part
+
+
+class Census:
+    """Each storage counts once, whatever views it. It holds no tensor afterwards."""
+
+    def __init__(
+        self, loop: TrainingLoop, layout: Layout, stack: Stack, seen_in: Mapping[int, str], device: torch.device
+    ) -> None:
+        self._layout, self._device, self._counted = layout, device, set[int]()
+        weights, optimizer = list(loop.model.parameters()), loop.torch_optimizer
+        self.parts = {
+            "weights": self._count([*weights, *loop.model.buffers()]),
+            "gradients": self._count(weight.grad for weight in weights if weight.is_leaf),
+            "optimizer_state": self._count(tensors_of(optimizer) if hasattr(optimizer, "state") else ()),
+            "activations": 0,
+            "logits": 0,
+        }
+        self.layers = Counter[str]()  # on the device
+        self.saved = Counter[str]()  # and those that a hook has offloaded too
+        addresses = {storage.data_ptr(): id(weight) for weight in weights if (storage := storage_of(weight))}
+        running = stack.modules[-1] if stack.modules else None
+        roots = (stack.node, *(tensor.grad_fn for tensor in stack.tensors))
+        graph = Graph(roots, layout, addresses, seen_in, running or "")
+        self.module = graph.module_of(stack.node) if running is None and stack.in_backward else running
+        self.logit_count = max(graph.logit_count(), self._logits_of_inputs(stack))
+        for layer, tensor, amount in graph.kept(self._counted):
+            self._add_saved(layer, tensor, amount)
+        self.parts["activations"] = self.layers.total()
+        self.parts["logits"] += self._count(each for each in stack.tensors if self._is_logits(each, self.module or ""))
+
+    def _add_saved(self, layer: str, tensor: torch.Tensor, amount: int) -> None:
+        if self._is_logits(tensor, layer):
+            self.parts["logits"] += amount * self._is_here(tensor)
+            return
+        # What was offloaded as plain bytes has lost its shape. Outside the layers only logits are of this size.
+        if self._layout.is_in_layer(layer) or amount not in (2 * self.logit_count, 4 * self.logit_count):
+            self.saved[layer] += amount
+        self.layers[layer] += amount * self._is_here(tensor)
+
+    def _logits_of_inputs(self, stack: Stack) -> int:
+        tokens = next((stack.inputs[key] for key in ("labels", "input_ids", "0") if key in stack.inputs), None)
+        return 0 if tokens is None or tokens.is_floating_point() else tokens.numel() * (self._layout.vocabulary or 0)
+
+    def _is_logits(self, tensor: torch.Tensor, module: str) -> bool:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.dim() < 2 or self._layout.is_in_layer(module):
+            return False
+        return tensor.shape[-1] == self._layout.vocabulary and tensor.stride(-1) == 1
+
+    def _is_here(self, tensor: torch.Tensor) -> bool:
+        return tensor.device.type == self._device.type and self._device.index in (None, tensor.device.index)
+
+    def _count(self, tensors: Iterable[torch.Tensor | None]) -> int:
+        total = 0
+        for tensor in (local_part(each) for each in tensors if each is not None):
+            storage = storage_of(sparse_values(tensor) if tensor.is_sparse else tensor)
+            if storage is not None and storage.data_ptr() not in self._counted:
+                self._counted.add(storage.data_ptr())
+                total += storage.nbytes() * self._is_here(tensor)
+        return total

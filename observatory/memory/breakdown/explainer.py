@@ -1,0 +1,123 @@
+"""Answers "what holds my memory?" for one loop. `plugin.py` shows its use."""
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from observatory.compat.graph_nodes import newest_sequence_number
+from observatory.core.oom import is_host_oom, requested_bytes
+from observatory.memory.breakdown import advice
+from observatory.memory.breakdown.advice import Advice, Options
+from observatory.memory.breakdown.census import Census
+from observatory.memory.breakdown.demand import Demand, Seen
+from observatory.memory.breakdown.frames import Stack, read_stack, running_module
+from observatory.memory.breakdown.layout import Layout
+from observatory.memory.failure import Breakdown, Failure
+from observatory.memory.plugin import MemoryPlugin
+
+_MOST_NOTED = 1 << 17  # nodes
+_HOST = torch.device("cpu")
+
+
+class Explainer:
+    def __init__(self, plugin: MemoryPlugin, watch_step: Callable[[], None]) -> None:
+        self._plugin, self._loop, self._watch_step = plugin, plugin.loop, watch_step
+        self._thread = threading.get_ident()
+        self._layout: Layout | None = None
+        self._seen_in: dict[int, str] = {}  # the modules of autograd's nodes, by their numbers
+        self._seen = Seen()
+        self._unexplained = 0  # between steps
+        self._between_steps: int | None = None
+
+    def measure(self, error: BaseException | None) -> Breakdown | None:
+        """Before the error's frames are cleared, or without an error for this moment. None after a fault of ours."""
+        return self._plugin.guarded(self._measure, error) if self._plugin.is_on else None
+
+    def note_operator(self) -> None:
+        """Notes the module in which the newest node of the graph was made."""
+        if (number := newest_sequence_number()) not in self._seen_in and self._layout:
+            if len(self._seen_in) >= _MOST_NOTED:
+                self._seen_in.clear()
+            self._seen_in[number] = running_module(self._layout.names) or ""
+
+    def advise(self, failure: Failure) -> Advice:
+        """Best asked once the step has ended, when all of it has been seen."""
+        capacity = None if failure.on_host or not failure.memory else failure.memory.capacity
+        is_of_a_step = capacity and failure.breakdown and failure.phase != "evaluate" and not failure.is_fragmentation
+        found = self._plugin.guarded(self._advise, capacity) if is_of_a_step and self._plugin.is_on else None
+        return found or Advice(self._plugin.advice_for(failure))
+
+    # For the plugin.
+
+    def follow_model(self) -> None:
+        self._layout = Layout(self._loop.model)
+
+    def start_step(self, allocated: int | None) -> None:
+        self._thread, self._between_steps = threading.get_ident(), allocated
+        self._seen_in.clear()
+
+    def see_forward_pass(self, loss: torch.Tensor) -> None:
+        self._take_census(Stack(tensors=[loss]), self._loop.device)
+        self._seen.is_whole = True
+
+    def _measure(self, error: BaseException | None) -> Breakdown:
+        self.follow_model()
+        layout, allocator = self._current_layout(), self._plugin.run.allocator
+        memory, requested = self._plugin.gauges.read(), 0
+        if error is not None:
+            memory = allocator.read_at(error) if allocator and not is_host_oom(error) else None
+            requested = requested_bytes(error) or 0
+        stack = read_stack(error, layout.names, self._thread)
+        census = self._take_census(stack, self._loop.device if memory else _HOST)
+        parts, outgrows = census.parts, False
+        phase = "backward" if stack.in_backward else "forward" if stack.modules else None
+        if memory:
+            resting = parts["weights"] + parts["optimizer_state"]
+            parts["other"] = max(memory.allocated - sum(parts.values()), 0)
+            self._unexplained = min(max((self._between_steps or 0) - resting, 0), parts["other"])
+            if phase:
+                working = (parts["other"] - self._unexplained + requested) * self._scale(stack)
+                self._seen.working = max(self._seen.working, working)
+            outgrows = bool(memory.capacity and self._demand().at_least > memory.capacity)
+        self._watch_step()
+        layers = {name or layout.title: amount for name, amount in census.layers.items() if amount}
+        return Breakdown(layout.title if census.module == "" else census.module, phase, parts, layers, outgrows)
+
+    def _take_census(self, stack: Stack, device: torch.device) -> Census:
+        census = Census(self._loop, self._current_layout(), stack, self._seen_in, device)
+        if self._seen.step != self._loop.steps.number:
+            self._seen = Seen(self._loop.steps.number)
+        seen, scale = self._seen, self._scale(stack)
+        seen.layers |= {name: scale * amount for name, amount in census.saved.items()}  # type: ignore[arg-type]
+        seen.logit_count = max(seen.logit_count, scale * census.logit_count)
+        return census
+
+    def _scale(self, stack: Stack) -> int:
+        """The parts into which a remedy has split the micro-batch."""
+        rows = next((len(tensor) for tensor in stack.inputs.values() if tensor.dim()), 0)
+        self._seen.rows = self._seen.rows or rows
+        return max(self._seen.rows // rows, 1) if rows else 1
+
+    def _current_layout(self) -> Layout:
+        return self._layout or Layout(self._loop.model)
+
+    def _demand(self) -> Demand:
+        return Demand.of(self._loop, self._current_layout(), self._seen, self._unexplained)
+
+    def _advise(self, capacity: int) -> Advice:
+        demand, of_trainer = self._demand(), self._plugin.find(Options)
+        options = of_trainer or self._own_options()
+        if (change := advice.smallest_change(demand, capacity, options)) is None:
+            return advice.when_nothing_fits(demand, capacity, options.rows)
+        return advice.as_arguments(change, options) if of_trainer else advice.in_words(change, self._loop.smaller_batch)
+
+    def _own_options(self) -> Options:
+        loader, modules = self._loop.train_loader, self._loop.model.modules()
+        sizes = (getattr(each, "batch_size", None) for each in (loader, getattr(loader, "batch_sampler", None)))
+        return Options(
+            rows=next(filter(None, sizes), self._seen.rows or 1),
+            checkpointing=None if any(getattr(each, "gradient_checkpointing", False) for each in modules) else {},
+            fused={} if "fused" in getattr(self._loop.torch_optimizer, "defaults", ()) else None,
+            adafactor={},
+        )
