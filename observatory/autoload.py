@@ -13,11 +13,15 @@ if TYPE_CHECKING:
 
 _HOOKS = (
     ("torch", "integrations.torch.moves:hook"),
-    ("torch", "integrations.torch.loop:hook"),
+    ("torch", "integrations.torch.hooks:hook"),
+    ("accelerate.accelerator", "integrations.accelerate.hooks:hook"),
+    ("lightning.pytorch.trainer.trainer", "integrations.lightning.hooks:hook"),
+    ("pytorch_lightning.trainer.trainer", "integrations.lightning.hooks:hook"),
     ("accelerate.hooks", "integrations.accelerate.offload_traffic:hook"),
     ("accelerate.big_modeling", "integrations.accelerate.dispatch:hook"),
     ("transformers.modeling_utils", "integrations.transformers.loading:hook"),
     ("transformers.trainer", "integrations.transformers.everywhere:hook"),
+    ("diffusers.training_utils", "integrations.diffusers.training:hook"),
     ("diffusers.models.modeling_utils", "integrations.diffusers.loading:hook_models"),
     ("diffusers.loaders.single_file_model", "integrations.diffusers.loading:hook_warmup"),
     ("diffusers.hooks.group_offloading", "integrations.diffusers.group_offload:hook"),
@@ -28,7 +32,7 @@ _patches = Patches()
 
 @takes_settings
 def install(**settings: "Unpack[SettingsKeywords]") -> None:
-    """Turns Observatory on for the whole process: each Trainer, pipeline, model load and plain training loop.
+    """Turns Observatory on for the whole process: each training loop, pipeline and model load.
 
     It imports no library: each is hooked once the program has imported it. A second call only replaces the settings.
 

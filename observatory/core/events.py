@@ -122,6 +122,7 @@ class Interval:
         mfu: Model FLOPs utilization, from 0 to 1.
         skipped: Whether the update was skipped.
         values: A step's other losses, or an evaluation's metrics.
+        logged: The numbers that the script has logged, as with `accelerator.log`.
         memory: The device allocator's figures, in bytes.
         gc: Garbage collections, by generation and phase.
         traffic: Offload transfers between the host and the device.
@@ -154,6 +155,7 @@ class Interval:
     traffic: Sequence[Traffic] = ()
     waited: dict[str, float] = field(default_factory=dict)
     count: int = 1
+    logged: dict[str, float] = field(default_factory=dict)
 
     phases: Sequence[str] = ()
     lengths: Sequence[float] = ()

@@ -136,7 +136,16 @@ class Patches:
             around = signatures.fitted(owner, name, around, takes)
         elif not is_property:
             signatures.check(owner, name, takes)
-        function: Any = getattr(original, "fget" if is_property else "__func__", original)
+        self._replace(owner, name, around)
+
+    def wrap_function(self, module: object, name: str, around: Call) -> None:
+        """Hooks a module's function with a plain function, which torch.compile can trace."""
+        signatures.check(module, name, 0)
+        self._replace(module, name, around)
+
+    def _replace(self, owner: object, name: str, around: Call) -> None:
+        original = vars(owner).get(name)
+        function: Any = getattr(original, "fget" if isinstance(original, property) else "__func__", original)
         active = [self._isolated(around)]
 
         @functools.wraps(function)

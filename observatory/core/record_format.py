@@ -225,6 +225,8 @@ def _rarer_keys(interval: Interval) -> dict[str, Any]:
         line["skipped"] = True
     if interval.values:
         line["values"] = {name: _short(value) for name, value in interval.values.items()}
+    if interval.logged:
+        line["logged"] = {name: _short(value) for name, value in interval.logged.items()}
     if interval.memory:
         line["memory"] = interval.memory
     if interval.gc:
@@ -249,6 +251,8 @@ def _interval(kind: str, line: dict[str, Any]) -> Interval:
             setattr(interval, name, float(line[key]))
     if "values" in line:
         interval.values = {name: float(value) for name, value in line["values"].items()}
+    if "logged" in line:
+        interval.logged = {name: float(value) for name, value in line["logged"].items()}
     if "memory" in line:
         allocated, *others = line["memory"]
         interval.memory = DeviceMemory(

@@ -130,6 +130,7 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
             plain("Gradient norm", m.GRAD_NORM),
             plain("Learning rate", m.LEARNING_RATE),
             plain("Evaluation", m.EVALUATION_METRIC),
+            plain("Logged by the script", m.LOGGED),
             plain("Skipped updates", m.SKIPPED),
             _findings("Findings", ".+"),
         ],

@@ -23,6 +23,7 @@ def unchecked(rank: RankTotals) -> list[str] | None:
     checked = {name: part not in turned_off and name not in out_of_reach for name, part in rank.info.checks.items()}
     # These need something to have been measured.
     checked["loss"] = any(bucket.loss is not None for bucket in rank.history.buckets)
+    checked["gradients"] = checked.get("gradients", False) and rank.last_step is not None
     checked["time by phase"] = rank.seconds["forward"] > 0
     checked["latents"] = rank.denoising_steps > 0 and "Checking latents" not in turned_off
     if not any(name.endswith("loss") for name in rank.evaluation):

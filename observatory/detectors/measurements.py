@@ -106,6 +106,8 @@ class Measurements:
             self._set(m.CAPACITY, memory.capacity)
             self._reach(m.RETRIES, memory.retries)
             self._reach(m.OOMS, memory.ooms)
+        if interval.logged:
+            self._named(m.LOGGED, interval.logged)
         if interval.kind == "save":
             self._add(m.CHECKPOINTS, 1)
             self._set(m.CHECKPOINT_DURATION, interval.duration)

@@ -24,7 +24,7 @@ class NonFiniteLosses:
         return finding(
             "nonfinite-loss",
             step.step,
-            f"The loss was {step.loss}, which Trainer hides from its logs unless logging_nan_inf_filter is off.",
+            f"The loss was {step.loss}.",
             action,
             corrected=step.skipped,
             loss=step.loss,

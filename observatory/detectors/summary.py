@@ -54,6 +54,7 @@ def summarize(ranks: Sequence[RankTotals], earlier: Sequence[RankTotals] = (), d
         "mfu": _rate(first.flops_share or None, first.step_seconds),
         "loss": last and last.loss,
         "losses": last.values if last else {},
+        "logged": first.logged,
         "learning_rate": last and last.learning_rate,
         "grad_norm": last and last.grad_norm,
         "evaluations": first.intervals["evaluate"] + first.intervals["predict"],

@@ -67,6 +67,7 @@ class RankTotals:
         self.plan: Plan | None = None
         self.last_step: Interval | None = None
         self.evaluation: dict[str, float] = {}
+        self.logged: dict[str, float] = {}
         self.gc: dict[tuple[int, str], list[float]] = defaultdict(lambda: [0, 0.0, 0])
         self.traffic: dict[tuple[str, str], Traffic] = {}
         self.components: dict[str, ComponentUse] = {}
@@ -114,6 +115,7 @@ class RankTotals:
             self._traffic(interval.traffic)
         if interval.memory:
             self.device = {name: value for name, value in interval.memory._asdict().items() if value is not None}
+        self.logged |= interval.logged
         if interval.kind in ("evaluate", "predict"):
             self.evaluation |= interval.values
         # In a training run only what was trained on counts.

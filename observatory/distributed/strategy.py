@@ -118,5 +118,12 @@ class DeepSpeed(Strategy):
         return bool(optimizer.step_was_skipped)
 
 
+class ForeignDeepSpeed(Strategy):
+    """An engine that the script or Lightning steps by itself."""
+
+    is_sharded = True
+    step_owner = "DeepSpeed"
+
+
 class XLA(Strategy):
     step_owner = "XLA"

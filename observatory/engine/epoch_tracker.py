@@ -53,6 +53,13 @@ class EpochTracker:
             self.promised_in_epoch = self.config.batches_for(max(self.epoch_rows - position.rows, 0))
         self._settle()
 
+    def read_from(self, config: BatchConfig, promised: int | None, is_repeat: bool) -> None:
+        """Before an epoch of a loop that has no one loader. `is_repeat` if the last was never trained on."""
+        self.config, self.promised, self.promised_in_epoch = config, promised, promised
+        if is_repeat:
+            self._in_epoch, self.measured = False, None
+            self.move_to(Position(self._index))
+
     def start_epoch(self) -> None:
         if self._in_epoch:
             self._earlier_epochs = self.epochs or 0.0

@@ -41,6 +41,10 @@ class UserCode(Protocol):
 
 
 class Checkpoints(Protocol):
+    @property
+    def can_save(self) -> bool:
+        """False where the script saves in its own way. None of the methods can be called then."""
+
     def folder(self, step: int) -> Path:
         """Where the loop saves the checkpoint of that step."""
 
@@ -192,7 +196,7 @@ class TrainingLoop(Loop, Protocol):
         """Ends training after this step."""
 
     def stop_diverged(self) -> str | None:
-        """Stops where the script has a way on without this run's weights, and says what that is. Else returns None."""
+        """Where the script has a way on without this run's weights: stops if it can, and says both. Else None."""
 
 
 def optimized_parameters(loop: TrainingLoop) -> list[nn.Parameter]:

@@ -1,14 +1,16 @@
 """Cuts a run into intervals, and gathers the numbers of the one under way."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from observatory.core.events import DeviceMemory
+from observatory.core.privacy import redacted
 from observatory.probes.interval_stats import IntervalStats, LongIntervalStats
 from observatory.runtime.run import Run
 
 _BRIEF = 100e-6  # seconds. Events cost too much to time the loop's own few lines between two phases.
+_MOST_LOGGED, _LONGEST_NAME = 64, 100
 
 
 class Meter:
@@ -24,6 +26,7 @@ class Meter:
         self.memory: DeviceMemory | None = None  # at the end of the last step, if that was sampled
         self.aside: LongIntervalStats | None = None  # the evaluation or checkpoint under way
         self._last_done = global_step
+        self._logged_names: dict[object, str] = {}
         self._done: IntervalStats | None = None  # from a step's update until it is closed
         self._after_step = self._is_left_open = False
         run.last_interval, run.step = self.close, lambda: self.step or None
@@ -70,9 +73,7 @@ class Meter:
             finally:
                 self._timeline.enter(previous)
             return
-        if not self.close_step():
-            self._cut_between()
-        self.join_interval(kind, phase)
+        self.begin_interval(kind, phase)
         try:
             yield
             self._is_left_open = stays_open
@@ -83,23 +84,49 @@ class Meter:
             if self._is_left_open:
                 self._timeline.enter(previous)
             else:
-                self._close_aside(previous)
+                self.end_interval(previous)
 
     def end_open_interval(self) -> None:
         if self._is_left_open:
-            self._close_aside(self._timeline.phase)
+            self.end_interval(self._timeline.phase)
+
+    def begin_interval(self, kind: str, phase: str) -> None:
+        if not self.close_step():
+            self._cut_between()
+        self.join_interval(kind, phase)
+
+    def give_up_step(self) -> None:
+        """What has been gathered since the last update was no step."""
+        if not (self.aside or self.close_step()):
+            self.work = IntervalStats(self._timeline.device)
+            self._cut_between()
+
+    def log(self, values: Mapping[Any, object], in_step: bool) -> None:
+        """Under the step that is under way, or else that which came last."""
+        is_sent = not (self.aside or self._done or in_step)
+        stats = IntervalStats(self._timeline.device) if is_sent else self.aside or self.work
+        for name, value in values.items():
+            if (kept := self._logged_name(name)) is not None:
+                stats.log(kept, value)
+        if is_sent:
+            self._emit(self._timeline.cut(stats.named("between", self._last_done)))
+
+    def _logged_name(self, name: object) -> str | None:
+        if name not in self._logged_names and len(self._logged_names) < _MOST_LOGGED:
+            self._logged_names[name] = redacted(str(name))[:_LONGEST_NAME]
+        return self._logged_names.get(name)
 
     def join_interval(self, kind: str, phase: str) -> None:
         self.aside = LongIntervalStats(self._timeline.device).named(kind, self._last_done)
         self._timeline.enter(phase)
 
     def close(self) -> None:
-        self._close_aside("other")
+        self.end_interval("other")
         self.close_step()
         self._cut_between(self._run.read_memory())
         self.grad_norm = None
 
-    def _close_aside(self, next_phase: str) -> None:
+    def end_interval(self, next_phase: str) -> None:
         if aside := self.aside:
             self.aside, self._is_left_open, aside.memory = None, False, self._run.read_memory()
             aside.send_totals()

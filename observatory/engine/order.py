@@ -22,6 +22,11 @@ A loop emits events, which plugins hear (`on_...`), and passes its calls through
         on_epoch_end
     LOAD_BEST_MODEL, on_train_end; or else on_exception
 
+A hand-written loop, with or without Accelerate, and Lightning's have the same events. There the micro-batch is the
+script's own lines, and the stages come as it makes the calls:
+
+    FETCH, FORWARD, BACKWARD for each micro-batch; CLIP, OPTIMIZER_STEP for each optimizer; LOG, SAVE_CHECKPOINT
+
 A diffusers pipeline has stages of its own (`PipelineStage`, in integrations/diffusers/loop.py). Its call is:
 
     on_component_added, on_call_start
@@ -42,9 +47,11 @@ class Stage(Enum):
     __hash__ = object.__hash__  # each call looks its stage up, and Enum's own hash is written in Python
 
     FETCH = auto()  # (iterator, count) -> the micro-batches, and the count of their labels
+    ITERATE = auto()  # (loader) -> its iterator. Only in an Accelerate loop.
     MOVE_BATCH = auto()  # (batch) -> the batch on the device
     STEP_START_CALLBACKS = auto()
     MICRO_BATCH = auto()  # (batch) -> its loss, detached
+    FORWARD = auto()  # a call of a trained model, in a loop that has no MICRO_BATCH
     BACKWARD = auto()  # (loss)
     MICRO_BATCH_CALLBACKS = auto()
     CLIP = auto()  # (parameters, max_norm, norm_type=2) -> the gradient norm

@@ -63,6 +63,9 @@ class Steps:
     def plan(self, global_step: int, max_steps: int) -> None:
         """After `start_training`, in which a plugin may have corrected both."""
         self.meter.begin_at(global_step)
+        self.announce_plan(global_step, max_steps)
+
+    def announce_plan(self, global_step: int, max_steps: int) -> None:
         self._run.emit(Plan(global_step + 1, max_steps))
 
     def start_epoch(self) -> None:

@@ -46,6 +46,9 @@ class TrainingPlugin(Plugin[TrainingLoop]):
     def on_step_end(self) -> None:
         """After the update, and before the script's own callbacks."""
 
+    def on_evaluation_batch(self, batch: object) -> None:
+        """In a loop that has no EVAL_BATCH, as the batch is fetched."""
+
     def on_evaluation_end(self, metrics: dict[str, Any]) -> None:
         """Before the script's own callbacks get these."""
 

@@ -33,8 +33,7 @@ class GradientGuard(TrainingPlugin):
         loop, self._strategy = self.loop, self.loop.strategy
         self._flags: deque[tuple[int, AsyncFlag]] = deque()
         self._in_a_row, self._repeats = 0, Repeats()
-        self._scaled = self._strategy.uses_scaler(loop.scaler is not None and loop.scaler.is_enabled())
-        self._may_skip = self._skips = self.settings.allows(_SWITCH) and not self._scaled
+        self._follow_scaler()
         self._cleaner: str | None = None  # the user's code in the optimizer's step, which may clean the gradients
         self._has_diverged = self._needs_own_norm = False
         self._active = loop.step_owner is None
@@ -46,14 +45,17 @@ class GradientGuard(TrainingPlugin):
             self._out_of_reach(f"{loop.step_owner} applies the update")
         self.mute("on_step_start")
 
+    def _follow_scaler(self) -> None:
+        scaler = self.loop.scaler
+        self._scaled = self._strategy.uses_scaler(scaler is not None and scaler.is_enabled())
+        self._may_skip = self._skips = self.settings.allows(_SWITCH) and not self._scaled
+
     def on_optimizer_change(self) -> None:
         if self._strategy.steps_in_backward:
             self.wrap(Stage.OPTIMIZER_STEP, self._after_strategys_step, self.optimizer_patches)
         elif self._active:
             self._read_flags()  # those that the last one left
-            self._optimizer = self.loop.torch_optimizer
-            is_adam = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
-            self._may_take_flag = is_adam and self.loop.device.type != "mps" and not self._strategy.is_sharded
+            self._follow_scaler()
             self._trusts_the_norm = False
             # The loop's norm then tells nothing sure of the gradients that the optimizer gets.
             self._needs_own_norm |= bool(self.loop.user_code.in_clipping()) or self._has_gradients_outside()
@@ -89,7 +91,7 @@ class GradientGuard(TrainingPlugin):
             return call()
         verdict = self.guarded(self._inspect)
         if isinstance(verdict, torch.Tensor) and self._skips:
-            told = vars(self._optimizer)
+            told = vars(self.loop.torch_optimizer)
             told["found_inf"] = verdict
             try:
                 return call()
@@ -144,7 +146,10 @@ class GradientGuard(TrainingPlugin):
         """Where nothing is to be decided, or the optimizer can be told on the device. Its groups may change."""
         if self.run.timeline.device is None:
             return False
-        return not self._skips or (self._may_take_flag and all(g.get("fused") for g in self._optimizer.param_groups))
+        optimizer = self.loop.torch_optimizer
+        is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+        may_take_flag = is_adam and self.loop.device.type != "mps" and not self._strategy.is_sharded
+        return not self._skips or (may_take_flag and all(group.get("fused") for group in optimizer.param_groups))
 
     def _flag(self, step: int, norm: torch.Tensor) -> torch.Tensor:
         bad = (norm - norm).ne_(0).float().reshape(())  # two kernels, where isfinite() takes six
@@ -169,7 +174,7 @@ class GradientGuard(TrainingPlugin):
         clipped = local(meter.grad_norm)
         if self._strategy.is_sharded:
             if clipped is None:
-                self._out_of_reach("the gradients are sharded and Trainer does not clip them; set max_grad_norm")
+                self._out_of_reach("the gradients are sharded and not clipped; clip them, as with max_grad_norm")
             return clipped
         if clipped is not None and not self._needs_own_norm:
             return clipped
@@ -241,7 +246,7 @@ class GradientGuard(TrainingPlugin):
         elif self._cleaner and not self._scaled:
             action = f"{self._cleaner} has let them into the weights. The run goes on."
         elif way_on := self.loop.stop_diverged():
-            action += f" {way_on}"
+            action = f"None of those updates was applied. {way_on}"
         else:
             raises = True
         self.report("training-diverged", message, action, step=step, steps=self._in_a_row)

@@ -7,6 +7,7 @@ from torch.nn.parameter import is_lazy
 
 from observatory.compat.torch import is_persistent
 from observatory.core.errors import NonFiniteError
+from observatory.core.findings import Repeats
 from observatory.core.patching import Call
 from observatory.core.text import counted, listed
 from observatory.engine.order import Stage
@@ -25,7 +26,7 @@ class WeightGuard(TrainingPlugin):
     checks = "weights"
 
     def on_train_start(self) -> None:
-        self._set_aside = False
+        self._set_aside, self._repeats = False, Repeats()
         self._named_at: int | None = None
         if self.loop.device.type == "xla":
             return
@@ -70,6 +71,10 @@ class WeightGuard(TrainingPlugin):
 
     def _save_checkpoint(self, call: Call) -> Any:
         loop, names = self.loop, self.guarded(self._spoiled) or []
+        if not loop.checkpoints.can_save:  # and one rank may be saving alone, so there is no collective
+            if names and self._repeats.speaks():
+                self._name(names, "The script is saving them. Keep an earlier checkpoint.")
+            return call()
         if loop.strategy.is_true_on_any_shard(bool(names), loop.device):  # saving shards is a collective already
             names = names or ["a shard of another rank"]
         self._set_aside = bool(names) and self.settings.allows(_SWITCH)

@@ -69,6 +69,15 @@ class BatchCounter:
         self._may_be_packed = False
         self._texts: list[tuple[str, str]] = []
 
+    @classmethod
+    def of(cls, model: object, collator: object = None) -> "BatchCounter":
+        config = getattr(model, "config", None)
+        pad, end = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
+        # Where padding shares its id with the end of text, only a mask can tell them apart.
+        pad = pad if isinstance(pad, int) and pad not in (end if isinstance(end, list) else [end]) else None
+        filler = getattr(collator, "pad_token_id", None)
+        return cls(getattr(model, "main_input_name", "input_ids"), pad, filler if isinstance(filler, int) else None)
+
     def count(self, batch: Any, into: Scalars) -> None:
         if not isinstance(batch, Mapping):
             into.add("samples", _samples_of(batch, self._main_input))

@@ -10,16 +10,17 @@ from observatory.probes.scalars import Scalars
 
 W = TypeVar("W", bound="IntervalStats")
 VALUE = "value:"  # before the name of a further loss. Several of one name are averaged.
-_METRIC = "metric:"
+_METRIC, _LOGGED = "metric:", "logged:"
 _COUNTS = ("samples", "tokens")
 
 
 class IntervalStats(Scalars):
     """The training thread adds to it. After the timeline is cut, the background thread calls `fill`."""
 
-    _latest = ("learning_rate", _METRIC)  # a step may update twice, and an evaluation report twice
+    _latest = ("learning_rate", _METRIC, _LOGGED)  # a step may update twice, and an evaluation report twice
     kind = "between"
     step = 0
+    loss_terms = 0  # if its loss is their mean, and not their sum
     epochs: float | None = None
     memory: DeviceMemory | None = None
     peak_seconds_per_token: float | None = None  # how long a token would take at the device's peak
@@ -32,13 +33,18 @@ class IntervalStats(Scalars):
         self.add(VALUE + name, value)
         self.add(f"count:{VALUE}{name}", 1)
 
-    def set_metric(self, name: str, value: float) -> None:
+    def log(self, name: str, value: object) -> None:
+        self.add(_LOGGED + name, value)
+
+    def set_metric(self, name: str, value: object) -> None:
         self.add(_METRIC + name, value)
 
     def fill(self, interval: Interval, arrived: bool) -> None:
         sums = self.sums(arrived)
         interval.epochs, interval.memory = self.epochs, self.memory
         interval.loss, interval.grad_norm = sums.pop("loss", None), sums.pop("grad_norm", None)
+        if interval.loss is not None and self.loss_terms:
+            interval.loss /= self.loss_terms
         interval.learning_rate = sums.pop("learning_rate", None)
         interval.skipped = skipped = bool(sums.pop("skipped", 0))
         if (positions := sums.pop("positions", 0)) > sums.get("tokens", math.inf):
@@ -50,6 +56,8 @@ class IntervalStats(Scalars):
                 interval.values[name.removeprefix(VALUE)] = total / sums[f"count:{name}"]
             elif name.startswith(_METRIC):
                 interval.values[name.removeprefix(_METRIC)] = float(total)
+            elif name.startswith(_LOGGED):
+                interval.logged[name.removeprefix(_LOGGED)] = float(total)
         if self.peak_seconds_per_token and interval.tokens and interval.duration:
             interval.mfu = interval.tokens * self.peak_seconds_per_token / interval.duration
 

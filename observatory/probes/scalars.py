@@ -42,6 +42,9 @@ class Scalars:
         except RuntimeError:
             return
 
+    def extend(self, other: "Scalars") -> None:
+        self._terms += other._terms  # noqa: SLF001
+
     def sums(self, arrived: bool) -> dict[str, float]:
         """`arrived` tells whether an event recorded after the last `add` has completed. A lost term voids its sum."""
         sums: dict[str, float] = {}

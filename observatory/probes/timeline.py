@@ -39,6 +39,7 @@ class Timeline:
         self.phase = "other"
         self.failed_in: str | None = None
         self.progressed = origin
+        self.expects_progress = False  # in a run without a plan: whether it is in the middle of an epoch
         self.gc, self.tally = GcProbe(), Tally()
         if not times_gc:
             self.gc.close()

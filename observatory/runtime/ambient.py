@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -33,6 +34,7 @@ _MOST_KEPT = 10_000
 _lock = threading.RLock()
 _load_run: Run | None = None
 _kept: deque[Event] = deque(maxlen=_MOST_KEPT)
+_adopted: weakref.WeakKeyDictionary[Run, list[Event]] = weakref.WeakKeyDictionary()
 _busy: list[Run] = []
 _broken: set[str] = set()
 _was_forked_installed = False
@@ -90,8 +92,19 @@ def begin(open_next: Callable[[], Run]) -> Run:
     earlier = _load_run.settings if _load_run else None
     events = _end_load_run()
     run = open_next()
+    events += _end_load_run()  # what a run that was discarded for this one has given back
     run.adopt(events, earlier)
+    if events:
+        _adopted[run] = events
     return run
+
+
+def discard(run: Run) -> None:
+    """Ends a run that has turned out to be none. It leaves no record, and what it had taken over goes to the next."""
+    run.worker.discards_record = True
+    run.end("finished")
+    run.worker.thread.join(1)
+    _kept.extend(_adopted.pop(run, ()))
 
 
 def close() -> None:

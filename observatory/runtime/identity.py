@@ -15,7 +15,7 @@ from observatory.core.privacy import redacted
 from observatory.core.settings import Settings
 from observatory.core.version import VERSION
 from observatory.distributed import ranks
-from observatory.runtime.run import Run
+from observatory.runtime.run import Run, open_runs
 
 FOLDER = "_observatory"
 _calls: Counter[str] = Counter()
@@ -50,6 +50,9 @@ def open_run(
     checks: dict[str, str] | None = None,
 ) -> Run:
     """`name` and `output_dir` give way to the settings."""
+    for other in open_runs() if kind == "train" else ():
+        if other.end_by_owner:  # a hand-written loop, whose end no call marks
+            other.end_by_owner(None, False)
     started = time.time()
     run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(started))}-{kind}-{secrets.token_hex(3)}"
     if rank_info.world_size > 1 and kind != "load":  # ranks need not load equally often

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -44,6 +45,8 @@ class Run:
         self.last_interval: Callable[[], object] | None = None  # emits what its owner still holds, at a sudden end
         self.step: Callable[[], int | None] = lambda: None
         self.lasts_until_exit = False
+        self.end_by_owner: Callable[[BaseException | None, bool], None] | None = None  # (error, whether at the exit)
+        self.evaluating: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext  # around a pipeline's call
         self.inbox = inbox = Inbox()
         self.emit, self.probe, self.turn_off = inbox.put, inbox.probe, inbox.turn_off
         self.probe_failed = inbox.probe_failed
@@ -199,5 +202,8 @@ def _at_exit() -> None:
 def _exit_with(error: BaseException | None) -> None:
     sigterm.wait_if_terminated()
     cause = f"{type(error).__name__} at {origin(error)}" if error and not isinstance(error, SystemExit) else None
+    for run in open_runs():
+        if run.end_by_owner:
+            run.end_by_owner(error if cause else None, True)
     _end_all(lambda run: ("finished", None) if run.lasts_until_exit and not cause else ("failed", cause or "an exit"))
     _release_sigterm()

@@ -19,24 +19,28 @@ class Watchdog:
     def __init__(self, timeline: Timeline, totals: RankTotals, least: float) -> None:
         self._timeline, self._totals = timeline, totals
         self.timeout = StallTimeout(least)
-        self.stalled = False
+        self.stalled = self._is_overdue = False
         self._repeats = Repeats()
         self._owner = threading.get_ident()
         self._checked = self._awake_since = perf_counter()
 
     def check(self) -> Finding | None:
-        """Only a run with a plan is watched: a pipeline, or a plain loop, may be idle for any time."""
+        """A run without a plan, such as a hand-written loop's, may be idle for any time between its epochs."""
         now, totals, phase = perf_counter(), self._totals, self._timeline.phase
         if now - self._checked > _AWAKE:  # the whole process was suspended
             self._awake_since = now
         self._checked = now
-        if totals.plan is None:
+        plan, last = totals.plan, totals.last_step
+        is_at_work = bool(plan) or phase != "other"
+        if not (plan or (last and (is_at_work or self._timeline.expects_progress))):
+            self.stalled = self._is_overdue = False
             return None
-        step = totals.last_step.step if totals.last_step else totals.plan.first_step - 1
+        step = last.step if last else plan.first_step - 1 if plan else 0
         idle = now - max(self._timeline.progressed, self._awake_since)
-        allowed = self.timeout.seconds(phase, is_over=step >= totals.plan.last_step)
-        was_stalled, self.stalled = self.stalled, idle > allowed
-        if was_stalled or not self.stalled or not self._repeats.speaks():
+        allowed = self.timeout.seconds(phase, is_over=bool(plan and step >= plan.last_step))
+        was_overdue, self._is_overdue = self._is_overdue, idle > allowed
+        self.stalled = self._is_overdue and is_at_work
+        if was_overdue or not self._is_overdue or not self._repeats.speaks():
             return None
         stacks = self._stacks()
         usual = "" if self.timeout.usual is None else f", where a step takes {duration(self.timeout.usual)}"
@@ -46,6 +50,7 @@ class Watchdog:
             step + (phase not in ("evaluate", "save")),
             f"Nothing has moved for {duration(idle)}{usual}. The run is in the phase {phase}, at {where[0]}.",
             "The stack of each thread was recorded. The process is left running.",
+            severity=None if is_at_work else "info",  # the script may have left its loop, and kept the iterator
             phase=phase,
             idle_seconds=idle,
             stacks=stacks,

@@ -85,6 +85,7 @@ class OtelSpanSink:
     def _trace(self, interval: Interval, findings: list[Finding]) -> None:
         values = {name: getattr(interval, name) for name in _ATTRIBUTES} | {"step": interval.step}
         values |= {f"values.{name}": value for name, value in interval.values.items()}
+        values |= {f"logged.{name}": value for name, value in interval.logged.items()}
         self._ids.chosen = interval.trace_id
         root = self._root(spans.ROOTS[interval.kind], interval.start, _attributes(values, interval.traffic), findings)
         self._ids.chosen = None

@@ -35,7 +35,6 @@ class StepTimer(TrainingPlugin):
             self._time(Stage.CLIP, self._clip, self.train_patches)
 
     def on_optimizer_change(self) -> None:
-        self._optimizer = self.loop.torch_optimizer
         self._time(Stage.OPTIMIZER_STEP, self._optimizer_step, self.optimizer_patches)
 
     def on_user_callback(self, stage: Stage) -> None:
@@ -88,10 +87,13 @@ class StepTimer(TrainingPlugin):
             self.run.probe(COUNTING, self._counter.count, uncounted, work)
         for name, value in further:
             work.add_value(name, value)
-        if timeline.device and timeline.progressed >= self._nudge_at:
-            self._nudge_at = timeline.progressed + TICK
-            self.run.worker.nudge()
+        self._nudge()
         return loss
+
+    def _nudge(self) -> None:
+        if self._timeline.device and self._timeline.progressed >= self._nudge_at:
+            self._nudge_at = self._timeline.progressed + TICK
+            self.run.worker.nudge()
 
     def _backward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._timeline.phase == "forward":  # and it lasts until the micro-batch ends
@@ -103,7 +105,8 @@ class StepTimer(TrainingPlugin):
         if timeline.phase not in ("other", "optimizer"):  # the user's own clipping, perhaps of a part
             return call(*args, **kwargs)
         timeline.enter("optimizer")
-        norm = self._meter.grad_norm = call(*args, **kwargs)
+        if (norm := call(*args, **kwargs)) is not None:
+            self._meter.grad_norm = norm
         if self._has_callback_before_update or not self.steps.in_step or timeline.phase != "optimizer":
             timeline.enter("other")
         return norm
@@ -118,7 +121,7 @@ class StepTimer(TrainingPlugin):
     def _optimizer_step(self, call: Call) -> Any:
         timeline = self._timeline
         with contextlib.suppress(AttributeError, LookupError, TypeError):  # a wrapper may have no groups
-            self._meter.work.add("learning_rate", self._optimizer.param_groups[0]["lr"])
+            self._meter.work.add("learning_rate", self.loop.torch_optimizer.param_groups[0]["lr"])
         if (after := timeline.phase) == "optimizer":  # since the clipping
             after = "other"
         elif after != "recovery":

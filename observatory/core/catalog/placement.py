@@ -51,6 +51,6 @@ FINDINGS = {
     "nonfinite-latents": Kind(
         "warning",
         "The latents of a denoising step were NaN or infinite.",
-        "Load the pipeline in bfloat16 or float32 rather than float16, and check any LoRA or fine-tuned weights.",
+        "Check any LoRA or fine-tuned weights for NaN and huge values, and the call's inputs.",
     ),
 }

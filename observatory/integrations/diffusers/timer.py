@@ -44,6 +44,10 @@ class PipelineTimer(PipelinePlugin):
         self._peaks.transient.clear()  # a remedy changes them
 
     def _call(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        with self.loop.run().evaluating():
+            return self._traced(call, *args, **kwargs)
+
+    def _traced(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         run, outcome = self.loop.run(), "ok"
         self._trace, previous = CallTrace(self.loop.name, run, self.loop.device), run.timeline.phase
         self._peaks.of_call = {}
@@ -146,6 +150,7 @@ class CallTrace:
         self.calls: Counter[str] = Counter()
         self.has_computed = False  # since the last scheduler step
         self.steps = 0
+        self._is_float16 = False
 
     def discard_attempt(self) -> None:
         """Books all so far as recovery."""
@@ -162,6 +167,7 @@ class CallTrace:
             output = next(iter(output.values() if isinstance(output, dict) else output), None)
         latents = getattr(output, "prev_sample", output)
         if isinstance(latents, torch.Tensor) and latents.is_floating_point() and not latents.is_meta:
+            self._is_float16 |= latents.dtype == torch.float16 or _autocasts_to_float16(latents.device.type)
             self._sums.add_value(str(self.steps), latents.detach().sum(dtype=torch.float32))  # any NaN shows in it
 
     # On the background thread.
@@ -171,9 +177,9 @@ class CallTrace:
             message = (
                 f"The latents of {self._name} were NaN or infinite from denoising step {min(bad)} of {self.steps}."
             )
-            found = finding(
-                "nonfinite-latents", step or min(bad), message, "The call went on.", denoising_step=min(bad)
-            )
+            advice = "Load the pipeline in bfloat16 or float32 rather than float16." if self._is_float16 else None
+            action, at = "The call went on.", step if self._run.info.kind == "train" else min(bad)
+            found = finding("nonfinite-latents", at, message, action, advice=advice, denoising_step=min(bad))
             self._run.report(found)
         uses = {
             label: ComponentUse(n, interval.seconds.get(label, 0.0), peaks.get(label))
@@ -183,6 +189,11 @@ class CallTrace:
         return PipelineCall(
             self._name, interval.start, interval.duration, self.steps, outcome, uses, interval.traffic, step, segments
         )
+
+
+def _autocasts_to_float16(device: str) -> bool:
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return is_on and torch.get_autocast_dtype(device) == torch.float16
 
 
 class _PendingCall:

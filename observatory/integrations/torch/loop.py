@@ -1,104 +1,430 @@
-"""Measures the optimizer steps of a loop that is not Trainer's, through torch's own optimizer hooks."""
+"""A hand-written PyTorch loop, as the engine's `TrainingLoop`. `hooks.py` passes the script's calls to it."""
 
-import multiprocessing
-import os
-import sys
+import contextlib
+import functools
 import threading
-from functools import partial
-from types import FrameType
-from typing import Any
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+import torch.distributed as dist
+from torch import nn
 
-from observatory.core.patching import Patches
-from observatory.probes.interval_stats import IntervalStats
+from observatory.compat.torch import MODULE_CALL
+from observatory.core.batch_config import BatchConfig
+from observatory.core.errors import NonFiniteError
+from observatory.core.findings import Finding, FirstTime, finding
+from observatory.core.isolation import ErrorCopy, isolated, logging_faults, user_call
+from observatory.core.oom import is_oom
+from observatory.core.patching import Call, Patches
+from observatory.distributed.strategy import Strategy
+from observatory.engine.engine import Engine
+from observatory.engine.epoch_tracker import EpochTracker
+from observatory.engine.order import Stage
+from observatory.engine.steps import Steps
+from observatory.engine.training_plugin import Plugins
+from observatory.integrations.torch import plugins
+from observatory.integrations.torch.epochs import Epoch, Epochs
+from observatory.integrations.torch.facts import ScriptFacts
+from observatory.integrations.torch.models import Models, find_models
+from observatory.integrations.torch.optimizers import calls_closure_first, parameters_of
+from observatory.integrations.torch.progress import Progress
+from observatory.integrations.torch.script import TITLE
 from observatory.probes.streams import is_capturing
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run, script_name
+from observatory.runtime.inbox import failure_of
 from observatory.runtime.run import Run, open_runs
 
-_TITLE = "Measuring optimizer steps"
-_lock = threading.RLock()  # the loops of all threads are one run
 
+class TorchLoop(ScriptFacts):
+    """It lasts until the script drops its model, starts another run, or ends."""
 
-class _Stepping(threading.local):
-    frame: int | None = None  # of the outermost step, since optimizers wrap each other
+    own_plugins: ClassVar[Plugins] = ()
+    hooks_models: ClassVar[bool] = True  # whether the script calls them itself
 
+    def __init__(self, optimizers: Sequence[Any], known_models: Sequence[nn.Module] = (), global_step: int = 0) -> None:
+        self.thread = threading.current_thread()
+        self.is_busy = False  # within a call whose own calls are not the script's, such as a fetch
+        self.is_open, self.is_certain = True, False  # the latter once it is known that this loop trains
+        self.optimizers = weakref.WeakSet(optimizers)
+        self._patches, self._first_time = Patches(self._fail), FirstTime()
+        self._plain_patches = Patches()  # whose hooks go through `follow`, which isolates them
+        self._patches.on_undo(self._plain_patches.undo)
+        self._error: ErrorCopy | None = None  # that has left one of our stages, with no progress since
+        self._clipped: list[Any] | None = None  # the parameters of `meter.grad_norm`
+        self._covers: dict[tuple[int, int], bool] = {}
+        self._scaled: tuple[int, torch.Tensor] | None = None  # a scaled loss's id, and the loss
+        self._use(optimizers[0] if optimizers else SimpleNamespace(param_groups=[]))
+        weights = [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
+        self.models = Models(find_models(weights, known_models), self.close, self._patches)
+        rank_info = self._rank_info()
+        self.strategy = self._strategy(rank_info.rank, rank_info.world_size)
+        wanted = (*plugins.IN_EVERY_LOOP, *self.own_plugins)
+        self.run = run = self._open_run(self._device(weights), rank_info, wanted)
+        self.engine = Engine(self)
+        try:
+            self.steps = Steps(run, self.engine.emit, lambda: self.model, global_step)
+            self.progress = Progress(self.steps, run.timeline, self.optimizers.__len__, global_step)
+            self.epochs = Epochs(self.engine, self.progress, lambda: self.models.are_training, self._batch_config)
+            run.lasts_until_exit, run.end_by_owner, run.evaluating = True, self.close, self._beside_the_steps
+            # A script saves in its own way, so we cannot.
+            settings = replace(run.settings, disable=run.settings.disable | {"last-checkpoint"})
+            self.engine.start(dict.fromkeys(wanted, settings))
+            self.steps.start_training(EpochTracker(self._batch_config(None), None), global_step, is_restart=False)
+            self.engine.change_optimizer()
+            for root in self.models.roots if self.hooks_models else ():
+                self._plain_patches.hook(root, MODULE_CALL, self._around_model)
+        except BaseException as error:
+            self.close(error)
+            raise
 
-class PlainLoop:
-    """A step lasts from the end of one optimizer.step() to the end of the next. The run lasts until the exit."""
+    def _open_run(self, device: torch.device, rank_info: RankInfo, wanted: Plugins) -> Run:
+        checks = {plugin.checks: plugin.title for plugin in wanted if plugin.checks}
+        opener = functools.partial(open_run, "train", script_name(), ambient.settings(), device, rank_info)
+        return ambient.begin(functools.partial(opener, checks=checks))
 
-    def __init__(self) -> None:
-        self._run: Run | None = None
-        self._steps = 0
-        self._stepping = _Stepping()
+    def _around_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        return self.follow(self.forward, call, *args, **kwargs)
 
-    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
-            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            ambient.observing(_TITLE, self._begin_step, optimizer, has_closure, sys._getframe(1))
+    # What differs in a subclass.
 
-    def after(self, optimizer: Any, *arguments: object) -> None:
-        if not torch.compiler.is_compiling() and self._stepping.frame == id(sys._getframe(1)):
-            self._stepping.frame = None
-            with _lock:
-                ambient.observing(_TITLE, self._end_step, optimizer)
+    def _rank_info(self) -> RankInfo:
+        launched = RankInfo.from_launcher()
+        if dist.is_available() and dist.is_initialized():
+            local = launched.local_rank if launched.world_size > 1 else dist.get_rank()  # else as mp.spawn starts them
+            return RankInfo(dist.get_rank(), local, dist.get_world_size())
+        return launched
 
-    def close(self) -> None:
-        if self._run:
-            self._run.close()
+    def _strategy(self, rank: int, world_size: int) -> Strategy:
+        return self.models.strategy(rank, world_size)
 
-    def _begin_step(self, optimizer: Any, has_closure: bool, frame: FrameType) -> None:
-        with _lock:  # a run that another thread is just opening would look like a Trainer's
-            is_trainers = any(not run.lasts_until_exit for run in open_runs())
-        if is_trainers or self._is_inside_a_step(frame):
+    def _device(self, weights: Sequence[torch.Tensor]) -> torch.device:
+        return next((weight.device for weight in weights if not weight.is_cpu), torch.device("cpu"))
+
+    def _batch_config(self, loader: Any) -> BatchConfig:
+        return BatchConfig(getattr(loader, "batch_size", None) or 1, 1, self.strategy.world_size)
+
+    def _other_collectives(self) -> list[tuple[object, str]]:
+        return []
+
+    # The script's calls.
+
+    @property
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self.thread
+
+    @property
+    def is_listening(self) -> bool:
+        if self.is_busy or not self.is_open or not self.is_own_thread:
+            return False
+        runs = open_runs()  # a Trainer that works within the loop has a run of its own
+        return self.run in runs and all(run.lasts_until_exit for run in runs) and not is_capturing(self.run.device)
+
+    def follow(self, method: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns `method(call, ...)`, or just `call(...)` where that call is not this loop's."""
+        if not self.is_listening:
+            return call(*args, **kwargs)
+        try:
+            result = isolated(method, self._fail, call, *args, **kwargs)
+        except Exception as error:
+            if self.is_open and (is_oom(error) or isinstance(error, NonFiniteError)):
+                self._error = ErrorCopy.of(error)
+            raise
+        self._error = None
+        return result
+
+    def stage(self, stage: Enum, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.is_busy = True
+        try:
+            return self.engine.call(stage, call, *args, **kwargs)
+        finally:
+            self.is_busy = False
+
+    def start_epoch(self, call: Call, epoch: Epoch) -> Any:
+        """`call` makes the iterator. Starting its workers is time spent waiting for data."""
+        self.epochs.begin(epoch)
+        return self.during("evaluate" if epoch.is_evaluation else "data", call, epoch)
+
+    def fetch(self, call: Call, iterator: Any, epoch: Epoch) -> list[Any]:
+        self.is_busy = True
+        try:
+            return self.epochs.fetch(epoch, lambda iterator, count: (call(iterator, epoch), None), iterator)
+        finally:
+            self.is_busy = False
+
+    def end_epoch(self, call: Call, epoch: Epoch, is_exhausted: bool) -> None:
+        self.epochs.end(epoch, is_exhausted)
+
+    def forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        progress, timeline = self.progress, self.run.timeline
+        if progress.is_evaluating:
+            return call(*args, **kwargs)
+        if torch.is_grad_enabled():
+            progress.start_step()
+        elif timeline.phase == "other":
+            progress.bound_timeline()
+            return timeline.during("evaluate", call, *args, **kwargs)
+        return self.engine.call(Stage.FORWARD, call, *args, **kwargs)
+
+    def scale(self, call: Call, scaler: Any, /, outputs: Any) -> Any:
+        scaled = call(scaler, outputs)
+        if isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
+            self._scaled = id(scaled), outputs.detach()
+        return scaled
+
+    def unscaled(self, loss: torch.Tensor) -> torch.Tensor:
+        scaled, self._scaled = self._scaled, None
+        return scaled[1] if scaled and scaled[0] == id(loss) else loss
+
+    def backward(self, call: Call, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        self.epochs.note_backward()
+        if self.progress.is_evaluating:  # as for guidance
+            return call(loss, *args, **kwargs)
+        self.progress.has_trained = self.is_certain = True
+        self.progress.start_step()
+        if self.steps.is_sampled:
+            self.steps.before_backward()
+        return self.stage(Stage.BACKWARD, call, loss, *args, **kwargs)
+
+    def clip(self, call: Call, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = list(parameters) if isinstance(parameters, Iterator) else parameters
+        self._clipped = listed if isinstance(listed, list) else None
+        return self.stage(Stage.CLIP, call, listed, *args, **kwargs)
+
+    def step(self, call: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args else kwargs.get("closure")
+        if not callable(closure) or self.progress.is_evaluating:
+            return self.update(functools.partial(call, optimizer, *args, **kwargs), optimizer)
+
+        def step_with(closure: Call) -> Any:
+            if args:
+                return call(optimizer, closure, *args[1:], **kwargs)
+            return call(optimizer, **kwargs | {"closure": closure})
+
+        return self._update_with_closure(step_with, optimizer, closure)
+
+    def scaled_step(self, call: Call, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where it skips the update, the optimizer's own step is not called."""
+        step = functools.partial(call, scaler, optimizer, *args, **kwargs)
+        return self.update(step, optimizer, scaler) if scaler.is_enabled() else step()
+
+    def total_norm(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return self.stage(Stage.CLIP, call, *args, **kwargs)
+
+    def update(self, call: Call, optimizer: Any, scaler: Any = None) -> Any:
+        """`call` takes no argument. With a `scaler` it is that one's step."""
+        if self.progress.is_evaluating:
+            return call()
+        self.is_certain = True
+        self.optimizers.add(optimizer)
+        self.progress.before_update(optimizer)
+        if optimizer is not self._optimizer():
+            self._use(optimizer)
+        if (scaler is None) != (self.scaler is None):
+            self.scaler = scaler
+            self.engine.change_optimizer()
+        if not self._clipping_covers(optimizer):
+            self.steps.meter.grad_norm = None
+        result = self.stage(Stage.OPTIMIZER_STEP, call)
+        self._after_update(optimizer)
+        return result
+
+    def _update_with_closure(self, call: Call, optimizer: Any, closure: Call) -> Any:
+        """`call` takes the closure, which computes the gradients."""
+        if calls_closure_first(optimizer):
+            with torch.enable_grad():
+                loss = user_call(closure)
+            self.update(functools.partial(call, lambda: loss), optimizer)
+            return loss
+        self.cannot_guard(f"{type(optimizer).__name__}.step computes them itself, through its closure")
+        self.is_certain = True
+        self.optimizers.add(optimizer)
+        self.progress.before_update(optimizer)
+        self._use(optimizer)
+        self.steps.meter.work.add("learning_rate", optimizer.param_groups[0].get("lr"))
+        result = self.run.timeline.during("optimizer", self._with_closure_alone_heard, call, closure)
+        self._after_update(optimizer)
+        return result
+
+    def _with_closure_alone_heard(self, call: Call, closure: Call) -> Any:
+        """The optimizer may step another one inside it."""
+
+        def heard(*args: Any, **kwargs: Any) -> Any:
+            self.is_busy = False
+            try:
+                return self.run.timeline.during("forward", closure, *args, **kwargs)
+            finally:
+                self.is_busy = True
+
+        self.is_busy = True
+        try:
+            return call(heard)
+        finally:
+            self.is_busy = False
+
+    def _after_update(self, optimizer: Any) -> None:
+        if self.is_open:
+            self.progress.after_update(optimizer)
+            if self.epochs.current is None or self.epochs.current.is_over:  # no fetch will tell that the step is over
+                self.steps.meter.close_step()
+
+    def _use(self, optimizer: Any) -> None:
+        """Its state is large, so it is held weakly. Its parameters are the model's."""
+        self._parameters = SimpleNamespace(param_groups=optimizer.param_groups)
+        self._optimizer = weakref.ref(optimizer) if hasattr(optimizer, "step") else lambda: None
+
+    def _clipping_covers(self, optimizer: Any) -> bool:
+        clipped, self._clipped = self._clipped, None
+        if clipped is None:
+            return self.strategy.is_sharded
+        if self.steps.is_sampled:
+            self._covers.clear()
+        if (key := (id(optimizer), len(clipped))) not in self._covers:
+            trained = (weight for weight in parameters_of(optimizer) if weight.requires_grad)
+            self._covers[key] = self.strategy.is_sharded or set(clipped).issuperset(trained)
+        return self._covers[key]
+
+    def saving(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.progress.has_trained:
+            return call(*args, **kwargs)
+        with self.progress.saving():
+            return self.stage(Stage.SAVE_CHECKPOINT, functools.partial(call, *args, **kwargs))
+
+    def during(self, phase: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.is_busy = True
+        try:
+            return self.run.timeline.during(phase, call, *args, **kwargs)
+        finally:
+            self.is_busy = False
+
+    def log(self, call: Call, values: object) -> Any:
+        self.progress.end_step()
+        if isinstance(values, Mapping):
+            self.steps.meter.log(values, self.steps.in_step)
+        return self.during("log", self.engine.call, Stage.LOG, call)
+
+    @contextlib.contextmanager
+    def _beside_the_steps(self) -> Iterator[None]:
+        """A pipeline that is called between two steps validates. Within a step it is a part of the forward pass."""
+        is_between = self.is_listening and self.progress.has_trained and self.run.timeline.phase == "other"
+        with self.progress.evaluating() if is_between else contextlib.nullcontext():
+            yield
+
+    def resume_at(self, global_step: int) -> None:
+        self.is_certain = True
+        self.progress.resume_at(global_step)
+
+    def cannot_guard(self, cause: str) -> None:
+        if self._first_time(cause):
+            message, action = f"Non-finite gradients cannot be seen, because {cause}.", "No update is skipped there."
+            options: dict[str, Any] = {"severity": "info", "advice": "Nothing needs to change."}
+            self.report(finding("correction-unavailable", None, message, action, unchecked="gradients", **options))
+
+    def adopt(self, optimizers: Sequence[Any], weights: Iterable[torch.Tensor]) -> bool:
+        """False if these optimizers begin another run: this one's are gone, and so is its work on those weights."""
+        if not self.is_own_thread and self.thread.is_alive() and self.is_certain:
+            self.cannot_guard("another thread trains too")
+            return True
+        own = set(self.model.parameters())
+        if not self.is_certain or (own and not self.optimizers and own.isdisjoint(weights)):
+            return False
+        self.thread = threading.current_thread()
+        self.optimizers |= optimizers
+        return True
+
+    # The end.
+
+    def _fail(self, error: Exception) -> None:
+        if is_oom(error):
+            raise error
+        if self.is_open:
+            found = replace(failure_of(TITLE, error), action="Nothing more is measured or guarded in this run.")
+            found.evidence["also_off"] = [plugin.title for plugin in self.engine.plugins]
+            self.report(found)
+            self._let_go()
+
+    @logging_faults("Ending the run")
+    def close(self, error: BaseException | None = None, is_final: bool = False) -> None:
+        """An error that the script has caught counts if training did not go on after it.
+
+        `is_final` where nothing of the script's can still do anything about an error.
+        """
+        if not self.run.is_open:
             return
-        weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
-        if weight is None or is_capturing(weight.device):
-            return
-        if multiprocessing.current_process().daemon:  # a loader's or a pool's worker would pass for the job
-            return
-        with _lock:
-            if self._run is None or not self._run.is_open:
-                self._open(weight.device)
-            assert self._run
-            self._stepping.frame = id(frame)
-            if not has_closure:  # which holds the forward and the backward pass
-                self._run.timeline.enter("optimizer")
+        self.run.end_by_owner = None
+        error = error or (self._error and self._error.rebuilt())
+        try:
+            if self.is_open and self.steps.has_started:
+                self.is_busy = True
+                self.progress.end_step()
+                self.steps.meter.step = self.progress.global_step + (error is not None and self.steps.in_step)
+                if error is None:
+                    self.engine.emit("on_train_end")
+                elif is_final or self.strategy.is_alone:  # else the ranks may yet go on together
+                    self.engine.emit("on_exception", error)
+        finally:
+            epochs = self.steps.tracker.epochs if self.is_open and self.steps.has_started else None
+            self._let_go()
+            if error is None and not (self.is_certain or is_final):
+                ambient.discard(self.run)
+            else:
+                self.run.close(error, epochs)
 
-    def _is_inside_a_step(self, frame: FrameType) -> bool:
-        outer = frame.f_back if self._stepping.frame else None
-        while outer and not (id(outer) == self._stepping.frame and outer.f_code is frame.f_code):
-            outer = outer.f_back
-        return outer is not None
+    def _let_go(self) -> None:
+        if self.is_open:
+            self.is_open, self.run.evaluating = False, contextlib.nullcontext
+            self.run.timeline.expects_progress = False
+            self.engine.close()
+            self._patches.undo()
+            self.steps.close()
+            self.models, self.scaler = Models((), self.close, self._patches), None
+            self._use(SimpleNamespace(param_groups=[]))
+            self.strategy = Strategy(self.strategy.rank, self.strategy.world_size)
+            self._error = self._clipped = self._scaled = None
 
-    def _open(self, device: torch.device) -> None:
-        opener = partial(open_run, "train", script_name(), ambient.settings(), device, RankInfo.from_launcher())
-        run = self._run = ambient.begin(opener).until_exit()
-        self._steps, run.step = 0, lambda: self._steps + 1
+    # The rest of `TrainingLoop`. `ScriptFacts` has what needs no state.
 
-    def _end_step(self, optimizer: Any) -> None:
-        run, rate = self._run, optimizer.param_groups[0].get("lr")
-        assert run
-        self._steps += 1
-        work = IntervalStats(run.timeline.device).named("step", self._steps, run.read_memory())
-        work.add("learning_rate", rate)
-        run.timeline.enter("other")
-        run.emit(run.timeline.cut(work))
+    def hook(self, stage: Enum) -> None:
+        if stage is Stage.COLLECTIVE and self._first_time(stage):
+            for owner, name in (*self.strategy.collectives(), *self._other_collectives()):
+                self._patches.hook(owner, name, self._collective)
 
+    def _collective(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return self.engine.call(Stage.COLLECTIVE, call, *args, **kwargs)
 
-def hook(torch_module: object, patches: Patches) -> None:
-    loop = PlainLoop()
-    patches.on_undo(loop.close)
-    patches.on_undo(register_optimizer_step_pre_hook(loop.before).remove)
-    patches.on_undo(register_optimizer_step_post_hook(loop.after).remove)
+    def report(self, found: Finding) -> None:
+        self.run.report(found if found.step else replace(found, step=self.steps.number or None))
 
+    def report_fault(self, title: str, error: Exception) -> None:
+        self.run.turn_off(title, error)
 
-def _leave_forked_child() -> None:
-    global _lock
-    _lock = threading.RLock()
+    @property
+    def device(self) -> torch.device:
+        return self.run.device
 
+    @property
+    def model(self) -> nn.Module:
+        return self.models.model
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_forked_child)
+    @property
+    def wrapped_model(self) -> nn.Module:
+        return self.models.wrapped
+
+    @property
+    def train_loader(self) -> Any:
+        return self.epochs.current and self.epochs.current.loader()
+
+    @property
+    def torch_optimizer(self) -> Any:
+        return self._optimizer() or self._parameters
+
+    @property
+    def global_step(self) -> int:
+        return self.progress.global_step

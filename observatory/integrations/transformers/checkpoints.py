@@ -15,6 +15,8 @@ _HARMLESS = {"save_total_limit": None, "save_only_model": False}
 
 
 class TrainerCheckpoints:
+    can_save = True
+
     def __init__(self, trainer: Callable[[], Any]) -> None:
         self._trainer = trainer
         self.trial: Any = None

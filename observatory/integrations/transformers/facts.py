@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from accelerate.optimizer import AcceleratedOptimizer
-
 from observatory.compat import transformers as compat
 from observatory.core.batch_config import BatchConfig
 from observatory.distributed import ddp
 from observatory.distributed.strategy import DDP, FSDP, XLA, DataParallel, DeepSpeed, Strategy
 from observatory.engine.epoch_tracker import EpochTracker
 from observatory.integrations.accelerate.dataloader import DataloaderInfo, length
+from observatory.integrations.torch.optimizers import unwrapped
 from observatory.probes.shards import is_dtensor
 
 
@@ -50,10 +49,7 @@ def epoch_tracker(trainer: Any, loader: Any) -> EpochTracker:
 
 
 def torch_optimizer(trainer: Any) -> Any:
-    optimizer = trainer.optimizer
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
+    return unwrapped(trainer.optimizer)
 
 
 def leads_to(wrapper: object, optimizer: object, depth: int = 4) -> bool:

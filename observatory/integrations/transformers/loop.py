@@ -289,13 +289,7 @@ class TrainerLoop:
         return any(type(module).__name__ in causal for module in self.model.modules())
 
     def batch_counter(self) -> BatchCounter:
-        config = getattr(self.model, "config", None)
-        pad, end = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
-        # Where padding shares its id with the end of text, only a mask can tell them apart.
-        pad = pad if isinstance(pad, int) and pad not in (end if isinstance(end, list) else [end]) else None
-        filler = getattr(self.trainer.data_collator, "pad_token_id", None)
-        main_input = getattr(self.model, "main_input_name", "input_ids")
-        return BatchCounter(main_input, pad, filler if isinstance(filler, int) else None)
+        return BatchCounter.of(self.model, self.trainer.data_collator)
 
     def snapshot(self, fresh: bool = False) -> TrainerSnapshot | None:
         if fresh:
@@ -342,9 +336,9 @@ class TrainerLoop:
         packages = (package_of(frame) for frame, _ in traceback.walk_stack(None))
         self._fails_trial = trainer.hp_search_backend is not None
         if self._fails_trial or (self.strategy.is_alone and "optuna" in packages):  # a study of the script's own
-            way_on = "The search goes on."
+            way_on = "This trial was stopped, and the search goes on."
         elif trainer.args.load_best_model_at_end and trainer.state.best_metric is not None:
-            way_on = "Trainer goes on to load the best model."
+            way_on = "The run was stopped, and Trainer goes on to load the best model."
         else:
             return None
         self.stop()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Rprop
 from transformers import Trainer
 
 from observatory.compat import transformers as compat
@@ -14,21 +13,15 @@ from observatory.compat.torch import (
     backward_hooks,
     comm_hooks,
     global_backward_hooks,
-    global_step_hooks,
     gradient_hooks,
     post_accumulate_hooks,
-    step_hooks,
 )
-from observatory.core.authorship import LIBRARIES, is_library_code
+from observatory.core.authorship import is_library_code
 from observatory.core.patching import Call, Patches
+from observatory.integrations.torch.optimizers import has_users_hook, user_code_in_step
 from observatory.integrations.transformers import facts
 from observatory.integrations.transformers.targets import EVENTS
 
-# Those that `optim=` names. They apply a gradient as it is.
-_OPTIMIZERS = LIBRARIES | {
-    *("apex", "apollo_torch", "bitsandbytes", "galore_torch", "grokadamw", "lomo_optim", "optimi", "schedulefree"),
-    *("torch_npu", "torch_xla", "torchao", "torchdistx"),
-}
 _IN_TRAINING = [event for event in EVENTS if event not in ("on_init_end", "on_train_begin")]
 
 
@@ -55,14 +48,7 @@ class TrainerUserCode:
         return _in_methods(trainer, *compat.CLIPPING) or _in_methods(trainer.accelerator, "clip_grad_norm_")
 
     def in_optimizer_step(self, after_too: bool = True) -> str | None:
-        outer, optimizer = self._trainer().optimizer, facts.torch_optimizer(self._trainer())
-        if not (is_library_code(outer.step, _OPTIMIZERS) and is_library_code(optimizer.step, _OPTIMIZERS)):
-            return f"{type(optimizer).__name__}.step"
-        if after_too and isinstance(optimizer, Rprop):  # it takes the sign, and that of NaN is 0
-            return "Rprop.step"
-        before, after = zip(global_step_hooks(), step_hooks(optimizer), strict=True)
-        hooks = (*before, *after) if after_too else before
-        return "a step hook of the optimizer" if _has_users_hook(hooks) else None
+        return user_code_in_step(self._trainer().optimizer, facts.torch_optimizer(self._trainer()), after_too)
 
     def between_steps(self) -> str | None:
         in_step = _in_methods(self._trainer(), "training_step") or self.in_optimizer_step()
@@ -78,7 +64,7 @@ class TrainerUserCode:
             or self._in_callbacks(("on_substep_end", "on_pre_optimizer_step"))
             or self.in_optimizer_step(after_too=False)
             or (None if all(map(is_library_code, comm_hooks(trainer.model_wrapped))) else "a communication hook")
-            or ("a gradient hook" if has_tensor_hook or _has_users_hook(_gradient_hooks(trainer.model)) else None)
+            or ("a gradient hook" if has_tensor_hook or has_users_hook(_gradient_hooks(trainer.model)) else None)
         )
 
     def _overridden(self, method: str) -> str | None:
@@ -124,7 +110,3 @@ def _gradient_hooks(model: Any) -> Iterator[Any]:
         yield from backward_hooks(module)
     for weight in model.parameters():
         yield from (gradient_hooks(weight), post_accumulate_hooks(weight))
-
-
-def _has_users_hook(tables: Iterable[Any]) -> bool:
-    return not all(is_library_code(hook) for table in tables if table for hook in table.values())

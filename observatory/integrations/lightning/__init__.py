@@ -1,0 +1,1 @@
+"""Lightning's Trainer, under either of its package names."""

@@ -1,0 +1,74 @@
+"""One `fit()` of a Lightning Trainer. Its fetches, backward passes and updates are torch's, and are followed there."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from observatory.compat.loops import lightning_logging
+from observatory.core.batch_config import BatchConfig
+from observatory.core.patching import Call
+from observatory.integrations.lightning import resume
+from observatory.integrations.torch.loop import TorchLoop
+from observatory.runtime.identity import RankInfo
+
+
+class LightningLoop(TorchLoop):
+    own_plugins = resume.PLUGINS
+    hooks_models = False
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self._is_planned = trainer, False
+        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.uses_autocast = "16" in str(trainer.precision)
+        # With manual optimization Lightning counts the step of each optimizer.
+        self._updates_per_step = 1 if trainer.lightning_module.automatic_optimization else len(trainer.optimizers)
+        super().__init__(trainer.optimizers, [trainer.model], trainer.global_step // self._updates_per_step)
+        self.is_certain = True
+        hooks: dict[tuple[object, str], Call] = {
+            (trainer.strategy, "training_step"): self._training_step,
+            (trainer.fit_loop.epoch_loop.val_loop, "run"): self._validate,
+            (trainer, "save_checkpoint"): self.saving,
+            lightning_logging(trainer): self._log,
+        }
+        for (owner, name), method in hooks.items():
+            self._plain_patches.hook(owner, name, functools.partial(self.follow, method))
+
+    def _rank_info(self) -> RankInfo:
+        return RankInfo(self.trainer.global_rank, self.trainer.local_rank, self.trainer.world_size)
+
+    def _device(self, weights: Sequence[torch.Tensor]) -> torch.device:
+        device: torch.device = self.trainer.strategy.root_device
+        return device
+
+    def _batch_config(self, loader: Any) -> BatchConfig:
+        config = super()._batch_config(loader)
+        return BatchConfig(config.batch, self.trainer.accumulate_grad_batches, config.world)
+
+    def smaller_batch(self, parts: int) -> str:
+        batches = parts * self.trainer.accumulate_grad_batches
+        return f"Divide the DataLoader's batch_size by {parts}, with Trainer(accumulate_grad_batches={batches})."
+
+    def _training_step(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_planned:  # only now is the data set up
+            self._is_planned, planned = True, self.trainer.estimated_stepping_batches
+            if math.isfinite(planned) and planned > 0 and self._updates_per_step == 1:
+                self.max_steps = int(planned)
+                self.steps.announce_plan(self.global_step, self.max_steps)
+        return self.forward(call, *args, **kwargs)
+
+    def _validate(self, call: Call) -> Any:
+        with self.progress.evaluating():
+            results = call()
+            for metrics in results or ():
+                self.engine.emit("on_evaluation_end", metrics)
+        return results
+
+    def _log(self, call: Call, /, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.log(functools.partial(call, metrics, *args, **kwargs), metrics)
+
+    def _let_go(self) -> None:
+        super()._let_go()
+        self.trainer = None
