@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         UpdateGuardCallback,
     )
     from observatory.report.page import show
+    from observatory.report.runs import load
 
 __all__ = [
     "CheckpointError",
@@ -58,6 +59,7 @@ __all__ = [
     "UpdateGuardCallback",
     "__version__",
     "install",
+    "load",
     "show",
     "uninstall",
     "unwatch",
@@ -69,6 +71,7 @@ _HOMES = {
     "watch": "integrations.diffusers.watching",
     "unwatch": "integrations.diffusers.watching",
     "show": "report.page",
+    "load": "report.runs",
 }
 
 

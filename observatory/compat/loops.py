@@ -28,3 +28,8 @@ def prepared_optimizers(accelerator: Any) -> list[Any]:
 def lightning_logging(trainer: Any) -> tuple[object, str]:
     """The method through which all that goes to Lightning's loggers passes."""
     return trainer._logger_connector, "log_metrics"
+
+
+def lightning_train_data(trainer: Any) -> Any:
+    """The loader or the module that `fit` was given. Lightning sets the data up only once the run has begun."""
+    return trainer.fit_loop._data_source.instance

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from observatory.core.findings import Finding
 
@@ -27,6 +27,7 @@ class RunInfo:
         mode: The setting `mode`.
         versions: Of Observatory and the libraries that it hooks.
         checks: What is checked, and by which plugin. None in a record that does not say.
+        arguments: `TrainingArguments`, or what is known of another loop's, as a JSON object. Secrets are `"***"`.
 
     Example:
         ```python
@@ -46,6 +47,7 @@ class RunInfo:
     mode: str = "fix"
     versions: dict[str, str] = field(default_factory=dict)
     checks: dict[str, str] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_evaluation(self) -> bool:

@@ -5,16 +5,20 @@ import secrets
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from observatory.core.arguments import recordable
 from observatory.core.events import RunInfo
 from observatory.core.privacy import redacted
 from observatory.core.settings import Settings
+from observatory.core.signals import reraise_if_signalled
 from observatory.core.version import VERSION
 from observatory.distributed import ranks
+from observatory.runtime.inbox import failure_of
 from observatory.runtime.run import Run, open_runs
 
 FOLDER = "_observatory"
@@ -48,6 +52,7 @@ def open_run(
     output_dir: Path = Path(),
     uses_wandb: bool = False,
     checks: dict[str, str] | None = None,
+    arguments: Callable[[], object] = dict,
 ) -> Run:
     """`name` and `output_dir` give way to the settings."""
     for other in open_runs() if kind == "train" else ():
@@ -62,6 +67,12 @@ def open_run(
     versions = {"observatory": VERSION} | {
         m.__name__: str(m.__version__) for m in libraries if m and hasattr(m, "__version__")
     }
+    recorded, fault = {}, None
+    try:
+        recorded = recordable(arguments())
+    except Exception as error:
+        reraise_if_signalled(error)
+        fault = failure_of("Recording the arguments", error)
     info = RunInfo(
         run_id,
         redacted(str(settings.run_name or name)),
@@ -72,8 +83,12 @@ def open_run(
         settings.mode,
         versions,
         checks or {},
+        recorded,
     )
-    return Run(info, settings, (settings.dir or output_dir.absolute() / FOLDER) / run_id, device, uses_wandb)
+    run = Run(info, settings, (settings.dir or output_dir.absolute() / FOLDER) / run_id, device, uses_wandb)
+    if fault:
+        run.report(fault)
+    return run
 
 
 def script_name() -> str:

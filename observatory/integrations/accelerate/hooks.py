@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from observatory.core.arguments import recordable
 from observatory.core.patching import Call, Patches
 from observatory.integrations.torch.script import following, script, timed_as
+from observatory.runtime import ambient
 
 _accelerators: list[weakref.ref[Any]] = []  # that have prepared something
+_configs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # that `init_trackers` was given
 
 
 def hook(module: Any, patches: Patches) -> None:
@@ -29,6 +32,7 @@ def hook(module: Any, patches: Patches) -> None:
     for name in ("end_training", "free_memory"):
         patches.wrap_class(accelerator, name, _end)
     patches.wrap_class(accelerator, "log", _log)
+    patches.wrap_class(accelerator, "init_trackers", _init_trackers)
     patches.wrap_class(accelerator, "save_model", timed_as("save"))
     patches.wrap_class(DeepSpeedOptimizerWrapper, "step", _deepspeed_step)
     for loader in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher, data_loader.SkipDataLoader):
@@ -43,15 +47,22 @@ def _open(optimizers: Sequence[Any]) -> Any:
     for accelerator in filter(None, (reference() for reference in reversed(_accelerators))):
         prepared = prepared_optimizers(accelerator)
         if getattr(accelerator, "deepspeed_engine_wrapped", None):  # it has built optimizers of its own
-            return AccelerateLoop(accelerator, prepared)
+            return AccelerateLoop(accelerator, prepared, _configs.get(accelerator))
         if any(unwrapped(optimizer) in optimizers for optimizer in prepared):
-            return AccelerateLoop(accelerator, optimizers)
+            return AccelerateLoop(accelerator, optimizers, _configs.get(accelerator))
     return None
 
 
 def _prepare(call: Call, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     _accelerators[:] = [each for each in _accelerators if each() not in (None, accelerator)]
     _accelerators.append(weakref.ref(accelerator))
+    script.reconsider()
+    return call(accelerator, *args, **kwargs)
+
+
+def _init_trackers(call: Call, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    config = args[1] if len(args) > 1 else kwargs.get("config")
+    _configs[accelerator] = ambient.observing("Recording the arguments", recordable, config)
     script.reconsider()
     return call(accelerator, *args, **kwargs)
 
@@ -89,7 +100,7 @@ def _deepspeed_step(call: Call, optimizer: Any) -> Any:
 
 def _iterate(call: Call, loader: Any) -> Iterator[Any]:
     if torch.is_grad_enabled():
-        script.expect_training()
+        script.expect_training(loader=loader)
     if (loop := script.loop) is None or not loop.is_listening:
         iterator: Iterator[Any] = call(loader)
         return iterator

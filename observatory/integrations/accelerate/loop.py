@@ -31,8 +31,8 @@ class AccelerateStage(Enum):
 class AccelerateLoop(TorchLoop):
     own_plugins = resume.PLUGINS
 
-    def __init__(self, accelerator: Any, optimizers: Sequence[Any]) -> None:
-        self._accelerator = weakref.ref(accelerator)
+    def __init__(self, accelerator: Any, optimizers: Sequence[Any], config: dict[str, Any] | None) -> None:
+        self._accelerator, self._config = weakref.ref(accelerator), config or {}
         self._gradient_state, self.scaler = accelerator.gradient_state, accelerator.scaler
         self.uses_autocast = accelerator.mixed_precision in ("bf16", "fp16")
         self.loss_is_mean = accelerator.gradient_accumulation_steps > 1
@@ -64,6 +64,11 @@ class AccelerateLoop(TorchLoop):
         rows = getattr(loader, "total_batch_size", None) if hasattr(loader, "base_dataloader") else None
         batch = max(rows // world, 1) if rows else super()._batch_config(loader).batch
         return BatchConfig(batch, self._gradient_state.num_steps, world)
+
+    def _arguments(self, optimizers: Sequence[Any]) -> dict[str, Any]:
+        own = {name: getattr(self.accelerator, name) for name in ("gradient_accumulation_steps", "mixed_precision")}
+        given = {name: value for name, value in self._config.items() if value is not None}
+        return self._config | super()._arguments(optimizers) | own | given
 
     @property
     def is_last_micro_batch(self) -> bool:

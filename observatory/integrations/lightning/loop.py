@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from observatory.compat.loops import lightning_logging
+from observatory.compat.loops import lightning_logging, lightning_train_data
 from observatory.core.batch_config import BatchConfig
 from observatory.core.patching import Call
 from observatory.integrations.lightning import resume
 from observatory.integrations.torch.loop import TorchLoop
 from observatory.runtime.identity import RankInfo
+
+_ARGUMENTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
 
 
 class LightningLoop(TorchLoop):
@@ -46,6 +48,13 @@ class LightningLoop(TorchLoop):
     def _batch_config(self, loader: Any) -> BatchConfig:
         config = super()._batch_config(loader)
         return BatchConfig(config.batch, self.trainer.accumulate_grad_batches, config.world)
+
+    def _arguments(self, optimizers: Sequence[Any]) -> dict[str, Any]:
+        trainer = self.trainer
+        known = super()._arguments(optimizers) | {name: getattr(trainer, name) for name in _ARGUMENTS}
+        if batch_size := getattr(lightning_train_data(trainer), "batch_size", None):
+            known["batch_size"] = batch_size
+        return known | dict(getattr(trainer.datamodule, "hparams", {})) | dict(trainer.lightning_module.hparams)
 
     def smaller_batch(self, parts: int) -> str:
         batches = parts * self.trainer.accumulate_grad_batches

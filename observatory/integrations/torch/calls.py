@@ -50,7 +50,7 @@ def _iterate(call: Call, loader: Any) -> Any:
     if torch.compiler.is_compiling() or (script.loop and script.loop.is_open and script.loop.is_busy):
         return call(loader)
     if torch.is_grad_enabled():
-        script.expect_training()
+        script.expect_training(loader=loader)
     epoch = Epoch(loader)
     iterator = script.follow("start_epoch", lambda epoch: call(loader), epoch)
     if isinstance(iterator, LoaderIterator):

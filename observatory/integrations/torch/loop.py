@@ -27,13 +27,13 @@ from observatory.engine.epoch_tracker import EpochTracker
 from observatory.engine.order import Stage
 from observatory.engine.steps import Steps
 from observatory.engine.training_plugin import Plugins
-from observatory.integrations.torch import plugins
+from observatory.integrations.torch import arguments, plugins
 from observatory.integrations.torch.epochs import Epoch, Epochs
 from observatory.integrations.torch.facts import ScriptFacts
 from observatory.integrations.torch.models import Models, find_models
 from observatory.integrations.torch.optimizers import calls_closure_first, parameters_of
 from observatory.integrations.torch.progress import Progress
-from observatory.integrations.torch.script import TITLE
+from observatory.integrations.torch.script import TITLE, script
 from observatory.probes.streams import is_capturing
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run, script_name
@@ -65,7 +65,7 @@ class TorchLoop(ScriptFacts):
         rank_info = self._rank_info()
         self.strategy = self._strategy(rank_info.rank, rank_info.world_size)
         wanted = (*plugins.IN_EVERY_LOOP, *self.own_plugins)
-        self.run = run = self._open_run(self._device(weights), rank_info, wanted)
+        self.run = run = self._open_run(self._device(weights), rank_info, wanted, optimizers)
         self.engine = Engine(self)
         try:
             self.steps = Steps(run, self.engine.emit, lambda: self.model, global_step)
@@ -83,10 +83,10 @@ class TorchLoop(ScriptFacts):
             self.close(error)
             raise
 
-    def _open_run(self, device: torch.device, rank_info: RankInfo, wanted: Plugins) -> Run:
+    def _open_run(self, device: torch.device, rank_info: RankInfo, wanted: Plugins, optimizers: Sequence[Any]) -> Run:
         checks = {plugin.checks: plugin.title for plugin in wanted if plugin.checks}
         opener = functools.partial(open_run, "train", script_name(), ambient.settings(), device, rank_info)
-        return ambient.begin(functools.partial(opener, checks=checks))
+        return ambient.begin(functools.partial(opener, checks=checks, arguments=lambda: self._arguments(optimizers)))
 
     def _around_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -110,6 +110,16 @@ class TorchLoop(ScriptFacts):
 
     def _batch_config(self, loader: Any) -> BatchConfig:
         return BatchConfig(getattr(loader, "batch_size", None) or 1, 1, self.strategy.world_size)
+
+    def _arguments(self, optimizers: Sequence[Any]) -> dict[str, Any]:
+        loader = script.opening_loader if self.models.are_training else None
+        batch = (
+            {"batch_size": self._batch_config(loader).batch}
+            if getattr(loader, "batch_sampler", None) is not None
+            else {}
+        )
+        model = arguments.of_model(self.model)
+        return model | arguments.of_optimizers(optimizers) | batch
 
     def _other_collectives(self) -> list[tuple[object, str]]:
         return []

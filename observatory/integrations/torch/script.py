@@ -28,6 +28,7 @@ class Script:
     def __init__(self) -> None:
         self.loop: Any = None  # a TorchLoop, which is imported only if the process trains
         self.openers: list[Opener] = []
+        self.opening_loader: Any = None  # while a loop begins, if the script is about to read one
         self._new: weakref.WeakKeyDictionary[Any, threading.Thread] = weakref.WeakKeyDictionary()  # of no run yet
         self._frameworks = 0  # that are at work, and open their loop themselves
         self._lock = threading.RLock()
@@ -42,14 +43,18 @@ class Script:
             return call(*args, **kwargs)
         return loop.follow(getattr(loop, method), call, *args, **kwargs)
 
-    def expect_training(self, stepping: Any = None) -> None:
+    def expect_training(self, stepping: Any = None, loader: Any = None) -> None:
         """Begins a loop, unless one is under way for these weights."""
         loop = self.loop if self.loop and self.loop.is_open else None
         is_known = stepping is None or (loop and stepping in loop.optimizers and loop.is_own_thread)
         if (is_known and not self._new) or (loop and loop.is_busy):
             return
         with self._lock:
-            ambient.observing(TITLE, self._begin_if_due, stepping)
+            self.opening_loader = loader
+            try:
+                ambient.observing(TITLE, self._begin_if_due, stepping)
+            finally:
+                self.opening_loader = None
 
     def _begin_if_due(self, stepping: Any) -> None:
         thread, loop = threading.current_thread(), self.loop if self.loop and self.loop.run.is_open else None

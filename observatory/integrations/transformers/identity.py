@@ -1,13 +1,14 @@
 """The run of a Trainer's call."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from observatory.core.settings import Settings
 from observatory.engine.training_plugin import TrainingPlugin
+from observatory.integrations.torch.arguments import of_model
 from observatory.integrations.transformers.members import ours_among
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run
@@ -25,9 +26,13 @@ def start_run(trainer: Any, kind: str, plugins: Mapping[type[TrainingPlugin], Se
         for ancestor in type(callback).__mro__
     )
     checks = {plugin.checks: plugin.title for plugin in plugins if plugin.checks}
-    return ambient.begin(
-        partial(open_run, kind, name, settings, args.device, rank_info, output_dir, uses_wandb, checks)
-    )
+    opener = partial(open_run, kind, name, settings, args.device, rank_info, output_dir, uses_wandb, checks)
+    return ambient.begin(partial(opener, partial(_arguments, trainer)))
+
+
+def _arguments(trainer: Any) -> dict[str, Any]:
+    args = trainer.args
+    return of_model(trainer.model) | {field.name: vars(args).get(field.name) for field in fields(args)}
 
 
 def _settings_of_run(trainer: Any, plugins: Mapping[type[TrainingPlugin], Settings]) -> Settings:
