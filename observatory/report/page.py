@@ -10,6 +10,7 @@ import jinja2
 
 from observatory.core.text import duration, size
 from observatory.detectors.summary import Summary
+from observatory.report.breakdown import breakdown_of
 from observatory.report.charts import charts
 from observatory.report.facts import facts
 from observatory.report.reader import Record
@@ -58,7 +59,7 @@ def page_of(record: Record) -> Page:
     summary = record.summary()
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
-    helpers = {helper.__name__: helper for helper in (advice_of, stack_lines, title_of, size, duration)}
+    helpers = {helper.__name__: helper for helper in (advice_of, breakdown_of, stack_lines, title_of, size, duration)}
     drawn = charts(record.ranks, summary["by_rank"])
     text = template.render(helpers, summary=summary, tone=_tone(summary), facts=facts(summary), charts=drawn)
     return Page(text.encode(errors="replace").decode(), summary)
