@@ -1,4 +1,4 @@
-"""Every architecture of transformers that can be made tiny: is an update of the right size, and is a resume exact?"""
+"""Every architecture of transformers that can be made tiny: is an update right, a resume exact, and a warning false?"""
 
 import argparse
 import collections
@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from observatory import CheckpointError
-from tests.support.toys import distance, trained, weights
+from tests.support.toys import distance, report, trained, weights
 
 ACCUMULATION, RATE, LENGTH = 4, 0.1, 32
 MOST_WEIGHTS, MOST_SECONDS = 8e6, 3.0
@@ -72,6 +72,7 @@ def tiny(config):
 class Job:
     def __init__(self, head, name, folder):
         self._auto, self._name, self._folder = getattr(transformers, f"AutoModelFor{head}"), name, folder
+        self.warnings = set()  # of the watched runs, but for those whose fault was corrected
         torch.manual_seed(1)
         self._batches = [HEADS[head]() for _ in range(ACCUMULATION)]
 
@@ -107,6 +108,9 @@ class Job:
         plan = {"batch": 1, "accumulate": ACCUMULATION, "optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0.0}
         given = {"init": {"data_collator": lambda rows: dict(rows[0])}, "out": self._folder}
         built = trained(model, self._batches, ours=ours and {"summary": False}, **plan | given | options)
+        if ours:
+            found = report()["findings"]
+            self.warnings |= {each["code"] for each in found if each["severity"] != "info" and not each["corrected"]}
         return {name: tensor for name, tensor in weights(built).items() if tensor.numel()}
 
 
@@ -128,22 +132,26 @@ def faults_of(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS))
-    heads = parser.parse_args().heads
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="try only each Nth architecture")
+    given = parser.parse_args()
+    raised = collections.Counter()
     warnings.simplefilter("ignore")
     logging.getLogger("observatory").setLevel(logging.CRITICAL)
     print("| Head | Models | Update wrong: stock | ours | Resume wrong: stock | ours | Refused |\n" + "|---" * 7 + "|")
-    for head in heads:
+    for head in given.heads:
         counts = collections.Counter()
-        for name in getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping:
+        for name in list(getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping)[:: given.every]:
             with tempfile.TemporaryDirectory() as os.environ["OBSERVATORY_DIR"]:
-                faults = faults_of(Job(head, name, os.environ["OBSERVATORY_DIR"]))
+                faults = faults_of(job := Job(head, name, os.environ["OBSERVATORY_DIR"]))
             tests.support.quiet.freeze_new_modules()
             if faults:
                 counts.update(["models", *(f"stock {fault}" for fault in faults[0]), *faults[1]])
-                if faults[1]:
-                    print(f"{head} {name}: {faults[1]}", flush=True)
+                raised.update(job.warnings)
+                if faults[1] or job.warnings:
+                    print(f"{head} {name}: {[*faults[1], *sorted(job.warnings)]}", flush=True)
         columns = ("models", "stock update", "update", "stock resume", "resume", "refused")
         print(f"| {head} | {' | '.join(str(counts[column]) for column in columns)} |", flush=True)
+    print("\nModels with a warning that was not corrected:", dict(raised) or "none")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ transformers.logging.set_verbosity_error()
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 tokenizer.pad_token = tokenizer.eos_token
 model = AutoModelForCausalLM.from_pretrained(MODEL)
-rows = [tokenizer(line) for line in Path(__file__).with_name("night_log.txt").read_text().splitlines()]
+lines = Path(__file__).with_name("night_log.txt").read_text().splitlines()
+rows = [tokenizer(line + tokenizer.eos_token) for line in lines]
+rows = [{**row, "labels": row["input_ids"]} for row in rows]
 
 trainer = Trainer(
     model,
@@ -34,7 +36,7 @@ trainer = Trainer(
         disable_tqdm=True,
         dataloader_pin_memory=False,
     ),
-    data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    data_collator=transformers.DataCollatorForSeq2Seq(tokenizer),  # masks the padding, and not the end token
     train_dataset=rows,
     callbacks=[observatory.ObservatoryCallback()],  # the one line
 )
@@ -58,5 +60,5 @@ trainer.train()
 
 prompt = tokenizer("The dome opens", return_tensors="pt").to(model.device)
 words = model.eval().generate(**prompt, max_new_tokens=14, do_sample=False, pad_token_id=tokenizer.eos_token_id)
-print(f"\nThe model now writes: {tokenizer.decode(words[0])}")
+print(f"\nThe model now writes: {tokenizer.decode(words[0], skip_special_tokens=True)}")
 print(f"Read the run again with: .venv/bin/observatory report {output_dir}")

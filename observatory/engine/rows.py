@@ -51,8 +51,6 @@ class Source(NamedTuple):
     """The loader that a batch came from."""
 
     workers: int = 0
-    is_stream: bool = False
-    in_order: bool = True  # whether the workers take turns
     is_split: bool = False  # whether the rows are known to be split between the ranks
 
 
@@ -60,6 +58,7 @@ class HostBatch(NamedTuple):
     data: Any  # as collated. It is the loop's own, so neither change nor keep it.
     position: int  # among the batches that its loader has read in this epoch, from 0
     source: Source
+    worker: int | None = None  # where several read a stream
 
 
 class HostBatches:

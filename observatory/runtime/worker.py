@@ -14,7 +14,9 @@ from observatory.core.events import Event, HostMemory, Interval, Reading, RunEnd
 from observatory.core.findings import CATALOG, Finding, FirstTime
 from observatory.core.settings import Settings
 from observatory.detectors.bottlenecks import BottleneckDetector
+from observatory.detectors.divergence import Divergence
 from observatory.detectors.nonfinite import NonFiniteLosses
+from observatory.detectors.spikes import LossSpikes
 from observatory.detectors.totals import RankTotals
 from observatory.probes import nvml, streams
 from observatory.probes.host import HostProbe
@@ -59,7 +61,12 @@ class Worker:
         self.discards_record = False
         self.already_logged: list[Finding] = []
         self.recorded = threading.Event()  # the end is in the record, though exporters may still be at it
-        self._losses, self._bottlenecks = NonFiniteLosses(), BottleneckDetector(self.totals)
+        self.spikes, self._bottlenecks = LossSpikes(), BottleneckDetector(self.totals)
+        self._of_losses = {
+            "Watching for a non-finite loss": NonFiniteLosses().detect,
+            "Watching for loss spikes": self.spikes.detect,
+            "Watching for divergence": Divergence().detect,
+        }
         self._nvml: nvml.NvmlProbe | None = None
         self._nvml_asked = False
         self._last_reading: Reading | None = None
@@ -121,6 +128,7 @@ class Worker:
             self.delivery.discard_record()
         self._deliver_adopted()
         events = [*self._drain_all(), *self._drain(wait_for_device=False), self._reading()]
+        events += self._judge_loss(end)
         self._accumulate([*events, end])
         detected = [*self._extensions.detect([*events, end]), *self._drain()]
         self._accumulate(detected)
@@ -162,10 +170,12 @@ class Worker:
                 self._inbox.dropped += 1
                 continue
             events.append(event)
-            if found := self._losses.detect(event):
-                events.append(found)
+            events += self._judge_loss(event)
         # Findings are taken last, so that a step never gets ahead of its own.
         return events + [findings.popleft() for _ in range(len(findings))]
+
+    def _judge_loss(self, event: Event) -> list[Finding]:
+        return [found for name, detect in self._of_losses.items() if (found := self._probe(name, detect, event))]
 
     def _diagnose(self, event: Event) -> list[Finding]:
         return self._probe("Diagnosis", self._bottlenecks.detect, event) or []

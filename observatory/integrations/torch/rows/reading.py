@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from observatory.compat import dataloader as compat
 from observatory.core.patching import Call, Patches
 from observatory.engine.rows import Source, packed
+from observatory.integrations.torch.rows.shares import splitter
 
 _MOST_BATCHES = 4096  # that the workers read ahead, or that make one step
 
@@ -20,7 +21,9 @@ class Reading:
         """`outer` is the loop's own loader, which may be accelerate's around that one of torch's."""
         is_stream, in_order = isinstance(loader.dataset, IterableDataset), getattr(loader, "in_order", True)
         self._reads_ahead = compat.is_prepared(outer)
-        self.source = Source(loader.num_workers, is_stream, in_order, self._reads_ahead or _takes_a_share(loader))
+        self.source = Source(loader.num_workers, self._reads_ahead or splitter(loader) is not None)
+        self.worker: int | None = None
+        self._names_workers = is_stream and loader.num_workers > 1
         self._has_indices = in_order and not (is_stream or compat.dispatches(outer))
         self._on_batch = on_batch
         self._begin()
@@ -30,6 +33,8 @@ class Reading:
         patches.hook(iterator, compat.NEXT_BATCH, self._next_batch)
         if self._has_indices:
             patches.hook(iterator, compat.NEXT_INDICES, self._next_indices)
+        if self._names_workers and hasattr(iterator, compat.FROM_WORKER):
+            patches.hook(iterator, compat.FROM_WORKER, self._from_worker)
 
     def take(self, batches: int) -> bytes | None:
         """The indices of the latest batches that have reached the loop. Any before those were skipped by a resume."""
@@ -57,6 +62,10 @@ class Reading:
         self._drawn.append(packed(indices))
         return indices
 
+    def _from_worker(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.worker = args[1] if len(args) > 1 and isinstance(args[1], int) else None
+        return call(*args, **kwargs)
+
     def _next_batch(self, call: Call) -> Any:
         try:
             batch = call()
@@ -69,9 +78,3 @@ class Reading:
         self.position += 1
         self._on_batch(self, batch)
         return batch
-
-
-def _takes_a_share(loader: Any) -> bool:
-    """As DistributedSampler does. Only the samplers' attributes are read, since their `len` may draw or be slow."""
-    samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
-    return any(getattr(each, "num_replicas", None) not in (None, 1) for each in samplers)

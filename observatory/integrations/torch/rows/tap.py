@@ -39,6 +39,7 @@ class RowTap(TrainingPlugin):
 
     def on_train_start(self) -> None:
         self._rows = self.share(StepRows(), self.train_patches)
+        self.run.worker.spikes.rows_of = self._rows.of
         self._reading: Reading | None = None  # that the loop has last read from
         self._unfollowed = 0  # batches of this epoch that came by another way
         _taps[self] = threading.get_ident()
@@ -78,9 +79,9 @@ class RowTap(TrainingPlugin):
         if self._is_fetching:  # an evaluation or a callback may read the same dataset
             self._reading = reading
             if self._batches.listeners:
-                self.guarded(self._show, batch, reading.position, reading.source)
+                self.guarded(self._show, batch, reading.position, reading.source, reading.worker)
 
-    def _show(self, batch: Any, position: int, source: Source) -> None:
+    def _show(self, batch: Any, position: int, source: Source, worker: int | None = None) -> None:
         if self._batches_shown < _FIRST_BATCHES or self._rows_shown < _FIRST_ROWS:
             self._batches_shown += 1
             self._rows_shown += rows_of(batch) or 1
@@ -88,4 +89,4 @@ class RowTap(TrainingPlugin):
             return
         self._step_shown = self.steps.meter.step
         for listener in self._batches.listeners:
-            listener(HostBatch(batch, position, source))
+            listener(HostBatch(batch, position, source, worker))
