@@ -14,7 +14,7 @@ class Breakdown:
     phase: str | None  # forward or backward, if the stack shows one
     parts: dict[str, int]  # bytes of weights, gradients, optimizer_state, activations, logits and, on a device, other
     layers: dict[str, int]  # the activations, in the order of the forward pass
-    outgrows_device: bool = False  # whether the whole step needs more than the device has, however it is laid out
+    outgrows_device: bool = False  # whether the whole step may need more than the device has, however it is laid out
 
     def __str__(self) -> str:
         held = (f"{name.replace('_', ' ')} {size(amount)}" for name, amount in self.parts.items() if amount)
@@ -55,7 +55,7 @@ class Failure:
 
     @property
     def is_fragmentation(self) -> bool:
-        """The allocator held enough unused bytes, but in pieces, and the rest of the step may have fitted too."""
+        """The allocator held enough unused bytes, but in pieces, and the rest of the step would have fitted too."""
         memory = self.memory
         if self.on_host or not (memory and memory.reserved and self.requested):
             return False

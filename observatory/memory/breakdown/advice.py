@@ -55,7 +55,10 @@ def _changes(demand: Demand, options: Options) -> Iterator[tuple[Change, Demand]
     if options.adafactor is not None:
         optimizers["adafactor"] = demand.with_adafactor()
     divisors = [parts for parts in range(1, options.rows + 1) if options.rows % parts == 0]
-    for checkpointing in (False, True) if options.checkpointing is not None and demand.in_layers else (False,):
+    recomputing = [False, True] if options.checkpointing is not None else [False]
+    if demand.is_guess:
+        divisors, recomputing = divisors[-1:], recomputing[-1:]
+    for checkpointing in recomputing:
         for optimizer, changed in optimizers.items():
             for change in (Change(parts, checkpointing, optimizer) for parts in divisors):
                 if change != Change(1, False, None):  # which has just failed, whatever the estimate says

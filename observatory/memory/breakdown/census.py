@@ -36,20 +36,19 @@ class Census:
         roots = (stack.node, *(tensor.grad_fn for tensor in stack.tensors))
         graph = Graph(roots, layout, addresses, seen_in, running or "")
         self.module = graph.module_of(stack.node) if running is None and stack.in_backward else running
-        self.logit_count = max(graph.logit_count(), self._logits_of_inputs(stack))
-        for layer, tensor, amount in graph.kept(self._counted):
-            self._add_saved(layer, tensor, amount)
+        counts, self.casts_weights = graph.logit_counts(), graph.casts_weights()
+        self.is_past_layers = bool(counts) and self.module is not None and not layout.is_in_layer(self.module)
+        self.logit_count = max(counts, default=0) or self._logits_of_inputs(stack)
+        of_logits = {itemsize * count for count in counts for itemsize in (2, 4)}  # a box need not keep the shape
+        for layer, storage in graph.kept(self._counted):
+            amount, is_here = storage.nbytes(), self._is_here(storage)
+            if amount in of_logits and not layout.is_in_layer(layer):
+                self.parts["logits"] += amount * is_here
+            else:
+                self.saved[layer] += amount
+                self.layers[layer] += amount * is_here
         self.parts["activations"] = self.layers.total()
         self.parts["logits"] += self._count(each for each in stack.tensors if self._is_logits(each, self.module or ""))
-
-    def _add_saved(self, layer: str, tensor: torch.Tensor, amount: int) -> None:
-        if self._is_logits(tensor, layer):
-            self.parts["logits"] += amount * self._is_here(tensor)
-            return
-        # What was offloaded as plain bytes has lost its shape. Outside the layers only logits are of this size.
-        if self._layout.is_in_layer(layer) or amount not in (2 * self.logit_count, 4 * self.logit_count):
-            self.saved[layer] += amount
-        self.layers[layer] += amount * self._is_here(tensor)
 
     def _logits_of_inputs(self, stack: Stack) -> int:
         tokens = next((stack.inputs[key] for key in ("labels", "input_ids", "0") if key in stack.inputs), None)
@@ -60,8 +59,8 @@ class Census:
             return False
         return tensor.shape[-1] == self._layout.vocabulary and tensor.stride(-1) == 1
 
-    def _is_here(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device.type and self._device.index in (None, tensor.device.index)
+    def _is_here(self, storage: torch.UntypedStorage) -> bool:
+        return storage.device.type == self._device.type and self._device.index in (None, storage.device.index)
 
     def _count(self, tensors: Iterable[torch.Tensor | None]) -> int:
         total = 0
@@ -69,5 +68,5 @@ class Census:
             storage = storage_of(sparse_values(tensor) if tensor.is_sparse else tensor)
             if storage is not None and storage.data_ptr() not in self._counted:
                 self._counted.add(storage.data_ptr())
-                total += storage.nbytes() * self._is_here(tensor)
+                total += storage.nbytes() * self._is_here(storage)
         return total

@@ -12,7 +12,7 @@ from observatory.memory.breakdown.advice import Advice, Options
 from observatory.memory.breakdown.census import Census
 from observatory.memory.breakdown.demand import Demand, Seen
 from observatory.memory.breakdown.frames import Stack, read_stack, running_module
-from observatory.memory.breakdown.layout import Layout
+from observatory.memory.breakdown.layout import Layout, is_checkpointed
 from observatory.memory.failure import Breakdown, Failure
 from observatory.memory.plugin import MemoryPlugin
 
@@ -26,7 +26,7 @@ class Explainer:
         self._thread = threading.get_ident()
         self._layout: Layout | None = None
         self._seen_in: dict[int, str] = {}  # the modules of autograd's nodes, by their numbers
-        self._seen = Seen()
+        self._seen, self._is_checkpointed = Seen(), False
         self._unexplained = 0  # between steps
         self._between_steps: int | None = None
 
@@ -51,19 +51,19 @@ class Explainer:
     # For the plugin.
 
     def follow_model(self) -> None:
-        self._layout = Layout(self._loop.model)
+        """Between steps, when no remedy has changed it."""
+        self._layout, self._is_checkpointed = Layout(self._loop.model), is_checkpointed(self._loop.model)
 
     def start_step(self, allocated: int | None) -> None:
         self._thread, self._between_steps = threading.get_ident(), allocated
         self._seen_in.clear()
 
     def see_forward_pass(self, loss: torch.Tensor) -> None:
-        self._take_census(Stack(tensors=[loss]), self._loop.device)
-        self._seen.is_whole = True
+        self._take_census(Stack(tensors=[loss]), self._loop.device, is_whole=True)
 
     def _measure(self, error: BaseException | None) -> Breakdown:
-        self.follow_model()
-        layout, allocator = self._current_layout(), self._plugin.run.allocator
+        layout = self._layout = Layout(self._loop.model)
+        allocator = self._plugin.run.allocator
         memory, requested = self._plugin.gauges.read(), 0
         if error is not None:
             memory = allocator.read_at(error) if allocator and not is_host_oom(error) else None
@@ -79,18 +79,26 @@ class Explainer:
             if phase:
                 working = (parts["other"] - self._unexplained + requested) * self._scale(stack)
                 self._seen.working = max(self._seen.working, working)
-            outgrows = bool(memory.capacity and self._demand().at_least > memory.capacity)
+            if memory.capacity and phase:
+                demand = self._demand(memory.capacity)
+                outgrows = demand.is_guess or demand.peak() > memory.capacity
         self._watch_step()
         layers = {name or layout.title: amount for name, amount in census.layers.items() if amount}
         return Breakdown(layout.title if census.module == "" else census.module, phase, parts, layers, outgrows)
 
-    def _take_census(self, stack: Stack, device: torch.device) -> Census:
+    def _take_census(self, stack: Stack, device: torch.device, is_whole: bool = False) -> Census:
         census = Census(self._loop, self._current_layout(), stack, self._seen_in, device)
         if self._seen.step != self._loop.steps.number:
-            self._seen = Seen(self._loop.steps.number)
+            self._seen = Seen(self._loop.steps.number, self._is_checkpointed)
         seen, scale = self._seen, self._scale(stack)
         seen.layers |= {name: scale * amount for name, amount in census.saved.items()}  # type: ignore[arg-type]
         seen.logit_count = max(seen.logit_count, scale * census.logit_count)
+        seen.casts_weights |= census.casts_weights
+        if is_checkpointed(self._loop.model) != self._is_checkpointed:  # a remedy hides what the layers keep
+            return census
+        layout, under_way = self._current_layout(), self._current_layout().layer_of(census.module or "")
+        seen.complete |= {name for name in census.saved if layout.is_in_layer(name) and name != under_way}
+        seen.is_whole |= is_whole or census.is_past_layers
         return census
 
     def _scale(self, stack: Stack) -> int:
@@ -102,22 +110,22 @@ class Explainer:
     def _current_layout(self) -> Layout:
         return self._layout or Layout(self._loop.model)
 
-    def _demand(self) -> Demand:
-        return Demand.of(self._loop, self._current_layout(), self._seen, self._unexplained)
+    def _demand(self, capacity: int) -> Demand:
+        return Demand.of(self._loop, self._current_layout(), self._seen, self._unexplained, capacity)
 
     def _advise(self, capacity: int) -> Advice:
-        demand, of_trainer = self._demand(), self._plugin.find(Options)
+        demand, of_trainer = self._demand(capacity), self._plugin.find(Options)
         options = of_trainer or self._own_options()
         if (change := advice.smallest_change(demand, capacity, options)) is None:
             return advice.when_nothing_fits(demand, capacity, options.rows)
         return advice.as_arguments(change, options) if of_trainer else advice.in_words(change, self._loop.smaller_batch)
 
     def _own_options(self) -> Options:
-        loader, modules = self._loop.train_loader, self._loop.model.modules()
+        loader = self._loop.train_loader
         sizes = (getattr(each, "batch_size", None) for each in (loader, getattr(loader, "batch_sampler", None)))
         return Options(
             rows=next(filter(None, sizes), self._seen.rows or 1),
-            checkpointing=None if any(getattr(each, "gradient_checkpointing", False) for each in modules) else {},
+            checkpointing=None if self._is_checkpointed else {},
             fused={} if "fused" in getattr(self._loop.torch_optimizer, "defaults", ()) else None,
             adafactor={},
         )

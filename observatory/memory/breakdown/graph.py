@@ -30,19 +30,24 @@ class Graph:
             return self._owner(getattr(node, "variable", None), node)
         return self._layout.around(list(_filled(self._known, ""))[index], self._next[index])
 
-    def kept(self, counted: set[int]) -> Iterator[tuple[str, torch.Tensor, int]]:
-        """Each saved tensor whose address is not yet `counted`, with its layer and its storage's bytes."""
+    def kept(self, counted: set[int]) -> Iterator[tuple[str, torch.UntypedStorage]]:
+        """Each saved storage whose address is not yet `counted`, with its layer."""
         for node, module in zip(self._nodes, self._next, strict=True):
-            for tensor in (tensor for saved in saved_by(node) for tensor in _unboxed(saved)):
-                if (storage := storage_of(tensor)) is not None and storage.data_ptr() not in counted:
+            for storage in (storage for saved in saved_by(node) for storage in _unboxed(saved)):
+                if storage.data_ptr() not in counted:
                     counted.add(storage.data_ptr())
-                    yield self._layout.layer_of(module), tensor, storage.nbytes()
+                    yield self._layout.layer_of(module), storage
 
-    def logit_count(self) -> int:
-        """Also once they are freed."""
+    def logit_counts(self) -> set[int]:
+        """The elements of the logits and of each tensor that was made from them, also once they are freed."""
         outside = (node for node, module in zip(self._nodes, self._next, strict=True) if self._is_outside(module))
-        shapes = {tuple(shape) for node in outside if _is_of_rows(node) for shape in output_shapes(node)}
-        return max((math.prod(shape) for shape in shapes if shape[-1:] == (self._layout.vocabulary,)), default=0)
+        shapes = (shape for node in outside if _is_of_rows(node) for shape in output_shapes(node))
+        return {math.prod(shape) for shape in shapes if len(shape) > 1 and shape[-1] == self._layout.vocabulary}
+
+    def casts_weights(self) -> bool:
+        """As autocast does."""
+        casts = (node for node in self._nodes if node.name().startswith("ToCopy"))
+        return any(hasattr(node.next_functions[0][0], "variable") for node in casts)
 
     def _is_outside(self, module: str) -> bool:
         return not self._layout.is_in_layer(module)
@@ -83,10 +88,13 @@ def _filled(known: Sequence[str | None], first: str) -> Iterator[str]:
         yield (first := first if module is None else module)
 
 
-def _unboxed(saved: object, depth: int = 3) -> Iterator[torch.Tensor]:
+def _unboxed(saved: object, depth: int = 2) -> Iterator[torch.UntypedStorage]:
     """A saved-tensor hook may have put it into a box of any kind."""
     if isinstance(saved, torch.Tensor):
+        yield from () if (storage := storage_of(saved)) is None else (storage,)
+    elif isinstance(saved, torch.UntypedStorage):
         yield saved
     elif depth and not (callable(saved) or isinstance(saved, list | set)):
         for inner in gc.get_referents(saved):
-            yield from _unboxed(inner, depth - 1)
+            for each in inner.values() if type(inner) is dict else (inner,):
+                yield from _unboxed(each, depth - 1)

@@ -46,6 +46,11 @@ class Layout:
         return name
 
 
+def is_checkpointed(model: nn.Module) -> bool:
+    """By the flag of transformers and diffusers."""
+    return any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
+
+
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """None for a tensor whose memory cannot be told, such as a sparse one."""
     local = local_part(tensor)

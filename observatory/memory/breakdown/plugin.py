@@ -16,7 +16,7 @@ Report at the end of the step, when all of it has been seen:
 
 Measuring walks the graph, so do it for a step's first failure and for each error that is raised, and not for each
 retried operator. It allocates nothing on the device, runs no unpack hook and keeps no tensor. It looks into the box of
-a saved-tensor hook, three references deep and through no list or set, so that what is offloaded counts for the advice.
+a saved-tensor hook, two references deep and through no list or set, so that what is offloaded counts for the advice.
 
 A dispatch mode that is on anyway should call `explainer.note_operator()` for each operator of the forward pass.
 Without that, a module that has no weights is named in the backward pass only by the module around it.

@@ -4,9 +4,10 @@ from typing import Any
 
 from observatory.compat import transformers as compat
 from observatory.integrations.transformers import facts
-from observatory.integrations.transformers.memory.plugin import TransformersMemory
 from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.memory.breakdown.advice import Options
+from observatory.memory.breakdown.layout import is_checkpointed
+from observatory.memory.language_loss import TransformersMemory
 
 
 class AdvisedArguments(TransformersMemory, TrainerPlugin):
@@ -27,8 +28,7 @@ class AdvisedArguments(TransformersMemory, TrainerPlugin):
 
     def _checkpointing(self) -> dict[str, Any] | None:
         model, args = self.loop.model, self.trainer.args
-        is_on = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
-        if is_on or not getattr(model, "supports_gradient_checkpointing", False):
+        if is_checkpointed(model) or not getattr(model, "supports_gradient_checkpointing", False):
             return None
         if hasattr(args, "activation_checkpointing"):
             return {"activation_checkpointing": True}

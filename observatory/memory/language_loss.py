@@ -1,19 +1,28 @@
-"""Offers `SlicedLoss` and `FusedLoss` to the plugins that recover. It imports no framework, and serves any loop."""
+"""Offers `SlicedLoss` and `FusedLoss` to the plugins that recover.
+
+`LanguageLoss` belongs in `IN_ANY_LOOP` of plugins.py: a transformers model may be trained in any loop.
+"""
 
 from dataclasses import replace
 
 from observatory.compat.torch import forward_hooks, is_compiled
 from observatory.core.authorship import is_library_code
 from observatory.core.text import size
-from observatory.integrations.transformers.memory.plugin import TransformersMemory
 from observatory.memory.breakdown.explainer import Explainer
 from observatory.memory.failure import Failure
 from observatory.memory.head import output_head
+from observatory.memory.plugin import MemoryPlugin
 from observatory.memory.remedies.fused_loss import FusedLoss
 from observatory.memory.remedies.remedy import UNAFFECTED
 from observatory.memory.remedies.sliced_loss import SlicedLoss, StandIn
 
 _SLICED = f"Computed {SlicedLoss.label}. {UNAFFECTED}"
+
+
+class TransformersMemory(MemoryPlugin):
+    """The base of the plugins that know what transformers' models and Trainer need memory for."""
+
+    title = "Recovering memory in transformers' models"
 
 
 class LanguageLoss(TransformersMemory):
