@@ -41,6 +41,8 @@ class LossSpikes:
             return self._finding(self._rise) if self._rise and len(self._rise.losses) <= 2 else None
         if not isinstance(event, Interval) or event.kind != "step" or event.loss is None:
             return None
+        if "loss_2" in event.values:  # a second optimizer's. A GAN's two losses swing by design.
+            return None
         if event.learning_rate is not None:
             if event.learning_rate > 2 * self._rate and self._limit < math.inf:
                 self._quiet_until = event.step + _AFTER_RESTART

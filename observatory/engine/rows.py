@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _MOST_STEPS, _MOST_BYTES = 8192, 1 << 21  # the background thread asks up to a second late
+_OF_ONE_STEP = 1 << 16  # bytes. A script may read any number of batches without an update.
 
 
 def packed(indices: Any) -> bytes | None:
@@ -41,10 +42,14 @@ class StepRows:
 
     def add(self, step: int, indices: bytes) -> None:
         steps = self._steps
-        steps[step] = steps.get(step, b"") + indices
-        self._bytes += len(indices)
+        earlier = steps.get(step, b"")
+        steps[step] = kept = (earlier + indices)[-_OF_ONE_STEP:]
+        self._bytes += len(kept) - len(earlier)
         while self._bytes > _MOST_BYTES or len(steps) > _MOST_STEPS:
             self._bytes -= len(steps.popitem(last=False)[1])
+
+    def forget(self, step: int) -> None:
+        self._bytes -= len(self._steps.pop(step, b""))
 
 
 class Source(NamedTuple):
@@ -66,6 +71,7 @@ class HostBatches:
 
     def __init__(self) -> None:
         self.listeners: tuple[Callable[[HostBatch], object], ...] = ()
+        self.loader_is_known = False  # else a batch is shown only once its loader has led to a backward pass
 
     def subscribe(self, listener: Callable[[HostBatch], object]) -> Callable[[], None]:
         """Returns what undoes it."""

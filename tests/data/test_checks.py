@@ -8,17 +8,12 @@ import torch
 import transformers
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tests.support.toys import Stream, Toy, bert, distance, finding, findings, llama, row, text, trained, warnings
-from tests.support.words import END, packed, sentences, tokenizer, truncated
+from tests.support.toys import Stream, Toy, bert, distance, finding, findings, llama, row, text, trained
+from tests.support.words import END, codes, packed, sentences, tokenizer, truncated
 
 
 def small(**options):
     return llama(layers=1, width=16, **options)
-
-
-def codes():
-    """How long a toy waits for its data is no concern here."""
-    return [code for code in warnings() if code != "input-bound"]
 
 
 def collated(data, pad="<2>", model=None, mlm=False, **special):

@@ -33,6 +33,7 @@ HEALTHY = {
     "one row a step": lambda step, draw: draw.gauss(0, 1) ** 2,
     "converged, with a hard row": lambda step, draw: 0.4 if step == 300 else 0.7 * math.exp(-step / 20) + 0.001,
     "adversarial": lambda step, draw: 0.7 * math.exp(1.2 * math.sin(step / 15) + draw.gauss(0, 0.1)) + step / 80,
+    "two players": lambda step, draw: {"loss": 5 if step % 90 == 0 else 0.7, "values": {"loss_2": 1.0}},
     "negative": lambda step, draw: draw.gauss(0, 0.1) - step / 10,
     "policy gradient": lambda step, draw: draw.gauss(0, 1) * (draw.random() < 0.05),
     "distance from a reference": lambda step, draw: 1e-7 + (step / 100) ** 2,

@@ -4,9 +4,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from tests.support.toys import text
+from observatory.core.catalog import data
+from tests.support.toys import text, warnings
 
 END = 2
+
+
+def codes():
+    """Of the warnings about the data and the loss. Those about speed depend on the machine."""
+    return [code for code in warnings() if code in (*data.FINDINGS, "training-diverged", "probe-failed")]
 
 
 def tokenizer(**special):

@@ -23,7 +23,7 @@ class DataCheck(TrainingPlugin):
             self.is_listening = True
 
     def on_batch(self, batch: HostBatch) -> None:
-        """Within the fetch, and up to one step before the batch is trained on."""
+        """Up to one step before the batch is trained on, and at the latest before its backward pass."""
         self.finish()
 
     def finish(self) -> None:

@@ -105,8 +105,10 @@ class RepeatsOfRanks(DataCheck):
 
     def on_step_end(self) -> None:
         """The step has had a collective, so the other rank has left the fingerprints of its batches."""
-        self._watching.undo()
         self._steps += 1
+        if self._steps == 1 and not self._model_rows:  # the first batch may be shown after its forward pass
+            return
+        self._watching.undo()
         while self._compared < self._batches and (theirs := ranks.look_up(self._key(self._compared))):
             self._overlap.add(1, json.loads(theirs))
             self._compared += 1

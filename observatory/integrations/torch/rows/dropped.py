@@ -14,8 +14,8 @@ class DroppedRows(DataCheck):
     title = "Checking the split between the ranks"
     _own: list[int] | None = None
 
-    def on_epoch_start(self) -> None:
-        self.mute("on_epoch_start")
+    def on_before_backward(self) -> None:
+        self.mute("on_before_backward")
         loader, rank, world = self.loop.train_loader, self.loop.strategy.rank, self.loop.strategy.world_size
         if world == 1 or 0 < rank < world - 1 or not (second := shares.splitter(loader)):
             return

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from typing import Any
 
 from observatory.compat import dataloader as compat
@@ -10,7 +11,7 @@ from observatory.engine.order import Stage
 from observatory.engine.rows import HostBatch, HostBatches, Source, StepRows
 from observatory.engine.training_plugin import TrainingPlugin
 from observatory.integrations.torch.rows.reading import Reading
-from observatory.probes.batches import rows_of
+from observatory.probes.batches import rows_of, shallow_copy
 
 _FIRST_BATCHES, _FIRST_ROWS = 64, 256  # the checks see each batch until there have been both
 _taps: dict["RowTap", int] = {}  # with the thread of each
@@ -33,7 +34,8 @@ class RowTap(TrainingPlugin):
     def on_attach(self) -> None:
         self._batches = self.share(HostBatches())
         self._hooks: weakref.WeakKeyDictionary[compat.Iterator, Patches] = weakref.WeakKeyDictionary()
-        self._is_fetching = False
+        self._held: deque[HostBatch] = deque(maxlen=2)  # the script's batch, and one that was read ahead
+        self._is_fetching, self._is_early = False, True
         self._batches_shown = self._rows_shown = self._step_shown = 0
         self.patches.on_undo(self._let_go)
 
@@ -42,12 +44,17 @@ class RowTap(TrainingPlugin):
         self.run.worker.spikes.rows_of = self._rows.of
         self._reading: Reading | None = None  # that the loop has last read from
         self._unfollowed = 0  # batches of this epoch that came by another way
+        self._is_trained_on, self._epoch_began = self._batches.loader_is_known, -1
         _taps[self] = threading.get_ident()
         _ITERATORS.hold(self.train_patches)
         self.wrap(Stage.FETCH, self._fetch, self.train_patches)
 
     def on_epoch_start(self) -> None:
-        self._reading, self._unfollowed = None, 0
+        self._reading, self._unfollowed, self._is_trained_on = None, 0, self._batches.loader_is_known
+        self._held.clear()
+        if self._epoch_began == self.steps.tracker.updates:  # the loader before has led to no update
+            self._rows.forget(self.steps.meter.step)
+        self._epoch_began = self.steps.tracker.updates
         if (kept := compat.persistent_iterator(loader := self.loop.train_loader)) is not None:
             self.follow(kept, loader)
 
@@ -67,26 +74,41 @@ class RowTap(TrainingPlugin):
             result = call(iterator, count)
         finally:
             self._is_fetching = False
-        if self._reading is None:  # not a DataLoader's. The checks pass over what is on a device.
+        if not result[0]:
+            self._held.clear()
+        elif self._reading is not None:
+            if indices := self._reading.take(len(result[0])):
+                self._rows.add(self.steps.meter.step, indices)
+        elif self._batches.loader_is_known:  # and not a DataLoader. The checks pass over what is on a device.
             for batch in result[0]:
-                self._show(batch, self._unfollowed, Source())
+                self._offer(batch, self._unfollowed, Source())
                 self._unfollowed += 1
-        elif indices := self._reading.take(len(result[0])):
-            self._rows.add(self.steps.meter.step, indices)
         return result
 
     def _on_batch(self, reading: Reading, batch: Any) -> None:
         if self._is_fetching:  # an evaluation or a callback may read the same dataset
             self._reading = reading
-            if self._batches.listeners:
-                self.guarded(self._show, batch, reading.position, reading.source, reading.worker)
+            if self._batches.listeners and (self._is_early or self.steps.is_sampled):
+                self.guarded(self._offer, batch, reading.position, reading.source, reading.worker)
 
-    def _show(self, batch: Any, position: int, source: Source, worker: int | None = None) -> None:
-        if self._batches_shown < _FIRST_BATCHES or self._rows_shown < _FIRST_ROWS:
-            self._batches_shown += 1
-            self._rows_shown += rows_of(batch) or 1
-        elif not self.steps.is_sampled or self._step_shown == self.steps.meter.step:
+    def _offer(self, batch: Any, position: int, source: Source, worker: int | None = None) -> None:
+        if not (self._is_early or (self.steps.is_sampled and self._step_shown != self.steps.meter.step)):
             return
         self._step_shown = self.steps.meter.step
+        if self._is_trained_on:
+            self._show(HostBatch(batch, position, source, worker))
+        else:
+            self._held.append(HostBatch(shallow_copy(batch), position, source, worker))
+
+    def on_before_backward(self) -> None:
+        """Only now is it known that a script's loader is not that of an evaluation."""
+        while self._held:
+            self._is_trained_on = True
+            self._show(self._held.popleft())
+
+    def _show(self, batch: HostBatch) -> None:
+        self._batches_shown += 1
+        self._rows_shown += rows_of(batch.data) or 1
+        self._is_early = self._batches_shown < _FIRST_BATCHES or self._rows_shown < _FIRST_ROWS
         for listener in self._batches.listeners:
-            listener(HostBatch(batch, position, source, worker))
+            listener(batch)

@@ -1,12 +1,17 @@
-"""Trainer's tokenizer, for the checks that import no framework."""
+"""What Trainer knows, for the checks that import no framework: its tokenizer, and that it trains on its loader."""
 
 from observatory.data.checks.check import DataCheck
 from observatory.data.checks.tokens import KnownTokenizer
+from observatory.engine.rows import HostBatches
 from observatory.integrations.transformers.plugin import TrainerPlugin
 
 
-class TrainerTokenizer(DataCheck, TrainerPlugin):
+class KnownToTrainer(DataCheck, TrainerPlugin):
     title = "Finding the tokenizer"
+
+    def on_attach(self) -> None:
+        if batches := self.find(HostBatches):
+            batches.loader_is_known = True
 
     def on_train_start(self) -> None:
         for holder in (self.trainer.processing_class, self.trainer.data_collator):
