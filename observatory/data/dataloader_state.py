@@ -50,7 +50,8 @@ class DataloaderState:
     ours: bool = True
 
 
-def write(saved: DataloaderState, checkpoint: Path, rank: int, logged_epoch: float | None) -> None:
+def write(saved: DataloaderState, checkpoint: Path, rank: int, logged_epoch: float | None, **more: Any) -> None:
+    """`more` are the keys that only this kind of loop has."""
     start, begin = saved.epoch_order, saved.epoch_begin
     content = {
         "format": FORMAT,
@@ -59,15 +60,15 @@ def write(saved: DataloaderState, checkpoint: Path, rank: int, logged_epoch: flo
         "data": saved.data,
         "epoch_closed": saved.epoch_closed,
         "pass_start": start and {"random": start.random.to_json(), "window_rows": start.group_size},
-        "epoch_begin": begin and {"random": begin.random.to_json(), "generators": _packed(begin.generators)},
+        "epoch_begin": begin and {"random": begin.random.to_json(), "generators": packed(begin.generators)},
         "ahead_random": saved.ahead_random and saved.ahead_random.to_json(),
-        "stream_state": _packed(saved.stream_state),
-        "ahead_generators": _packed(saved.ahead_generators or None),
-        "data_generators": _packed(saved.data_generators or None),
-        "sampler_state": _packed(saved.sampler_state or None),
+        "stream_state": packed(saved.stream_state),
+        "ahead_generators": packed(saved.ahead_generators or None),
+        "data_generators": packed(saved.data_generators or None),
+        "sampler_state": packed(saved.sampler_state or None),
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
-    _file(checkpoint, rank).write_text(json.dumps(content), encoding="utf-8")
+    file_of(checkpoint, rank).write_text(json.dumps(content | more), encoding="utf-8")
 
 
 def read(checkpoint: Path, rank: int, resized: bool, state: Any) -> DataloaderState | None:
@@ -75,42 +76,51 @@ def read(checkpoint: Path, rank: int, resized: bool, state: Any) -> DataloaderSt
 
     `state` has the checkpoint's `global_step` and `epoch`. `resized` is whether it had another number of ranks.
     """
-    own, own_epoch = (None, None) if resized else _load(_file(checkpoint, rank), state.global_step)
+    own, own_epoch = (None, None) if resized else _load(file_of(checkpoint, rank), state.global_step)
     if own and own_epoch == state.epoch:
         return own
     # The lowest rank on this disk wrote Trainer's state. One with a shorter shard of a stream is in a later epoch.
-    lowest = min(_files_in(checkpoint), key=lambda file: (len(file.name), file.name), default=None)
+    lowest = lowest_file(checkpoint)
     first, first_epoch = _load(lowest, state.global_step) if lowest else (None, None)
     if first is None or first_epoch != state.epoch:
         return None
-    stream_state = first.stream_state if resized else None
-    return own or replace(
-        first, ahead_random=None, stream_state=stream_state, ahead_generators=None, data_generators=None
-    )
+    return own or replace(for_another_rank(first), stream_state=first.stream_state if resized else None)
+
+
+def for_another_rank(saved: DataloaderState) -> DataloaderState:
+    """The position and the order, without what only its own rank has drawn."""
+    return replace(saved, ahead_random=None, stream_state=None, ahead_generators=None, data_generators=None)
 
 
 def _load(file: Path, step: int) -> tuple[DataloaderState | None, float | None]:
     """With the epoch that its rank had logged."""
+    saved, content = load(file)
+    return saved if saved and saved.progress.step == step else None, content.get("logged_epoch")
+
+
+def load(file: Path) -> tuple[DataloaderState | None, dict[str, Any]]:
+    """With all its keys. None if the file is missing or torn."""
     try:
         content = json.loads(file.read_bytes())
         newer = content["format"] > FORMAT
         saved = None if newer else _parsed(content)
     except (OSError, ValueError, KeyError, TypeError):
-        return None, None
+        return None, {}
     if saved is None:
         raise CheckpointError(
             f"{file} has format {content['format']}, and this release reads up to {FORMAT}. Upgrade "
-            "trainer-observatory, or move the file away to resume by Trainer's own files alone."
+            "trainer-observatory, or move the file away to resume by the checkpoint's other files alone."
         )
-    return saved if saved.progress.step == step else None, content.get("logged_epoch")
+    return saved, content
 
 
-def _file(checkpoint: Path, rank: int) -> Path:
+def file_of(checkpoint: Path, rank: int) -> Path:
     return checkpoint / (f"{_STEM}.json" if rank == 0 else f"{_STEM}_{rank}.json")
 
 
-def _files_in(checkpoint: Path) -> list[Path]:
-    return [*checkpoint.glob(f"{_STEM}.json"), *checkpoint.glob(f"{_STEM}_[0-9]*.json")]
+def lowest_file(checkpoint: Path) -> Path | None:
+    files = [*checkpoint.glob(f"{_STEM}.json"), *checkpoint.glob(f"{_STEM}_[0-9]*.json")]
+    return min(files, key=lambda file: (len(file.name), file.name), default=None)
 
 
 def _parsed(content: dict[str, Any]) -> DataloaderState:
@@ -121,14 +131,14 @@ def _parsed(content: dict[str, Any]) -> DataloaderState:
         content["epoch_closed"],
         start and EpochOrder(RandomState.from_json(start["random"]), start["window_rows"]),
         content["ahead_random"] and RandomState.from_json(content["ahead_random"]),
-        content["stream_state"] and _unpacked(content["stream_state"]),
-        epoch_begin=begin and EpochBegin(RandomState.from_json(begin["random"]), _unpacked(begin["generators"])),
+        content["stream_state"] and unpacked(content["stream_state"]),
+        epoch_begin=begin and EpochBegin(RandomState.from_json(begin["random"]), unpacked(begin["generators"])),
         data=content.get("data"),
-        **{key: _unpacked(content[key]) for key in _OPTIONAL if content.get(key)},
+        **{key: unpacked(content[key]) for key in _OPTIONAL if content.get(key)},
     )
 
 
-def _packed(state: Any) -> str | None:
+def packed(state: Any) -> str | None:
     """None for a state that could be loaded only by running a pickle's code. The stream is then read again."""
     if state is None:
         return None
@@ -138,10 +148,10 @@ def _packed(state: Any) -> str | None:
     except Exception as error:
         reraise_if_signalled(error)
         return None
-    return None if _unpacked(text) is None else text
+    return None if unpacked(text) is None else text
 
 
-def _unpacked(text: str) -> Any:
+def unpacked(text: str) -> Any:
     try:
         return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
     except Exception as error:

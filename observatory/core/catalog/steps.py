@@ -47,7 +47,7 @@ FINDINGS = {
     "resumed": Kind("info", "The run resumed, and from which position in the data.", "Nothing needs to change.", True),
     "resume-misplaced": Kind(
         "warning",
-        "Trainer would resume at a different position in the data, or with a different RNG state, than it had saved.",
+        "The loop would resume at a different position in the data, or with a different RNG state, than it had saved.",
         "Resume with the checkpoint's per_device_train_batch_size, gradient_accumulation_steps and world size.",
         True,
     ),

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from observatory.compat import accelerate as compat
 from observatory.compat.datasets import describe_stream, state_loses_rows
+from observatory.core.batch_config import BatchConfig
 from observatory.snapshots.own_generators import OwnGenerators
 
 
@@ -84,6 +85,17 @@ class DataloaderInfo:
         while hasattr(sampler, "batch_sampler"):
             sampler = sampler.batch_sampler
         return sampler
+
+    @property
+    def order_makers(self) -> dict[str, Any]:
+        """The objects that decide which rows come when."""
+        sampler = getattr(self._batcher, "sampler", None)
+        return {"batch_sampler": self._batcher, "sampler": sampler, "dataset": getattr(self.holder, "dataset", None)}
+
+    def batch_config(self, accumulation: int, world: int, split_batches: bool) -> BatchConfig:
+        rows = getattr(self._batcher, "batch_size", None) or getattr(self.base, "batch_size", None) or 1
+        is_whole = split_batches and (self.dispatches or not self.is_stream)  # else it is this rank's share
+        return BatchConfig(max(rows // world, 1) if is_whole else rows, accumulation, world)
 
     def shares_one_order(self, world: int) -> bool:
         """Whether one sampler orders the rows of all ranks."""

@@ -15,7 +15,9 @@ class DataloaderTracker:
     def follow(self, loader: Any, epochs: EpochTracker, timeline: Timeline, patches: Patches | None) -> None:
         """When training starts. Without `patches` the loader is not hooked."""
         self.loader, self._epochs = DataloaderInfo(loader), epochs
-        self.read_ahead = ReadAhead(self.loader, epochs, timeline, patches)
+        self.read_ahead = ReadAhead(self.loader, epochs.config.accumulation, lambda: epochs.updates)
+        if patches:
+            self.read_ahead.hook(patches, lambda: timeline.phase == "data")
         self.epoch_order: EpochOrder | None = None
         self.sampler_state: dict[str, Any] | None = None  # of its own generators, at the start of the epoch
 

@@ -66,12 +66,30 @@ def can_skip_rows(loader: DataloaderInfo, shape: BatchConfig) -> bool:
     return not loader.reads_own_shards(shape.world) and loader.workers <= 1
 
 
+def workers_draws(
+    loader: DataloaderInfo, saved: DataloaderState, position: Position, exact: bool
+) -> tuple[bool, str | None]:
+    """Whether to load the epoch's earlier rows again, and else why the workers' random numbers will be new.
+
+    Their generators cannot be saved. Only running the user's code could tell whether they draw at all.
+    """
+    if not loader.workers:
+        return False, None
+    if loader.base.persistent_workers and position.epoch:
+        return False, "Persistent workers cannot be taken back to their random state."
+    if loader.is_stream or position.is_start:  # a stream is read again in any case
+        return False, None
+    if not (saved.ours and saved.epoch_order and position.batches):
+        return False, "The checkpoint does not tell the workers' random state."
+    return exact, None if exact else "exact=True draws the same ones, by loading the epoch's earlier rows again."
+
+
 class FastForward:
     def __init__(self, loader: DataloaderInfo, saved: DataloaderState, position: Position, rereads: bool) -> None:
         """`rereads` is for rows that workers load, and that could otherwise be skipped by their indices."""
         self._loader, self._saved, self._position, self._rereads = loader, saved, position, rereads
         self._patches, self._until_read = Patches(), Patches()
-        self._loaded = capture_random()  # as Trainer has just loaded it from the checkpoint
+        self._loaded = capture_random()  # as the loop has just loaded it from the checkpoint
         self._ahead = (loader.prepared and saved.ahead_random) or self._loaded
         self._restores: dict[int, RandomState] = {}
         self.reread = 0  # batches that are loaded and thrown away
@@ -79,11 +97,11 @@ class FastForward:
         self._first_batches = int(position.batches > 0 and loader.fills_from_first_batch)
         self._prepare()
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self, iterate: Callable[[Any], Iterator[Any]] = iter) -> Iterator[Any]:
         start = self._saved.epoch_order
         (start.random if start else self._loaded).restore()
         self._until_read.undo()
-        batches = iter(self._loader.outer)
+        batches = iterate(self._loader.outer)
         for _ in itertools.islice(batches, self.reread):
             pass
         if not self._loader.prepared and self._loader.is_stream | bool(self.reread):
@@ -98,7 +116,9 @@ class FastForward:
             self._restores.clear()
             self._loaded.restore()
         self._patches.undo()
-        yield from itertools.chain(first, batches)
+        if first:
+            yield first.pop()
+        yield from batches
 
     def before_read(self, index: int) -> None:
         """Called before the torch loader under accelerate's reads its batch `index`."""

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from enum import Enum
 from typing import Any
 
 import accelerate.data_loader
@@ -16,16 +16,10 @@ from observatory.core.patching import Call
 from observatory.distributed.strategy import DeepSpeed, Strategy
 from observatory.engine.order import Stage
 from observatory.integrations.accelerate import resume
+from observatory.integrations.accelerate.stages import AccelerateStage
 from observatory.integrations.torch.loop import TorchLoop
 from observatory.integrations.torch.optimizers import parameters_of, steps_taken
 from observatory.runtime.identity import RankInfo
-
-
-class AccelerateStage(Enum):
-    """A wrapper is called with `call` and the method's own arguments."""
-
-    SAVE_STATE = auto()  # within SAVE_CHECKPOINT
-    LOAD_STATE = auto()
 
 
 class AccelerateLoop(TorchLoop):

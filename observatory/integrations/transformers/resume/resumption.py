@@ -12,7 +12,7 @@ from observatory.data.continuation import Continuation, at_same_share, continue_
 from observatory.data.dataloader_state import DataloaderState
 from observatory.engine.epoch_tracker import EpochTracker, Position
 from observatory.integrations.accelerate.dataloader import DataloaderInfo
-from observatory.integrations.accelerate.fast_forward import can_skip_rows
+from observatory.integrations.accelerate.fast_forward import can_skip_rows, workers_draws
 from observatory.integrations.transformers import facts
 from observatory.integrations.transformers.resume.checkpoint_files import (
     STATE,
@@ -114,22 +114,9 @@ def work_out(
     if args.ignore_data_skip:
         passes = tracker.promised and ceil_div(plan.last_step - progress.step, shape.updates_for(tracker.promised))
         plan = replace(plan, position=Position(plan.position.epoch), epochs_needed=passes)
-    resumption = Resumption(saved, plan, shape, not args.ignore_data_skip, has_optimizer, doubts, knows_row=knows_row)
-    return _with_workers(resumption, loader, exact) if loader.workers and not args.ignore_data_skip else resumption
-
-
-def _with_workers(resumption: Resumption, loader: DataloaderInfo, exact: bool) -> Resumption:
-    """Their generators cannot be saved. Only running the user's code could tell whether they draw at all."""
-    position, saved = resumption.plan.position, resumption.saved
-    if loader.base.persistent_workers and position.epoch:
-        return replace(resumption, new_draws="Persistent workers cannot be taken back to their random state.")
-    if loader.is_stream or position.is_start:  # a stream is read again in any case
-        return resumption
-    if not (saved.ours and saved.epoch_order and position.batches):
-        return replace(resumption, new_draws="The checkpoint does not tell the workers' random state.")
-    if exact:
-        return replace(resumption, rereads=True)
-    return replace(resumption, new_draws="exact=True draws the same ones, by loading the epoch's earlier rows again.")
+    skips_data = not args.ignore_data_skip
+    rereads, new_draws = workers_draws(loader, saved, plan.position, exact) if skips_data else (False, None)
+    return Resumption(saved, plan, shape, skips_data, has_optimizer, doubts, rereads, new_draws, knows_row)
 
 
 def _new_seed(saved: dict[str, Any], args: Any) -> Iterator[str]:
