@@ -7,7 +7,6 @@ from types import FrameType
 from typing import Any
 
 from accelerate.data_loader import SkipBatchSampler
-from torch.utils.data import DataLoader
 
 from observatory.compat.accelerate import has_workers_running, prepared_loaders
 from observatory.data.continuation import Progress
@@ -96,7 +95,7 @@ def _before_skipping(loader: Any, prepared: Sequence[Any]) -> tuple[Any, int | N
         return loader, None
     indices = next((each for each in (loader.batch_sampler, loader.sampler) if type(each) is SkipBatchSampler), None)
     for whole in prepared:
-        if not isinstance(whole, DataLoader) or type(whole) is not type(loader) or whole.dataset is not loader.dataset:
+        if type(whole) is not type(loader) or whole.dataset is not loader.dataset:
             continue
         if indices is None and DataloaderInfo(whole).is_stream:
             return whole, loader.skip_batches

@@ -55,7 +55,7 @@ def moved(saved: SavedLoop, epoch: LoaderEpoch, attempt: Attempt, mover: Mover, 
         notes.append(f"If the loader's workers draw random numbers, those are new. {mover.new_draws}")
     action = " ".join((action, *notes, *([f"This is inexact: {'; '.join(doubts)}."] if doubts else [])))
     code = "resume-misplaced" if is_corrected or doubts else "resumed"
-    evidence = _evidence(saved) | {"exact": not (doubts or notes)}
+    evidence: dict[str, Any] = _evidence(saved) | {"exact": not (doubts or notes)}
     return finding(code, saved.step + 1, message, action, advice=advice, corrected=is_corrected, **evidence)
 
 

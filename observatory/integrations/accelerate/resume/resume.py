@@ -40,7 +40,7 @@ class Resume:
     ) -> tuple[Iterator[Any], Repeater] | None:
         """Those from the saved place on. None if the loader is left where the script has it."""
         saved, attempt = self.saved, outcome.Attempt()
-        attempt.obstacle = saved and find_obstacle(saved, epoch, frames, self._settings)
+        attempt.obstacle = find_obstacle(saved, epoch, frames, self._settings) if saved else None
         if self._world > 1:
             self._agree_with_ranks(epoch, attempt)
         repeater = Repeater(saved.position.batches if saved and epoch.skipped is None else 0, self._device)
