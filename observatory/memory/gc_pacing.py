@@ -63,7 +63,9 @@ class GcPacing(TrainingPlugin):
         loop, now, count = self.loop, perf_counter(), len(self._full)
         paused = sum(cycle.end - cycle.start for cycle in self._full)
         share = paused / (now - self._clear_since)
-        seconds_left = (loop.max_steps - loop.global_step) * (now - self._began) / max(self.steps.tracker.updates, 1)
+        updates = max(self.steps.tracker.updates, 1)
+        steps_left = loop.max_steps - loop.global_step if loop.max_steps else updates  # with no plan, as many again
+        seconds_left = steps_left * (now - self._began) / updates
         if paused < _LEAST_PAUSE or share < _SHARE or share * seconds_left < 2 * paused / count:
             return
         action = self.settings.why_not(_SWITCH)

@@ -21,6 +21,7 @@ _LEAST_HOST_LEAK = 32 << 20
 _LAST_STEPS = 10  # from this far before a limit that kills, a checkpoint is saved
 _PLENTY = 0.6  # of the threshold. Above it, and for a while after use has grown, every step is sampled.
 _ALERT_STEPS = 32
+_FAR_OFF = 1_000_000  # steps, in a run with no plan
 _NOTABLE = 0.001  # of the capacity
 
 
@@ -201,10 +202,11 @@ class PressureWatch(MemoryPlugin):
             return
         max_steps, step = self.loop.max_steps, self.steps.number or 0
         end = step + max(int((level.capacity - level.used - memory.demand.transient) / leak.bytes_per_step), 0)
-        when = "before" if end <= max_steps else "after"
+        when = f", {'before' if end <= max_steps else 'after'} the last, {max_steps}" if max_steps else ""
+        is_far_off = memory is self._host and end > (100 * max_steps or _FAR_OFF)
         action = "Collecting garbage did not free it." if self.settings.allows("reclaim") else "Nothing was changed."
         filled = self._end_of_first_epoch()
-        may_be_a_cache = step - leak.steps / 2 < filled < min(max_steps, end - leak.steps)
+        may_be_a_cache = step - leak.steps / 2 < filled < min(max_steps or end, end - leak.steps)
         if may_be_a_cache:
             action += " It may be a cache that fills in the first epoch, so it is judged again after that."
             memory.leaks.reset()
@@ -214,9 +216,9 @@ class PressureWatch(MemoryPlugin):
         self.report(
             "memory-leak",
             f"{self._place(memory).capitalize()} memory has grown by {size(leak.bytes_per_step)} a step for "
-            f"{leak.steps} steps. At this rate it runs out at step {end}, {when} the last, {max_steps}.",
+            f"{leak.steps} steps. At this rate it runs out at step {end}{when}.",
             action,
-            severity="info" if may_be_a_cache or (memory is self._host and end > 100 * max_steps) else None,
+            severity="info" if may_be_a_cache or is_far_off else None,
             memory=memory.kind,
             bytes_per_step=round(leak.bytes_per_step),
             out_of_memory_step=end,

@@ -2,15 +2,18 @@
 
 import time
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 
 from observatory import NonFiniteError
 from tests.add_ons.zero import Mean, Plain, trained, trainer, weights
 from tests.guards.test_updates import ONE_SGD_STEP, is_finite
 from tests.support import toys
 from tests.support.processes import on_ranks
+from tests.support.scripts import accelerate_loop, installed
 from tests.support.toys import distance, finding, findings, llama, logged, recorded, report, rows, text, warnings
 
 NAN = float("nan")
@@ -187,3 +190,21 @@ def test_one_ranks_oom_ends_all_and_is_explained():
     own = next(found for found in findings("oom-fatal") if found["ranks"] == [1])
     assert "DeepSpeed owns the step" in own["action"]
     assert own["evidence"]["weights_bytes"] == 4 * (2 + 2 + 2 + 0)  # what is left of 5, 5, 5 and 1 for rank 1
+
+
+def in_an_accelerate_loop(stage):
+    def run():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.PartialState(backend="gloo")
+        plugin = accelerate.DeepSpeedPlugin(zero_stage=stage, gradient_accumulation_steps=2, gradient_clipping=1.0)
+        plugin.deepspeed_config["zero_optimization"] |= {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
+        return toys.weights(accelerate_loop(Plain(), rows(32), accumulate=2, deepspeed_plugin=plugin))
+
+    stock = run()
+    with installed():
+        return distance(run(), stock)
+
+
+def test_an_accelerate_loop_is_untouched_and_counted():
+    assert on_ranks(in_an_accelerate_loop, 2) == [0, 0]
+    assert ([report()[key] for key in ("steps", "samples")], report()["loss"] > 0, warnings()) == ([4, 32], True, [])

@@ -23,12 +23,11 @@ def test_a_plain_loop_with_nan_weights_is_not_called_healthy(uninstalled):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):
-        model(torch.tensor([float("nan")])).sum().backward()
+        model.weight.data.fill_(float("nan"))
         optimizer.step()
     observatory.uninstall()
     assert model.weight.isnan().all()
-    assert report()["verdict"].startswith("Finished, with no warning. Not checked: loss, gradients, weights,")
-    assert 'id="verdict" class="info"' in observatory.show().html
+    assert report()["verdict"].startswith("Finished, with 1 error (nonfinite-weights). Not checked: loss,")
 
 
 def test_a_load_is_not_called_healthy(uninstalled):

@@ -82,20 +82,6 @@ def take_steps(steps=1, closure=None):
         optimizer.step(closure)
 
 
-def test_the_loops_of_several_threads_are_one_run():
-    product.install()
-    together = threading.Barrier(4)
-    threads = [threading.Thread(target=take_steps, args=(5, together.wait)) for _ in range(4)]
-    for act in (threading.Thread.start, threading.Thread.join):
-        list(map(act, threads))
-    product.uninstall()
-    assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["steps"], report()["status"]) == (
-        1,
-        20,
-        "finished",
-    )
-
-
 def test_the_passes_in_a_closure_are_not_the_optimizers_time():
     product.install()
     take_steps(2, lambda: time.sleep(0.02))

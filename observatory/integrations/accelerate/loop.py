@@ -18,7 +18,7 @@ from observatory.engine.order import Stage
 from observatory.integrations.accelerate import resume
 from observatory.integrations.accelerate.stages import AccelerateStage
 from observatory.integrations.torch.loop import TorchLoop
-from observatory.integrations.torch.optimizers import parameters_of, steps_taken
+from observatory.integrations.torch.optimizers import steps_taken
 from observatory.runtime.identity import RankInfo
 
 
@@ -31,9 +31,8 @@ class AccelerateLoop(TorchLoop):
         self.uses_autocast = accelerator.mixed_precision in ("bf16", "fp16")
         self.loss_is_mean = accelerator.gradient_accumulation_steps > 1
         self._is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-        trained = {weight for optimizer in optimizers for weight in parameters_of(optimizer)}
-        models = [m for m in prepared_models(accelerator) if self._is_deepspeed or trained & {*m.parameters()}]
-        super().__init__(optimizers, models)
+        # DeepSpeed's optimizer holds flat copies of the weights, by which the model cannot be found.
+        super().__init__(optimizers, prepared_models(accelerator) if self._is_deepspeed else ())
 
     @property
     def accelerator(self) -> Any:

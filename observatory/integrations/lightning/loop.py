@@ -19,7 +19,7 @@ _ARGUMENTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_cl
 
 class LightningLoop(TorchLoop):
     own_plugins = resume.PLUGINS
-    hooks_models = False
+    calls_its_models = False
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self._is_planned = trainer, False
@@ -66,6 +66,7 @@ class LightningLoop(TorchLoop):
             if math.isfinite(planned) and planned > 0 and self._updates_per_step == 1:
                 self.max_steps = int(planned)
                 self.steps.announce_plan(self.global_step, self.max_steps)
+        self.progress.end_step()  # a batch begins one, also where it comes from no DataLoader
         return self.forward(call, *args, **kwargs)
 
     def _validate(self, call: Call) -> Any:

@@ -45,9 +45,9 @@ class TorchLoop(ScriptFacts):
     """It lasts until the script drops its model, starts another run, or ends."""
 
     own_plugins: ClassVar[Plugins] = ()
-    hooks_models: ClassVar[bool] = True  # whether the script calls them itself
+    calls_its_models: ClassVar[bool] = True  # else a framework does, and FORWARD gets the whole batch
 
-    def __init__(self, optimizers: Sequence[Any], known_models: Sequence[nn.Module] = (), global_step: int = 0) -> None:
+    def __init__(self, optimizers: Sequence[Any], models: Sequence[nn.Module] = (), global_step: int = 0) -> None:
         self.thread = threading.current_thread()
         self.is_busy = False  # within a call whose own calls are not the script's, such as a fetch
         self.is_open, self.is_certain = True, False  # the latter once it is known that this loop trains
@@ -56,12 +56,13 @@ class TorchLoop(ScriptFacts):
         self._plain_patches = Patches()  # whose hooks go through `follow`, which isolates them
         self._patches.on_undo(self._plain_patches.undo)
         self._error: ErrorCopy | None = None  # that has left one of our stages, with no progress since
+        self._failed_step = 0
         self._clipped: list[Any] | None = None  # the parameters of `meter.grad_norm`
         self._covers: dict[tuple[int, int], bool] = {}
         self._scaled: tuple[int, torch.Tensor] | None = None  # a scaled loss's id, and the loss
         self._use(optimizers[0] if optimizers else SimpleNamespace(param_groups=[]))
         weights = [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
-        self.models = Models(find_models(weights, known_models), self.close, self._patches)
+        self.models = Models(models or find_models(weights), self.close, self._patches)
         rank_info = self._rank_info()
         self.strategy = self._strategy(rank_info.rank, rank_info.world_size)
         wanted = (*plugins.IN_EVERY_LOOP, *self.own_plugins)
@@ -77,7 +78,7 @@ class TorchLoop(ScriptFacts):
             self.engine.start(dict.fromkeys(wanted, settings))
             self.steps.start_training(EpochTracker(self._batch_config(None), None), global_step, is_restart=False)
             self.engine.change_optimizer()
-            for root in self.models.roots if self.hooks_models else ():
+            for root in self.models.roots if self.calls_its_models else ():
                 self._plain_patches.hook(root, MODULE_CALL, self._around_model)
         except BaseException as error:
             self.close(error)
@@ -142,13 +143,11 @@ class TorchLoop(ScriptFacts):
         if not self.is_listening:
             return call(*args, **kwargs)
         try:
-            result = isolated(method, self._fail, call, *args, **kwargs)
+            return isolated(method, self._fail, call, *args, **kwargs)
         except Exception as error:
             if self.is_open and (is_oom(error) or isinstance(error, NonFiniteError)):
-                self._error = ErrorCopy.of(error)
+                self._error, self._failed_step = ErrorCopy.of(error), self.steps.meter.step
             raise
-        self._error = None
-        return result
 
     def stage(self, stage: Enum, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self.is_busy = True
@@ -163,7 +162,7 @@ class TorchLoop(ScriptFacts):
         return self.during("evaluate" if epoch.is_evaluation else "data", call, epoch)
 
     def fetch(self, call: Call, iterator: Any, epoch: Epoch) -> list[Any]:
-        self.is_busy = True
+        self.is_busy, self._error = True, None
         try:
             return self.epochs.fetch(epoch, lambda iterator, count: (call(iterator, epoch), None), iterator)
         finally:
@@ -281,6 +280,7 @@ class TorchLoop(ScriptFacts):
 
     def _after_update(self, optimizer: Any) -> None:
         if self.is_open:
+            self._error = None
             self.progress.after_update(optimizer)
             if self.epochs.current is None or self.epochs.current.is_over:  # no fetch will tell that the step is over
                 self.steps.meter.close_step()
@@ -358,6 +358,7 @@ class TorchLoop(ScriptFacts):
             found = replace(failure_of(TITLE, error), action="Nothing more is measured or guarded in this run.")
             found.evidence["also_off"] = [plugin.title for plugin in self.engine.plugins]
             self.report(found)
+            self.is_certain = True  # so that the record stays
             self._let_go()
 
     @logging_faults("Ending the run")
@@ -374,7 +375,7 @@ class TorchLoop(ScriptFacts):
             if self.is_open and self.steps.has_started:
                 self.is_busy = True
                 self.progress.end_step()
-                self.steps.meter.step = self.progress.global_step + (error is not None and self.steps.in_step)
+                self.steps.meter.step = self._failed_step if self._error else self.global_step
                 if error is None:
                     self.engine.emit("on_train_end")
                 elif is_final or self.strategy.is_alone:  # else the ranks may yet go on together

@@ -1,5 +1,6 @@
 """The models that a script trains, which it never hands to us."""
 
+import functools
 import gc
 import weakref
 from collections import Counter
@@ -17,18 +18,14 @@ from observatory.distributed.strategy import DDP, FSDP, XLA, DataParallel, Forei
 from observatory.probes.shards import is_dtensor
 
 
-def find_models(weights: Collection[nn.Parameter], known: Sequence[nn.Module] = ()) -> list[nn.Module]:
-    """The outermost modules that hold these weights. Those that are not among the `known` take a walk over the heap."""
-    missing = set(weights).difference(weight for model in known for weight in model.parameters())
-    if not missing or any(map(_is_deepspeed, known)):  # whose optimizer holds flat copies
-        return list(known)
+def find_models(weights: Collection[nn.Parameter]) -> list[nn.Module]:
+    """The outermost modules that hold any of these weights. It takes one walk over the heap."""
+    wanted = set(weights)
     kinds = set(_subclasses(nn.Module))
     modules = [each for each in gc.get_objects() if type(each) in kinds and _is_a_scripts(each)]
     inner = {id(child) for module in modules for child in module.children()}
     roots = (module for module in modules if id(module) not in inner)
-    found = [root for root in roots if not missing.isdisjoint(root.parameters())]
-    inside = {id(module) for root in found for module in root.modules()}
-    return [*(model for model in known if id(model) not in inside), *found]
+    return [root for root in roots if not wanted.isdisjoint(root.parameters())]
 
 
 class Models:
@@ -39,14 +36,24 @@ class Models:
 
     def __init__(self, roots: Sequence[nn.Module], on_dropped: Callable[[], object], patches: Patches) -> None:
         self._roots = [weakref.ref(root) for root in roots]
-        self._stand_ins = [_stand_in(root) for root in roots]
-        for root in roots:
-            finalizer = weakref.finalize(root, on_dropped)
-            finalizer.atexit = False
-            patches.on_undo(finalizer.detach)
-        inner = [_unwrapped(each) for each in self._stand_ins]
-        self.model = inner[0] if len(inner) == 1 else _Container(inner)
-        self.wrapped = self._stand_ins[0] if len(inner) == 1 else self.model
+        inner = list(map(_unwrapped, roots))
+        self._inner = list(map(_stand_in, inner))
+        self._outer = list(self._inner)
+        for index, (root, model) in enumerate(zip(roots, inner, strict=True)):
+            _when_dropped(model, on_dropped, patches)
+            if root is not model:
+                self._outer[index] = _stand_in(root)
+                _when_dropped(root, functools.partial(self._drop_wrapper, index), patches)
+        self.model = self._inner[0] if len(roots) == 1 else _Container(self._inner)
+
+    def _drop_wrapper(self, index: int) -> None:
+        """The script goes on with the model inside it, as after `model = model.module`."""
+        object.__setattr__(self._outer[index], "__dict__", {})  # a strategy still holds it
+        self._outer[index] = self._inner[index]
+
+    @property
+    def wrapped(self) -> nn.Module:
+        return self._outer[0] if len(self._outer) == 1 else self.model
 
     @property
     def roots(self) -> list[nn.Module]:
@@ -55,10 +62,10 @@ class Models:
 
     @property
     def are_training(self) -> bool:
-        return all(_unwrapped(each).training for each in self._stand_ins)
+        return all(model.training for model in self._inner)
 
     def strategy(self, rank: int, world_size: int) -> Strategy:
-        wrappers, weights = list(map(uncompiled, self._stand_ins)), list(self.model.parameters())
+        wrappers, weights = list(map(uncompiled, self._outer)), list(self.model.parameters())
         if any(map(_is_deepspeed, wrappers)):
             return ForeignDeepSpeed(rank, world_size)
         if any(map(is_dtensor, weights)) or any(map(_is_fsdp, self.model.modules())):
@@ -83,6 +90,12 @@ class _Container(nn.Module):
             counts[name := type(model).__name__] += 1
             named[name if counts[name] == 1 else f"{name}_{counts[name]}"] = model
         hold_weakly(self, named)
+
+
+def _when_dropped(model: nn.Module, action: Callable[[], object], patches: Patches) -> None:
+    finalizer = weakref.finalize(model, action)
+    finalizer.atexit = False
+    patches.on_undo(finalizer.detach)
 
 
 def _stand_in(model: nn.Module) -> nn.Module:

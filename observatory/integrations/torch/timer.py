@@ -19,7 +19,8 @@ class ScriptTimer(StepTimer):
         self._further: dict[str, Any] = {}
         self._has_further = False
         self._forward_ended: Mark | None = None
-        self.wrap(Stage.FETCH, self._fetch, self.train_patches)
+        if self.loop.calls_its_models:
+            self.wrap(Stage.FETCH, self._fetch, self.train_patches)
         self.wrap(Stage.FORWARD, self._forward, self.train_patches)
 
     def on_epoch_start(self) -> None:
@@ -40,16 +41,22 @@ class ScriptTimer(StepTimer):
 
     def _fetch(self, call: Call, iterator: Any, count: int) -> Any:
         result = call(iterator, count)
+        self._unused.pop(id(iterator), None)
         for batch in result[0]:
             self._count(iterator, batch)
         return result
 
     def _forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         timeline = self._timeline
-        if not (self._unused or self.loop.progress.stepped) and self.loop.epochs.current is None:
+        is_counted = self._unused or (self.loop.calls_its_models and self.loop.epochs.current)
+        if not (is_counted or self.loop.progress.stepped):
             self._count(None, args[0] if args else kwargs)
         if timeline.phase == "forward":
-            output = call(*args, **kwargs)
+            try:
+                output = call(*args, **kwargs)
+            except BaseException:
+                timeline.note_failure()
+                raise
         else:  # with no batch from a loader, it is not known that a backward pass will follow
             self._join_the_forward_pass()
             output = timeline.during("forward", call, *args, **kwargs)
