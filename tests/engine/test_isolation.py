@@ -303,6 +303,8 @@ def subclasses(kind):
 
 @pytest.mark.newest_only  # diffusers does not import with the oldest transformers
 def test_the_order_has_each_plugin_and_no_other():
-    importlib.import_module("observatory.integrations.diffusers.watching")
+    for loop in ("diffusers.watching", "accelerate.loop"):
+        importlib.import_module(f"observatory.integrations.{loop}")
     ours = (kind for kind in subclasses(Plugin) if inspect.getmodule(kind).__name__.startswith("observatory."))
-    assert sorted(kind.__name__ for kind in ours if "title" in vars(kind)) == sorted(PLUGINS)
+    names = [{base.__name__ for base in kind.__mro__} for kind in ours if "title" in vars(kind)]
+    assert ([each for each in names if each.isdisjoint(PLUGINS)], set(PLUGINS).difference(*names)) == ([], set())

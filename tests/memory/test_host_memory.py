@@ -16,6 +16,7 @@ from observatory import GcCallback
 from observatory.probes.cgroup import CgroupProbe
 from observatory.probes.host import HostProbe
 from tests.support.processes import apart
+from tests.support.scripts import installed, torch_loop
 from tests.support.toys import (
     MIB,
     AfterStep,
@@ -328,3 +329,16 @@ def one_automatic_collection():
 def test_collections_that_freezing_would_not_save_are_left_alone(run):
     apart(run)
     assert findings("gc-scheduled") == []
+
+
+def gc_heavy_loop():
+    gc.unfreeze()
+    frozen = []
+    with installed():
+        torch_loop(Toy(makes_garbage), rows(120), after_step=lambda _: frozen.append(is_frozen()))
+    return frozen[-1], is_frozen()
+
+
+@pytest.mark.newest_only
+def test_a_loop_with_no_planned_end_gets_the_schedule_too():
+    assert apart(gc_heavy_loop) == (True, False)

@@ -27,7 +27,7 @@ def test_one_bad_batch_is_skipped():
 
 def test_a_leak_is_named_without_a_last_step():
     kept = []
-    simdev.set_limits(256 * MIB)
+    simdev.reset(256 * MIB)
     with installed():
         accelerate_loop(
             Toy(), rows(8), epochs=20, after_step=lambda *_: kept.append(torch.ones(MIB // 4, device="npu"))
@@ -39,7 +39,7 @@ def test_a_leak_is_named_without_a_last_step():
 @pytest.mark.parametrize("is_caught", [False, True])
 def test_an_error_that_nothing_helps_is_explained(is_caught):
     model = Toy(lambda model, x, loss: loss + x.new_zeros(64 * MIB).sum() if 5 in x else loss)
-    simdev.set_limits(32 * MIB)
+    simdev.reset(32 * MIB)
     first, second = (installed(), pytest.raises(torch.OutOfMemoryError))[:: 1 if is_caught else -1]
     with first, second:
         accelerate_loop(model, rows(16), shuffle=False)
