@@ -44,4 +44,4 @@ def test_an_error_that_nothing_helps_is_explained(is_caught):
     with first, second:
         accelerate_loop(model, rows(16), shuffle=False)
     assert (report()["status"], finding("oom-fatal")["step"]) == ("failed", 3)
-    assert finding("oom-fatal")["evidence"]["phase"] == "forward"
+    assert report()["death"]["phase"] == "forward"
