@@ -14,6 +14,7 @@ from observatory.core.errors import (
 from observatory.core.events import Event, Interval, Move, PipelineCall, Placement, Plan, Reading, RunEnd, RunInfo
 from observatory.core.findings import Finding
 from observatory.core.keywords import SettingsKeywords
+from observatory.core.logbook import log, span
 from observatory.core.protocols import Detector, Sink
 from observatory.core.version import VERSION as __version__
 
@@ -60,7 +61,9 @@ __all__ = [
     "__version__",
     "install",
     "load",
+    "log",
     "show",
+    "span",
     "uninstall",
     "unwatch",
     "watch",

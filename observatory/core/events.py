@@ -124,7 +124,8 @@ class Interval:
         mfu: Model FLOPs utilization, from 0 to 1.
         skipped: Whether the update was skipped.
         values: A step's other losses, or an evaluation's metrics.
-        logged: The numbers that the script has logged, as with `accelerator.log`.
+        logged: The numbers that the script has logged, with `observatory.log` or through its framework.
+        spans: The seconds within `observatory.span`, by name. They overlap the phases.
         memory: The device allocator's figures, in bytes.
         gc: Garbage collections, by generation and phase.
         traffic: Offload transfers between the host and the device.
@@ -158,11 +159,13 @@ class Interval:
     waited: dict[str, float] = field(default_factory=dict)
     count: int = 1
     logged: dict[str, float] = field(default_factory=dict)
+    spans: dict[str, float] = field(default_factory=dict)
 
     phases: Sequence[str] = ()
     lengths: Sequence[float] = ()
     pauses: Sequence[GcPause] = ()
     trace_id: int | None = None
+    span_segments: Sequence[Segment] = ()  # the latest of `spans` one by one, for traces
     duration: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -326,8 +329,9 @@ class RunEnd:
 
     Attributes:
         at: Seconds since the run started.
-        status: `"finished"`, `"failed"`, or `"killed"` by SIGTERM.
-        error: The exception's type and line. Its message is left out, since it could quote a sample.
+        status: `"finished"`, `"failed"`, or `"killed"` by a signal.
+        error: The signal's name, or the exception's type and the innermost line of your own code. Its message is left
+            out, since it could quote a sample.
         epochs: The epochs that the run trained.
         phase: The phase in which it failed.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-_LIBRARIES = {"observatory", "torch", "transformers", "accelerate", "diffusers", "peft", "trl", "sentence_transformers"}
+LIBRARIES = {"observatory", "torch", "transformers", "accelerate", "diffusers", "peft", "trl", "sentence_transformers"}
 _PLUMBING = {"contextlib", "functools", "threading", "runpy"}
 
 
@@ -29,7 +29,7 @@ def users_line() -> str:
     """The innermost line of the stack outside the libraries that we hook."""
     for frame, line in traceback.walk_stack(sys._getframe(1)):
         package = package_of(frame)
-        if package not in _LIBRARIES and package not in _PLUMBING:
+        if package not in LIBRARIES and package not in _PLUMBING:
             return _place(frame, line)
     return "an unknown line"
 

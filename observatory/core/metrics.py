@@ -45,6 +45,7 @@ STEP_DURATION = _define("step_duration_seconds", "histogram", "s", "Wall time of
 PHASE_SECONDS = _define("phase_seconds_total", "counter", "s", "Wall time by phase.", "phase")
 LOSS = _define("loss", "gauge", "", "The last step's losses, each under the name the model gave it.", "name")
 LOGGED = _define("logged", "gauge", "", "The latest of each number that the script has logged.", "name")
+SPAN_SECONDS = _define("span_seconds_total", "counter", "s", "Time within each `observatory.span`.", "name")
 LEARNING_RATE = _define("learning_rate", "gauge", "", "The first parameter group's learning rate in the last step.")
 GRAD_NORM = _define("gradient_norm", "gauge", "", "The last step's gradient norm, before clipping.")
 SAMPLE_RATE = _define("samples_per_second", "gauge", "{sample}/s", "Throughput of the latest steps.")

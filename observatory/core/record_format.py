@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -149,6 +150,10 @@ def merge_steps(lines: list[dict[str, Any]]) -> Interval:
             x, y, z = sums.get((first, second), (0, 0, 0))
             sums[first, second] = x + a, y + b, z + c
         merged[key] = [(*name, *amounts) for name, amounts in sums.items()]
+    if logs := [line["logged"] for line in lines if "logged" in line]:
+        merged["logged"] = dict(ChainMap(*reversed(logs)))
+    if spans := [line["spans"] for line in lines if "spans" in line]:
+        merged["spans"] = {name: sum(each.get(name, 0) for each in spans) for name in set().union(*spans)}
     if memory := next((line["memory"] for line in reversed(lines) if "memory" in line), None):
         merged["memory"] = memory
     interval = _interval("step", merged)
@@ -227,6 +232,8 @@ def _rarer_keys(interval: Interval) -> dict[str, Any]:
         line["values"] = {name: _short(value) for name, value in interval.values.items()}
     if interval.logged:
         line["logged"] = {name: _short(value) for name, value in interval.logged.items()}
+    if interval.spans:
+        line["spans"] = {name: round(seconds * 1e6) for name, seconds in interval.spans.items()}
     if interval.memory:
         line["memory"] = interval.memory
     if interval.gc:
@@ -253,6 +260,8 @@ def _interval(kind: str, line: dict[str, Any]) -> Interval:
         interval.values = {name: float(value) for name, value in line["values"].items()}
     if "logged" in line:
         interval.logged = {name: float(value) for name, value in line["logged"].items()}
+    if "spans" in line:
+        interval.spans = {name: _amount(us) / 1e6 for name, us in line["spans"].items()}
     if "memory" in line:
         allocated, *others = line["memory"]
         interval.memory = DeviceMemory(

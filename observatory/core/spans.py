@@ -13,7 +13,7 @@ STEP, CALL, END, GC = "train.step", "pipeline.call", "run.end", "gc"
 DENOISING_STEP = "denoising.step"
 ROOTS = {"step": STEP, "evaluate": "evaluate", "predict": "predict", "save": "checkpoint"}  # by the interval's kind
 
-_WORK = "step samples tokens values.NAME"
+_WORK = "step samples tokens values.NAME logged.NAME"
 _OFFLOAD = "VIA.DIRECTION_bytes VIA.DIRECTION_seconds"
 _MOVE = "what source target bytes outcome line"
 
@@ -27,6 +27,7 @@ CATALOG = {
     "log": Span(STEP, "Trainer's logging, with its callbacks."),
     "recovery": Span(STEP, "An attempt that ran out of memory, and the remedy after it."),
     GC: Span(STEP, "One of the 16 longest pauses. It also has `cpython.gc.generation`.", "collected phase"),
+    "NAME": Span(STEP, "One of the last 32 blocks of `observatory.span`. Between steps it is a trace of its own."),
     "evaluate": Span(None, "An evaluation. Its values are the metrics.", _WORK),
     "predict": Span(None, "A prediction.", _WORK),
     "checkpoint": Span(None, "Saving a checkpoint.", "step"),

@@ -107,7 +107,11 @@ class Measurements:
             self._reach(m.RETRIES, memory.retries)
             self._reach(m.OOMS, memory.ooms)
         if interval.logged:
-            self._named(m.LOGGED, interval.logged)
+            for name, value in interval.logged.items():  # a run bounds these names itself
+                self._set(m.LOGGED, value, name)
+        if interval.spans:
+            for name, seconds in interval.spans.items():
+                self._add(m.SPAN_SECONDS, seconds, name)
         if interval.kind == "save":
             self._add(m.CHECKPOINTS, 1)
             self._set(m.CHECKPOINT_DURATION, interval.duration)

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from observatory.core.events import DeviceMemory
-from observatory.core.privacy import redacted
+from observatory.engine.own_numbers import OwnNumbers
 from observatory.probes.interval_stats import IntervalStats, LongIntervalStats
 from observatory.runtime.run import Run
 
 _BRIEF = 100e-6  # seconds. Events cost too much to time the loop's own few lines between two phases.
-_MOST_LOGGED, _LONGEST_NAME = 64, 100
 
 
 class Meter:
@@ -26,7 +25,7 @@ class Meter:
         self.memory: DeviceMemory | None = None  # at the end of the last step, if that was sampled
         self.aside: LongIntervalStats | None = None  # the evaluation or checkpoint under way
         self._last_done = global_step
-        self._logged_names: dict[object, str] = {}
+        self.own_numbers = OwnNumbers(run)
         self._done: IntervalStats | None = None  # from a step's update until it is closed
         self._after_step = self._is_left_open = False
         run.last_interval, run.step = self.close, lambda: self.step or None
@@ -41,6 +40,9 @@ class Meter:
             self.end_open_interval()
         elif not (self.close_step() or self._after_step):
             self._cut_between()
+        if self.own_numbers.has_any:  # since the last step was closed, and so still under its number
+            stats = IntervalStats(self._timeline.device).named("between", self._last_done)
+            self._emit(self._timeline.instant(self.own_numbers.move_to(stats)))
         self._after_step = True
         self.step = self._last_done + 1
 
@@ -57,7 +59,7 @@ class Meter:
     def close_step(self) -> bool:
         if not self._done:
             return False
-        self._emit(self._timeline.cut(self._done))
+        self._emit(self._timeline.cut(self.own_numbers.move_to(self._done)))
         self._done, self._timeline.failed_in, self.work = None, None, IntervalStats(self._timeline.device)
         return True
 
@@ -102,19 +104,10 @@ class Meter:
             self._cut_between()
 
     def log(self, values: Mapping[Any, object], in_step: bool) -> None:
-        """Under the step that is under way, or else that which came last."""
-        is_sent = not (self.aside or self._done or in_step)
-        stats = IntervalStats(self._timeline.device) if is_sent else self.aside or self.work
-        for name, value in values.items():
-            if (kept := self._logged_name(name)) is not None:
-                stats.log(kept, value)
-        if is_sent:
-            self._emit(self._timeline.cut(stats.named("between", self._last_done)))
-
-    def _logged_name(self, name: object) -> str | None:
-        if name not in self._logged_names and len(self._logged_names) < _MOST_LOGGED:
-            self._logged_names[name] = redacted(str(name))[:_LONGEST_NAME]
-        return self._logged_names.get(name)
+        """What a framework logs. Under the step that is under way, or else that which came last."""
+        self.own_numbers.log(values, is_lenient=True)
+        if not (self.aside or self._done or in_step):
+            self._cut_between()
 
     def join_interval(self, kind: str, phase: str) -> None:
         self.aside = LongIntervalStats(self._timeline.device).named(kind, self._last_done)
@@ -130,8 +123,9 @@ class Meter:
         if aside := self.aside:
             self.aside, self._is_left_open, aside.memory = None, False, self._run.read_memory()
             aside.send_totals()
-            self._emit(self._timeline.cut(aside))
+            self._emit(self._timeline.cut(self.own_numbers.move_to(aside)))
             self._timeline.enter(next_phase)
 
     def _cut_between(self, memory: DeviceMemory | None = None) -> None:
-        self._emit(self._timeline.cut(IntervalStats(None).named("between", self._last_done, memory)))
+        stats = IntervalStats(self._timeline.device).named("between", self._last_done, memory)
+        self._emit(self._timeline.cut(self.own_numbers.move_to(stats)))

@@ -116,6 +116,7 @@ PLUGINS = (
     "TornCheckpoints",  # *
     "OverriddenArguments",  # *
     "SideWorkTimer",
+    "TrainerLogs",  # *
     "StreamedRanks",  # outside the timer, whose phase tells it the loop's clipping from the user's
     # Steps and data. Each builds on the one before, and the idle micro-batches of LastUpdate reach nothing above.
     "StepAccounting",  # *

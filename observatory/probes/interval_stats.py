@@ -1,11 +1,12 @@
 """The numbers of an interval other than its times: its loss, samples, tokens and so on."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from observatory.core.events import DeviceMemory, Interval
+from observatory.core.events import DeviceMemory, Interval, Segment
 from observatory.probes.scalars import Scalars
 
 W = TypeVar("W", bound="IntervalStats")
@@ -22,6 +23,8 @@ class IntervalStats(Scalars):
     step = 0
     loss_terms = 0  # if its loss is their mean, and not their sum
     epochs: float | None = None
+    spans: dict[str, float] | None = None
+    span_segments: Sequence[Segment] = ()
     memory: DeviceMemory | None = None
     peak_seconds_per_token: float | None = None  # how long a token would take at the device's peak
 
@@ -42,6 +45,8 @@ class IntervalStats(Scalars):
     def fill(self, interval: Interval, arrived: bool) -> None:
         sums = self.sums(arrived)
         interval.epochs, interval.memory = self.epochs, self.memory
+        if self.spans:
+            interval.spans, interval.span_segments = self.spans, self.span_segments
         interval.loss, interval.grad_norm = sums.pop("loss", None), sums.pop("grad_norm", None)
         if interval.loss is not None and self.loss_terms:
             interval.loss /= self.loss_terms

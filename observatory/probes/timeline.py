@@ -94,6 +94,11 @@ class Timeline:
         marks += self.marks
         return PendingInterval(self, work, marks, cycles, traffic)
 
+    def instant(self, work: IntervalStats) -> "PendingInterval":
+        """An interval of no length, before the one under way."""
+        mark = Mark("other", self.marks[0].time, self._event())
+        return PendingInterval(self, work, [mark, mark], [], [])
+
     def close(self) -> None:
         self.gc.close()
         self.tally.close()

@@ -35,6 +35,7 @@ class Delivery:
         self._unopened: dict[str, Opener] = {_RECORD: partial(RecordSink, folder, info, settings.sample_interval)}
         self._unopened |= exporters(info, settings, uses_wandb)
         self.traces = self._has_news = False
+        self._is_step_traced = True
         self._open()
 
     def write(self, events: Sequence[Event]) -> None:
@@ -114,6 +115,9 @@ class Delivery:
                 event.trace_id = self._sampler.trace_id(event, bool(due))
                 if due:
                     noted -= due
+                self._is_step_traced = event.trace_id is not None
+            elif isinstance(event, Interval) and event.spans and event.kind == "between" and self._is_step_traced:
+                event.trace_id = 1  # its spans are sampled with the step that they follow, and get ids of their own
 
     def _failed(self, name: str, reason: str, dropped: int = 0) -> None:
         if name not in self._given_up:

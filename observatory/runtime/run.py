@@ -16,7 +16,7 @@ import torch
 
 from observatory.core.events import DeviceMemory, Event, RunEnd, RunInfo
 from observatory.core.findings import Finding, finding
-from observatory.core.frames import origin
+from observatory.core.own_code import cause_of_death
 from observatory.core.patching import Patches
 from observatory.core.settings import Settings
 from observatory.detectors.summary import summarize
@@ -60,6 +60,7 @@ class Run:
             self.timeline.close()
             raise
         self._patches = Patches(functools.partial(inbox.turn_off, "Listening for the exit"))
+        self.on_end = self._patches.on_undo
         _open.append(self)
         inbox.probe("Listening for the exit", child_process.on_exit, _exit_with, self._patches)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
@@ -105,8 +106,7 @@ class Run:
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0) and not terminated):
             ended = self.end("finished", None, epochs)
         else:
-            cause = f"{type(error).__name__} at {origin(error)}"
-            ended = self.end("failed", "SIGTERM" if terminated else cause, epochs)
+            ended = self.end("failed", "SIGTERM" if terminated else cause_of_death(error), epochs)
         if ended:
             try:
                 self.wait_for_end(time.monotonic() + _CLOSE_WAIT, waits_for_extensions=True)
@@ -201,7 +201,7 @@ def _at_exit() -> None:
 
 def _exit_with(error: BaseException | None) -> None:
     sigterm.wait_if_terminated()
-    cause = f"{type(error).__name__} at {origin(error)}" if error and not isinstance(error, SystemExit) else None
+    cause = cause_of_death(error) if error and not isinstance(error, SystemExit) else None
     for run in open_runs():
         if run.end_by_owner:
             run.end_by_owner(error if cause else None, True)

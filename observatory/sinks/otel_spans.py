@@ -65,6 +65,11 @@ class OtelSpanSink:
                 self._now = event.start + event.duration
                 if event.kind in spans.ROOTS and (event.kind != "step" or event.trace_id):
                     self._trace(event, self._take(event.step))
+                elif event.kind == "between" and event.trace_id:
+                    for name, start, seconds in event.span_segments:
+                        self._finish(
+                            self._root(name, start, _attributes({"step": event.step}), []), "ok", start + seconds
+                        )
             elif isinstance(event, Move) and not event.traced:
                 self._move(event)
             elif isinstance(event, PipelineCall):
@@ -92,6 +97,7 @@ class OtelSpanSink:
         parent = trace.set_span_in_context(root, Context())
         for phase, start, seconds in _phases(interval):
             self._tracer.start_span(phase, parent, start_time=self._time(start)).end(self._time(start + seconds))
+        self._own_spans(interval.span_segments, parent)
         for pause in heapq.nlargest(_MOST_PAUSES, interval.pauses, key=lambda pause: pause.seconds):
             details = {
                 "cpython.gc.generation": pause.generation,
@@ -101,6 +107,15 @@ class OtelSpanSink:
             span = self._tracer.start_span(spans.GC, parent, attributes=details, start_time=self._time(pause.start))
             span.end(self._time(pause.start + pause.seconds))
         root.end(self._time(self._now))
+
+    def _own_spans(self, segments: Sequence[Segment], root: Context) -> None:
+        """One that lies within another is its child."""
+        around: list[tuple[float, Context]] = []
+        for name, start, seconds in sorted(segments, key=lambda segment: (segment.start, -segment.seconds)):
+            around = [each for each in around if start + seconds <= each[0]]
+            span = self._tracer.start_span(name, around[-1][1] if around else root, start_time=self._time(start))
+            span.end(self._time(start + seconds))
+            around.append((start + seconds, trace.set_span_in_context(span, Context())))
 
     def _move(self, move: Move) -> None:
         start = move.began - self._origin / 1e9

@@ -6,6 +6,12 @@ FINDINGS = {
     "sigterm-handled": Kind(
         "info", "A SIGTERM arrived, and the script's own handler dealt with it.", "Nothing needs to change.", True
     ),
+    "log-dropped": Kind(
+        "info",
+        "Something that the script logged was no number, or one name too many, and was left out.",
+        "Log single numbers, such as `tensor.mean()`, under names that stay the same from step to step.",
+        True,
+    ),
     "export-failed": Kind(
         "warning",
         "The record or an exporter could not be written to.",

@@ -16,7 +16,13 @@ from observatory.distributed.strategy import Strategy
 from observatory.engine.engine import Engine
 from observatory.engine.order import Stage
 from observatory.integrations.transformers import facts
-from observatory.integrations.transformers.targets import CALLBACK_EVENTS, Target, TrainerStage, targets_of
+from observatory.integrations.transformers.targets import (
+    CALLBACK_EVENTS,
+    FOURTH_ARGUMENT,
+    Target,
+    TrainerStage,
+    targets_of,
+)
 
 _OF_TORCH_OPTIMIZER = (Stage.APPLY_UPDATE, Stage.OPTIMIZER_STATE_DICT, Stage.OPTIMIZER_LOAD_STATE_DICT)
 _OF_STRATEGY = (Stage.UPDATE_IN_BACKWARD, Stage.COLLECTIVE)
@@ -116,12 +122,11 @@ class Hooks:
             Stage.CLIP: self._clip,
             Stage.EVAL_BATCH: self._eval_batch,
             Stage.OPTIMIZER_STATE_DICT: self._state_dict,
-            TrainerStage.METRICS_CALLBACKS: self._metrics_callbacks,
         }
         if stage in own:
             return own[stage]
         if stage in CALLBACK_EVENTS:
-            return functools.partial(self._callbacks, stage)
+            return functools.partial(self._numbers if stage in FOURTH_ARGUMENT else self._callbacks, stage)
         return functools.partial(self._without_arguments if stage in _WITHOUT_ARGUMENTS else self._call, stage)
 
     def _without_arguments(self, stage: Enum, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,8 +139,8 @@ class Hooks:
         control.should_save &= stage is not Stage.SAVE_CALLBACKS  # as that event itself would have seen to
         return control
 
-    def _metrics_callbacks(self, call: Call, args: Any, state: Any, control: Any, /, *more: Any, **kw: Any) -> Any:
-        return self._call(TrainerStage.METRICS_CALLBACKS, functools.partial(call, args, state, control), *more, **kw)
+    def _numbers(self, stage: Enum, call: Call, args: Any, state: Any, control: Any, /, *more: Any, **kw: Any) -> Any:
+        return self._call(stage, functools.partial(call, args, state, control), *more, **kw)
 
     def _fetch(self, call: Call, iterator: Any, count: int, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(Stage.FETCH, lambda iterator, count: call(iterator, count, *args, **kwargs), iterator, count)

@@ -14,6 +14,7 @@ from observatory.guards.weights import WeightGuard
 from observatory.integrations.torch import rows
 from observatory.integrations.transformers import data_checks, memory, run_checks
 from observatory.integrations.transformers.events import TrainerEvents
+from observatory.integrations.transformers.logs import TrainerLogs
 from observatory.integrations.transformers.loss.weight import LossWeight
 from observatory.integrations.transformers.members import ours_among
 from observatory.integrations.transformers.placement.fallback import OffloadFallback
@@ -32,7 +33,7 @@ from observatory.telemetry.rank_wait import RankWait
 from observatory.telemetry.side_work import SideWorkTimer
 from observatory.telemetry.step_timer import StepTimer
 
-ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable)
+ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable, TrainerLogs)
 STEP_ACCOUNTING: Plugins = (
     *(StepAccounting, LastUpdate, LossWeight, Audit),
     *(DataloaderCheckpoint, ExactResume, OverriddenArguments, LoadedWeights, TornCheckpoints),

@@ -32,6 +32,7 @@ class TrainerStage(Enum):
     EPOCH_START_CALLBACKS = auto()
     STEP_END_CALLBACKS = auto()
     METRICS_CALLBACKS = auto()  # (metrics)
+    LOG_CALLBACKS = auto()  # (logs)
     EPOCH_END_CALLBACKS = auto()
     TRAIN_END_CALLBACKS = auto()
     OTHER_CALLBACKS = auto()
@@ -45,10 +46,12 @@ CALLBACK_EVENTS: dict[Enum, tuple[str, ...]] = {
     Stage.PRE_OPTIMIZER_CALLBACKS: ("on_pre_optimizer_step",),
     TrainerStage.STEP_END_CALLBACKS: ("on_step_end",),
     TrainerStage.METRICS_CALLBACKS: ("on_evaluate", "on_predict"),
+    TrainerStage.LOG_CALLBACKS: ("on_log",),
     Stage.SAVE_CALLBACKS: ("on_save",),
     TrainerStage.EPOCH_END_CALLBACKS: ("on_epoch_end",),
     TrainerStage.TRAIN_END_CALLBACKS: ("on_train_end",),
 }
+FOURTH_ARGUMENT: dict[Enum, str] = {TrainerStage.METRICS_CALLBACKS: "metrics", TrainerStage.LOG_CALLBACKS: "logs"}
 EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 _STAGED = {name for names in CALLBACK_EVENTS.values() for name in names}
 CALLBACK_EVENTS[TrainerStage.OTHER_CALLBACKS] = tuple(name for name in EVENTS if name not in _STAGED)
@@ -88,7 +91,7 @@ def targets_of(stage: Enum, trainer: Any, strategy: Strategy) -> list[Target]:
         name, *reads = _OF_TRAINER[stage]
         return [Target(trainer, name, tuple(reads))]
     if stage in CALLBACK_EVENTS:
-        reads = ["args", "state", "control"] + ["metrics"] * (stage is TrainerStage.METRICS_CALLBACKS)
+        reads = ["args", "state", "control"] + ([FOURTH_ARGUMENT[stage]] if stage in FOURTH_ARGUMENT else [])
         return [Target(trainer.callback_handler, name, tuple(reads)) for name in CALLBACK_EVENTS[stage]]
     match stage:
         case Stage.MOVE_BATCH:
