@@ -34,6 +34,7 @@ class SettingsKeywords(TypedDict, total=False):
     vae_tiling: bool | None
     max_slowdown: float | str | None
     max_skips: int | None
+    save_on_signal: str | int | Collection[str | int] | None
     pressure_threshold: float | str | None
     host_memory_limit: int | str | None
     dir: str | os.PathLike[str] | None
@@ -46,6 +47,7 @@ class SettingsKeywords(TypedDict, total=False):
     prometheus_host: str | None
     prometheus_textfile: str | os.PathLike[str] | None
     pushgateway_url: str | None
+    webhook_url: str | None
     traces_per_second: float | None
     rank_stride: int | None
     wandb: bool | None

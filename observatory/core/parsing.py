@@ -7,6 +7,7 @@ import io
 import math
 import os
 import re
+import signal
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from observatory.core.text import name_of
 _TRUE = ("true", "yes", "on", "y", "1")
 _FALSE = ("false", "no", "off", "n", "0")
 _PREFIXES = "kmgtp"
+_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGALRM")
 _NEVER = 1e9  # seconds. A record, and time.sleep, do not take the 1e99 that people type for it.
 _TIME_UNITS = {
     0.001: "ms msec msecs millisecond milliseconds",
@@ -159,6 +161,40 @@ def url(value: object) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return address.rstrip("/")
     raise BadValue("expected an address, such as localhost:9091 or https://gateway.example")
+
+
+def webhook(value: object) -> str:
+    """Its path is the credential, so it is kept as it is, and without a scheme never sent in the clear."""
+    _refuse_switch(address := text(value), "an address")
+    if address.isdecimal() or not re.fullmatch(r"[!-~]+", address):
+        raise BadValue("expected an address without spaces, such as https://hooks.example/services/TOKEN")
+    if "://" not in address:
+        address = (
+            "http://" if re.match(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)", address) else "https://"
+        ) + address
+    url(address)
+    return address
+
+
+def signal_names(value: object) -> tuple[str, ...]:
+    """One or several, by name or by number, of the signals that end a job and can be caught."""
+    items = value if isinstance(value, Collection) and not isinstance(value, str) else [value]
+    typed = " ".join(item.name if isinstance(item, signal.Signals) else str(item) for item in items)
+    return tuple(dict.fromkeys(map(_signal_name, re.findall(r"""[^\s,;'"\[\]]+""", typed.upper()))))
+
+
+def _signal_name(word: str) -> str:
+    word = word.removeprefix("SIGNAL.").removeprefix("-")
+    name = "SIG" + word.removeprefix("SIG")
+    with contextlib.suppress(ValueError):
+        name = signal.Signals(int(word)).name
+    if name in _SIGNALS:
+        return name
+    if name in ("SIGKILL", "SIGSTOP"):
+        raise BadValue(f"no process can handle {name}; name the signal that comes before it, usually SIGTERM")
+    if "@" in word or ":" in word:
+        raise BadValue("name the signal alone, such as USR1; the time belongs in sbatch's --signal")
+    raise BadValue(f"expected a signal's name or number, out of {', '.join(_SIGNALS)}")
 
 
 def host(value: object) -> str:

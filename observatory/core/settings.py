@@ -74,6 +74,9 @@ class Settings:
         None, parsing.factor, "Stop with a checkpoint when remedies make steps this many times slower."
     )
     max_skips: int = _setting(5, parsing.count, "Stop after this many skipped updates in a row.")
+    save_on_signal: tuple[str, ...] = _setting(
+        (), parsing.signal_names, "At this signal, such as `USR1` or `TERM`, save a checkpoint before the job ends."
+    )
     pressure_threshold: float = _setting(
         0.9, parsing.share, "The share of memory in use that counts as memory pressure."
     )
@@ -96,6 +99,9 @@ class Settings:
         None, parsing.path, "Write metrics to this `.prom` file, or into this folder, for node_exporter."
     )
     pushgateway_url: str | None = _setting(None, parsing.url, "Push metrics to this Pushgateway.", secret=True)
+    webhook_url: str | None = _setting(
+        None, parsing.webhook, "Post to this address when a run warns, stalls, diverges, dies or ends.", secret=True
+    )
     traces_per_second: float = _setting(20.0, parsing.positive, "Above this many steps a second, traces are sampled.")
     rank_stride: int = _setting(
         1, parsing.count, "Only every nth rank exports traces and all metrics. The others export the core metrics."

@@ -1,5 +1,6 @@
 """The first sentences of a report: how the run ended, what was wrong, corrected and unchecked, and what cost time."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,16 +21,24 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
         return None
     rank = min(dead, key=lambda rank: (rank.error is not None, rank.info.started + rank.wall))
     host = rank.host
-    if rank.error:
-        cause, detail = "sigterm" if rank.error == "SIGTERM" else "exception", rank.error
+    held = [str(found.evidence.get("signal")) for found in rank.findings if found.code == "signal-held"]
+    saved = [found for each in ranks for found in each.findings if found.code == "saved-on-signal"]
+    if rank.error and (named := re.match(r"SIG[A-Z0-9]+\b", rank.error)):
+        cause, detail = named[0].lower(), rank.error
+    elif rank.error:
+        cause, detail = "exception", "SIGINT: " * rank.error.startswith("KeyboardInterrupt ") + rank.error
     elif host and host.used >= _NEAR_THE_LIMIT * host.limit:
         cause = "host-memory"
         detail = f"likely for lack of host memory: {size(host.used)} of {size(host.limit)} were in use"
     elif any(found.code == _SIGTERM for found in rank.findings):
         cause, detail = "sigterm", "after a SIGTERM"
+    elif held:
+        cause, detail = held[-1].lower(), f"after a {held[-1]}" + ", before its checkpoint was complete" * (not saved)
     else:
         signal = "a signal" if rank.info.kind == "load" else "SIGKILL"  # a load does not listen for SIGTERM
         cause, detail = "unknown", f"by {signal}, a crash in native code, or the loss of its machine"
+    if saved:
+        detail += f"; step {saved[-1].step} was saved"
     return {
         "cause": cause,
         "detail": detail,

@@ -79,6 +79,7 @@ class Stage(Enum):
 # framework's own call. A loop runs those that it has use for. A star marks a correction of an integration's.
 # A base class stands for all its subclasses.
 PLUGINS = (
+    "SaveOnSignal",  # it may save as a step starts, so no other has begun that step
     # Where the weights are. The model is placed before anything looks at it.
     "OffloadFallback",  # *
     "ParkedComponents",  # * It hides them from each attempt to move a pipeline.

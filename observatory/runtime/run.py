@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,7 +26,7 @@ from observatory.probes.host import HostProbe
 from observatory.probes.interval_stats import IntervalStats
 from observatory.probes.timeline import Timeline
 from observatory.report.terminal import render
-from observatory.runtime import child_process, extensions, sigterm
+from observatory.runtime import child_process, extensions, fatal_signals
 from observatory.runtime.inbox import Inbox
 from observatory.runtime.worker import Worker
 
@@ -72,7 +73,7 @@ class Run:
 
     def listen_for_sigterm(self) -> None:
         """Calling it again covers a handler that the script has set since, as in its own `on_train_begin`."""
-        self.probe("Listening for SIGTERM", sigterm.listen, _before_sigterm)
+        self.probe("Listening for signals", fatal_signals.listen, before_signal, self.info.kind != "train")
 
     def until_exit(self) -> "Run":
         """For a run that no call spans, so that the end of the process is its normal end."""
@@ -101,8 +102,8 @@ class Run:
 
         It then waits for the user's `sinks` and `on_finding`, for as long as they make progress.
         """
-        sigterm.wait_if_terminated()
-        terminated = sigterm.heard_since(self.info.started)
+        fatal_signals.wait_if_terminated()
+        terminated = fatal_signals.heard_since(self.info.started)
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0) and not terminated):
             ended = self.end("finished", None, epochs)
         else:
@@ -111,7 +112,7 @@ class Run:
             try:
                 self.wait_for_end(time.monotonic() + _CLOSE_WAIT, waits_for_extensions=True)
             finally:
-                self.probe("Listening for SIGTERM", _release_sigterm)
+                self.probe("Listening for signals", _release_signals)
 
     def end(self, status: str, cause: str | None = None, epochs: float | None = None) -> bool:
         """Does not wait. Returns whether the run was still open."""
@@ -178,15 +179,15 @@ def _end_all(outcome: Callable[[Run], tuple[str, str | None]]) -> None:
         thread.join(_until(min(own, deadline)))
 
 
-def _release_sigterm() -> None:
+def _release_signals() -> None:
     """Only once the end is written, since the default action would cut it off."""
     if all(run.info.kind == "load" for run in _open):
-        sigterm.stop_listening()
+        fatal_signals.stop_listening()
 
 
-def _before_sigterm(is_fatal: bool) -> None:
+def before_signal(number: int, is_fatal: bool) -> None:
     if is_fatal:
-        _end_all(lambda run: ("killed", "SIGTERM"))
+        _end_all(lambda run: ("killed", signal.Signals(number).name))
     for run in open_runs():  # on disk before the handler runs, since that may end the process
         found = finding("sigterm-handled", run.step(), "A SIGTERM arrived.", "It was left to the script's own handler.")
         run.inbox.once(found.code, found)
@@ -200,10 +201,10 @@ def _at_exit() -> None:
 
 
 def _exit_with(error: BaseException | None) -> None:
-    sigterm.wait_if_terminated()
+    fatal_signals.wait_if_terminated()
     cause = cause_of_death(error) if error and not isinstance(error, SystemExit) else None
     for run in open_runs():
         if run.end_by_owner:
             run.end_by_owner(error if cause else None, True)
     _end_all(lambda run: ("finished", None) if run.lasts_until_exit and not cause else ("failed", cause or "an exit"))
-    _release_sigterm()
+    _release_signals()

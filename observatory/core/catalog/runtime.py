@@ -6,6 +6,23 @@ FINDINGS = {
     "sigterm-handled": Kind(
         "info", "A SIGTERM arrived, and the script's own handler dealt with it.", "Nothing needs to change.", True
     ),
+    "signal-held": Kind(
+        "info", "A signal of `save_on_signal` arrived, and waits for a checkpoint.", "Nothing needs to change.", True
+    ),
+    "saved-on-signal": Kind(
+        "info", "A checkpoint was saved at a signal of `save_on_signal`.", "Nothing needs to change.", True
+    ),
+    "save-on-signal-unavailable": Kind(
+        "warning",
+        "`save_on_signal` is set, but Observatory cannot save a checkpoint in this loop.",
+        "Save in a signal handler of your own.",
+        True,
+    ),
+    "save-on-signal-failed": Kind(
+        "warning",
+        "A signal of `save_on_signal` arrived, and no checkpoint could be saved.",
+        "Resume from an earlier checkpoint, and keep saving at regular steps too.",
+    ),
     "log-dropped": Kind(
         "info",
         "Something that the script logged was no number, or one name too many, and was left out.",

@@ -16,6 +16,7 @@ from observatory.core.patching import Call
 from observatory.distributed.strategy import DeepSpeed, Strategy
 from observatory.engine.order import Stage
 from observatory.integrations.accelerate import resume
+from observatory.integrations.accelerate.preemption import AccelerateSaveOnSignal
 from observatory.integrations.accelerate.stages import AccelerateStage
 from observatory.integrations.torch.loop import TorchLoop
 from observatory.integrations.torch.optimizers import steps_taken
@@ -23,7 +24,7 @@ from observatory.runtime.identity import RankInfo
 
 
 class AccelerateLoop(TorchLoop):
-    own_plugins = resume.PLUGINS
+    own_plugins = (*resume.PLUGINS, AccelerateSaveOnSignal)
 
     def __init__(self, accelerator: Any, optimizers: Sequence[Any], config: dict[str, Any] | None) -> None:
         self._accelerator, self._config = weakref.ref(accelerator), config or {}

@@ -11,6 +11,7 @@ from observatory.compat.loops import lightning_logging, lightning_train_data
 from observatory.core.batch_config import BatchConfig
 from observatory.core.patching import Call
 from observatory.integrations.lightning import resume
+from observatory.integrations.lightning.preemption import LightningSaveOnSignal
 from observatory.integrations.torch.loop import TorchLoop
 from observatory.runtime.identity import RankInfo
 
@@ -18,8 +19,8 @@ _ARGUMENTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_cl
 
 
 class LightningLoop(TorchLoop):
-    own_plugins = resume.PLUGINS
     calls_its_models = False
+    own_plugins = (*resume.PLUGINS, LightningSaveOnSignal)
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self._is_planned = trainer, False

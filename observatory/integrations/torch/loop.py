@@ -27,6 +27,7 @@ from observatory.engine.epoch_tracker import EpochTracker
 from observatory.engine.order import Stage
 from observatory.engine.steps import Steps
 from observatory.engine.training_plugin import Plugins
+from observatory.guards.preemption import SaveOnSignal
 from observatory.integrations.torch import arguments, plugins
 from observatory.integrations.torch.epochs import Epoch, Epochs
 from observatory.integrations.torch.facts import ScriptFacts
@@ -44,8 +45,8 @@ from observatory.runtime.run import Run, open_runs
 class TorchLoop(ScriptFacts):
     """It lasts until the script drops its model, starts another run, or ends."""
 
-    own_plugins: ClassVar[Plugins] = ()
     calls_its_models: ClassVar[bool] = True  # else a framework does, and FORWARD gets the whole batch
+    own_plugins: ClassVar[Plugins] = (SaveOnSignal,)
 
     def __init__(self, optimizers: Sequence[Any], models: Sequence[nn.Module] = (), global_step: int = 0) -> None:
         self.thread = threading.current_thread()

@@ -19,6 +19,7 @@ from observatory.integrations.transformers.loss.weight import LossWeight
 from observatory.integrations.transformers.members import ours_among
 from observatory.integrations.transformers.placement.fallback import OffloadFallback
 from observatory.integrations.transformers.placement.table import PlacementTable
+from observatory.integrations.transformers.preemption import TrainerSaveOnSignal
 from observatory.integrations.transformers.resume.dataloader_checkpoint import DataloaderCheckpoint
 from observatory.integrations.transformers.resume.exact import ExactResume
 from observatory.integrations.transformers.resume.loaded_weights import LoadedWeights
@@ -33,7 +34,7 @@ from observatory.telemetry.rank_wait import RankWait
 from observatory.telemetry.side_work import SideWorkTimer
 from observatory.telemetry.step_timer import StepTimer
 
-ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable, TrainerLogs)
+ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable, TrainerLogs, TrainerSaveOnSignal)
 STEP_ACCOUNTING: Plugins = (
     *(StepAccounting, LastUpdate, LossWeight, Audit),
     *(DataloaderCheckpoint, ExactResume, OverriddenArguments, LoadedWeights, TornCheckpoints),
