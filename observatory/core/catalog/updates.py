@@ -52,4 +52,33 @@ FINDINGS = {
         "the loss is flat, as with equal rewards.",
         True,
     ),
+    "updates-lost": Kind(
+        "warning",
+        "Most updates of 16-bit weights are too small to change them, and are rounded away.",
+        "Keep the trained weights in float32, with bf16=True or autocast for speed. Or use an optimizer with "
+        "stochastic rounding or Kahan summation.",
+        True,
+    ),
+    "ranks-drifted": Kind(
+        "warning",
+        "Replicas of the model hold different weights. `info` where the script may mean that.",
+        "Call the model through its DistributedDataParallel wrapper, not through .module, and change weights and "
+        "gradients alike on all ranks.",
+    ),
+    "weights-not-saved": Kind(
+        "warning",
+        "An adapter is saved without weights that were trained, or that its base checkpoint lacks.",
+        "Name their modules in the adapter's modules_to_save.",
+    ),
+    "checkpoint-of-another-run": Kind(
+        "warning",
+        "`resume_from_checkpoint=True` took a checkpoint that an earlier run left in the folder.",
+        "Pass the path of the right checkpoint as resume_from_checkpoint, and give each run its own output_dir.",
+    ),
+    "best-metric-reversed": Kind(
+        "warning",
+        "The model with the largest error, or with the smallest score, is kept as the best.",
+        "Set greater_is_better to False for an error, and to True for a score.",
+        True,
+    ),
 }

@@ -9,3 +9,6 @@ class RunCheck(TrainingPlugin):
     """It only speaks. Its subclasses share one place in the order of the plugins."""
 
     title = "Checking the run"
+
+    def on_dry_run_end(self) -> None:
+        """`observatory check` is about to end the run. A check that waits for a save, or for warmup, speaks now."""

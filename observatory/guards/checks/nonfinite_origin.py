@@ -95,8 +95,7 @@ class NonFiniteOrigin(RunCheck):
         board.post(f"{key}/{strategy.rank}", [origin, rows])
         deadline = time.monotonic() + (2 * took + _RANK_WAIT) * self._ranks_answer
         for rank in range(strategy.world_size):
-            while (note := board.read(f"{key}/{rank}")) is None and time.monotonic() < deadline:
-                time.sleep(0.01)
+            note = board.read(f"{key}/{rank}", deadline)
             self._ranks_answer &= note is not None
             if note and note[0]:
                 return rank, Origin(*note[0]), note[1]
