@@ -19,14 +19,20 @@ def _boot() -> None:
 
 
 def _install() -> None:
+    is_checked = "_OBSERVATORY_CHECK" in os.environ
     try:
         if importlib.util.find_spec("observatory") is None:
             problem = f"not installed for {sys.executable}"
         else:
+            if is_checked:
+                importlib.import_module("observatory.cli.check.script").begin()
             importlib.import_module("observatory.autoload").install()
             return
     except Exception as error:
         problem = f"cannot start in {sys.executable} ({_describe(error)})"
+    if is_checked:  # nothing would end this process, or keep it from saving
+        print(f"observatory: {problem}, so this process cannot be checked.", file=sys.stderr, flush=True)
+        os._exit(2)
     print(f"observatory: {problem}, so this process runs without it.", file=sys.stderr)
 
 

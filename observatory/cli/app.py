@@ -48,6 +48,19 @@ def run(
     launch(command)
 
 
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def check(
+    command: Annotated[list[str], typer.Argument(help="As for `run`.")],
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Optimizer steps to run.")] = 20,
+) -> None:
+    """Run the first steps of a script, save nothing, and say what would go wrong. Exits with 1 on a warning."""
+    from observatory.cli.check.command import check as checked
+
+    verdict = checked(command, steps)
+    _print(verdict.text, blank_line=True)
+    raise typer.Exit(verdict.code)
+
+
 @app.command()
 def report(
     folder: Folder = _HERE,

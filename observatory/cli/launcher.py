@@ -18,11 +18,19 @@ from observatory.core.settings import OPTIONS, PREFIX, Settings
 _BOOT = Path(__file__).parents[1] / "_boot"
 
 
-def launch(command: list[str]) -> NoReturn:
+def prepared(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment."""
     Settings.load({})  # a wrong variable is named once, here, and not by each process of the job
-    command = _resolved(command)
     paths = [str(_BOOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    return _resolved(words), os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def not_started(command: list[str], error: OSError) -> ObservatoryError:
+    return ObservatoryError(f"Cannot run {command[0]}: {_why_not_started(command[0], error)}.")
+
+
+def launch(words: list[str]) -> NoReturn:
+    command, environment = prepared(words)
     try:
         if sys.platform == "win32":  # where exec returns to the shell at once
             sys.exit(subprocess.call(command, env=environment))
@@ -30,7 +38,7 @@ def launch(command: list[str]) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         os.execve(command[0], command, environment)
     except OSError as error:
-        raise ObservatoryError(f"Cannot run {command[0]}: {_why_not_started(command[0], error)}.") from None
+        raise not_started(command, error) from None
 
 
 def _resolved(command: list[str]) -> list[str]:

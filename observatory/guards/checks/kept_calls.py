@@ -36,7 +36,7 @@ class _Weak(weakref.ref[Any]):
 class KeptCalls:
     def __init__(self) -> None:
         self._calls: deque[KeptCall] = deque(maxlen=_MOST_CALLS)
-        self._is_small, self._measured, self._bytes = True, 0, 0
+        self._is_small, self._has_graph, self._measured, self._bytes = True, False, 0, 0
 
     def measure(self, step: int, inputs: Any, memory: DeviceMemory | None) -> None:
         """For sampled steps. The steps between are taken to be alike."""
@@ -44,15 +44,18 @@ class KeptCalls:
             self._measured, self._bytes = step, 0
         leaves: list[Any] = []
         _mapped(inputs, leaves.append)
-        # An autograd graph, or an object such as a cache, may hold any amount.
-        self._is_small &= all(isinstance(leaf, torch.Tensor) and leaf.grad_fn is None for leaf in leaves)
+        self._is_small &= all(isinstance(leaf, torch.Tensor) for leaf in leaves)  # a cache may hold any amount
         if self._is_small:
+            self._has_graph |= any(leaf.grad_fn is not None for leaf in leaves)
             self._bytes += sum(leaf.numel() * leaf.itemsize for leaf in leaves)
             capacity = 0 if all(leaf.is_cpu for leaf in leaves) else memory and memory.capacity
             self._is_small = self._bytes <= (capacity * _DEVICE_SHARE if capacity else _HOST_BUDGET)
 
     def add(self, step: int, random: RandomState | None, function: Callable[[Any], Any], inputs: Any) -> None:
-        kept = shallow_copy(inputs) if self._is_small else _mapped(inputs, _weakly)
+        if self._is_small and not self._has_graph:
+            kept = inputs if type(inputs) is tuple else shallow_copy(inputs)  # a model may pop its labels
+        else:
+            kept = _mapped(inputs, _detached if self._is_small else _weakly)
         self._calls.append(KeptCall(step, random, function, kept))
 
     def of(self, step: int) -> list[KeptCall]:
@@ -78,6 +81,10 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(kind, [_mapped(item, change) for item in value])
     return value if isinstance(value, _PLAIN) else change(value)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _weakly(value: Any) -> Any:

@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import math
+import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from observatory.core.frames import locals_of
 from observatory.core.patching import Call
 from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import listed
@@ -19,12 +22,9 @@ from observatory.engine.rows import StepRows
 from observatory.guards.checks import board
 from observatory.guards.checks.check import RunCheck
 from observatory.guards.checks.kept_calls import KeptCall, KeptCalls
+from observatory.guards.checks.lightning import lightning_trainer, training_step
 from observatory.guards.checks.module_trace import ModuleTrace, Origin
-from observatory.snapshots.buffer_slots import BufferSnapshot, slots_of
-from observatory.snapshots.containers import AttributeSnapshot, ContainerSnapshot, small_containers
-from observatory.snapshots.own_generators import OwnGenerators
-from observatory.snapshots.random_state import capture_random
-from observatory.snapshots.snapshot import restoring
+from observatory.guards.checks.rewinding import rewound
 
 _DEVICE_LAG = 2  # steps, after which the guard hears of a fault on a device
 _MOST_ROWS = 1024
@@ -52,10 +52,16 @@ class NonFiniteOrigin(RunCheck):
         self.share(Causes(functools.partial(self.guarded, self._cause)), self.train_patches)
         self.train_patches.on_undo(functools.partial(self._calls.forget_up_to, math.inf))
         is_guarded = self.settings.allows("skip-update") and not loop.step_owner
-        if is_guarded and not (loop.strategy.is_sharded or loop.user_code.in_batches()):
-            self.wrap(Stage.MICRO_BATCH, self._micro_batch, self.train_patches)
-        else:
+        if not is_guarded or loop.strategy.is_sharded:
             self.mute("on_step_end")
+        elif not loop.user_code.in_batches():
+            self.wrap(Stage.MICRO_BATCH, self._micro_batch, self.train_patches)
+        elif trainer := lightning_trainer(loop):
+            if trainer.lightning_module.automatic_optimization:  # or its training_step would make an update
+                self.wrap(Stage.FORWARD, functools.partial(self._training_step, trainer), self.train_patches)
+        else:
+            self._device_type = loop.device.type
+            self.wrap(Stage.FORWARD, self._forward, self.train_patches)
 
     def on_step_end(self) -> None:
         self._calls.forget_up_to(self.steps.meter.step - self._lag)
@@ -63,6 +69,26 @@ class NonFiniteOrigin(RunCheck):
     def _micro_batch(self, call: Call, batch: Any) -> Any:
         self._keep(self.loop.training_loss, batch)
         return call(batch)
+
+    def _training_step(self, trainer: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._keep(functools.partial(training_step, trainer), (args, kwargs))
+        return call(*args, **kwargs)
+
+    def _forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Only the model's own call is run again, and none of the script's lines around it."""
+        if torch.is_grad_enabled() and (model := self._called_model()) is not None:
+            kind = self._device_type
+            autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+            self._keep(functools.partial(_called, model, autocast), (args, kwargs))
+        return call(*args, **kwargs)
+
+    def _called_model(self) -> nn.Module | None:
+        """Without its wrappers, such as DDP."""
+        if type(model := self.loop.model).forward is not nn.Module.forward:
+            return model
+        called = _module_under_way()
+        inside = (vars(each) for each in called.modules()) if called is not None else ()
+        return next((own for each in inside for own in model.children() if vars(own) is each), None)
 
     def _keep(self, function: Callable[[Any], Any], inputs: Any) -> None:
         steps = self.steps
@@ -104,7 +130,7 @@ class NonFiniteOrigin(RunCheck):
     def _origin(self, calls: list[KeptCall]) -> Origin | None:
         """A micro-batch whose labels are all masked has a NaN loss and harms nothing, so that comes last."""
         first = None
-        with _giving_up(), self._rewound():
+        with _giving_up(), rewound(self.loop):
             if random := calls[0].random:
                 random.restore()
             for call in calls:
@@ -124,18 +150,18 @@ class NonFiniteOrigin(RunCheck):
                 break
         return trace
 
-    @contextlib.contextmanager
-    def _rewound(self) -> Iterator[None]:
-        loop, modules = self.loop, list(self.loop.model.modules())
-        held = (value for module in modules for name, value in vars(module).items() if not name.startswith("_"))
-        state = (
-            *(BufferSnapshot(slots_of(loop.model)), ContainerSnapshot(small_containers(held))),
-            *(loop.snapshot(fresh=True), AttributeSnapshot(modules)),
-            *(capture_random(loop.device), OwnGenerators.of_model(loop.model).snapshot()),
-        )
-        with restoring(*state), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
+
+def _called(model: nn.Module, autocast: tuple[str, torch.dtype] | None, inputs: tuple[Any, Any]) -> Any:
+    with torch.autocast(*autocast) if autocast else contextlib.nullcontext():
+        return model(*inputs[0], **inputs[1])
+
+
+def _module_under_way() -> nn.Module | None:
+    """FORWARD does not say which of several models is being called."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code is not nn.Module.__call__.__code__:
+        frame = frame.f_back
+    return locals_of(frame).get("self") if frame else None
 
 
 @contextlib.contextmanager

@@ -95,7 +95,7 @@ class UnsavedWeights(RunCheck):
     def on_train_end(self) -> None:
         if self._model is not None:
             self.on_step_start()
-            if not (self._is_judged or self.run.lasts_until_exit) and (needed := self._needed()):
+            if not self._is_judged and (needed := self._needed()):
                 _await_save(
                     self._model, functools.partial(_judge, needed=needed, own=self._own_names(), since=self._began)
                 )
@@ -173,7 +173,7 @@ def _after_saving(model: nn.Module, patches: Patches, listener: Callable[[Path],
 def _await_save(model: nn.Module, judge: Callable[[Path], Finding | None]) -> None:
     """For a run whose only save comes after its end. The hook goes with that save, or with the model."""
     patches = Patches()
-    undo = weakref.finalize(model, patches.undo)
+    undo = weakref.finalize(next(model.children()), patches.undo)  # the model itself may be a loop's stand-in
 
     def on_saved(folder: Path) -> None:
         undo()

@@ -1,0 +1,1 @@
+"""`observatory check`: a few steps of a script, which then ends with nothing saved."""
