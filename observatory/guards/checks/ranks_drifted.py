@@ -44,7 +44,7 @@ class RankDrift(RunCheck):
         self._trail, self._followed = deque[torch.Tensor](maxlen=_TRAIL), list[torch.Tensor]()
         self._seen, self._next_look = -1, 0
         self._suspicion: dict[str, Any] | None = None
-        self._is_on, self._is_unsynced = True, False
+        self._is_on, self._is_unsynced, self._splits_rows = True, False, False
         board.post(f"{self._key}/{dist.get_rank()}", True)
         self.wrap(Stage.LOAD_BEST_MODEL, self._load_best_model, self.train_patches)
 
@@ -100,6 +100,7 @@ class RankDrift(RunCheck):
         self._is_unsynced |= not all(each.require_backward_grad_sync for each in self._wrappers)
         if updates >= self._next_look:
             weights = self._weights()
+            self._splits_rows |= _splits_rows(self.loop.train_loader)
             values = torch.stack([*(checksum(weight).to(device) for weight in weights.values()), *self._trail])
             self._unposted.append(_Look(updates, list(weights), Readback(values, self.run.timeline.device)))
             self._next_look, self._followed = _look_after(updates), []
@@ -161,16 +162,13 @@ class RankDrift(RunCheck):
         return any("localsgd" in name_of(each).lower() for each in (*hooks, self.loop.torch_optimizer))
 
     def _speak(self, updates: int, drifted: list[str], of: int, apart: list[int]) -> None:
-        loader = self.loop.train_loader
-        shares = getattr(getattr(loader, "sampler", None), "num_replicas", 1)  # torch's name, and then accelerate's
-        shares *= getattr(getattr(loader, "batch_sampler", None), "num_processes", 1)
         if self._is_unsynced:
             cause, is_sure = " The optimizer steps within no_sync(), as it does in local SGD.", False
         elif self._wrappers:
             cause, is_sure = "", True
         else:  # a script may split its model by hand, or train one on each rank
             cause = " The model is not wrapped in DistributedDataParallel."
-            is_sure = shares > 1 and len(drifted) == of
+            is_sure = self._splits_rows and len(drifted) == of
         self.report(
             "ranks-drifted",
             f"After {counted(updates, 'update')}, {len(drifted)} of {counted(of, 'trained tensor')} differ between "
@@ -180,6 +178,12 @@ class RankDrift(RunCheck):
             parameters=drifted[:100],
             differing_ranks=apart[:100],
         )
+
+
+def _splits_rows(loader: Any) -> bool:
+    """With torch's sampler, or with accelerate's."""
+    sampler, batcher = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
+    return bool(getattr(sampler, "num_replicas", 1) > 1 or getattr(batcher, "num_processes", 1) > 1)
 
 
 def _look_after(updates: int) -> int:

@@ -52,7 +52,9 @@ class UnsavedWeights(RunCheck):
         self._saved_to: Path | None = None
         self._is_judged, self._began = False, time.time()
         self._use_hooks, self._used, self._before = Patches(), set[nn.Module](), dict[torch.Tensor, torch.Tensor]()
-        self.train_patches.on_undo(self._use_hooks.undo)
+        self._save_hook = Patches()
+        for patches in (self._use_hooks, self._save_hook):
+            self.train_patches.on_undo(patches.undo)
         holders = (module for module in self.loop.model.modules() if hasattr(type(module), "save_pretrained"))
         self._model: Any = next((each for each in holders if getattr(each, "peft_config", None)), None)
         if self._model is None or self.loop.strategy.is_sharded or self.loop.strategy.rank:
@@ -66,7 +68,7 @@ class UnsavedWeights(RunCheck):
         for layer in new_layers(base) if hasattr(base, "base_model_prefix") else ():
             if (hooks := OutputHook(self._after_new_layer).register(layer)) is not None:
                 self._use_hooks.on_undo(functools.partial(OutputHook.remove, hooks))
-        _after_saving(self._model, self.train_patches, self._on_saved)
+        _after_saving(self._model, self._save_hook, self._on_saved)
 
     def _after_new_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         """Many a model computes a pooled output that the loss ignores."""
@@ -95,6 +97,7 @@ class UnsavedWeights(RunCheck):
     def on_train_end(self) -> None:
         if self._model is not None:
             self.on_step_start()
+            self._save_hook.undo()
             if not self._is_judged and (needed := self._needed()):
                 _await_save(
                     self._model, functools.partial(_judge, needed=needed, own=self._own_names(), since=self._began)

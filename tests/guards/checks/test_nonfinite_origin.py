@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from observatory.guards.checks import kept_calls
 from observatory.guards.checks.nonfinite_origin import NonFiniteOrigin
+from tests.support.model_loops import OTHER_LOOPS, adam, in_lightning, installed
 from tests.support.processes import DDP, on_ranks
 from tests.support.toys import AfterStep, Normed, Toy, distance, finding, findings, llama, pictures, rows, text, trained
 
@@ -129,3 +130,33 @@ def test_all_ranks_name_the_one_that_had_the_rows():
     [found] = findings("nonfinite-gradients")
     evidence = [found["evidence"][name] for name in ("module", "rank", "rows")]
     assert (found["ranks"], evidence) == ([0, 1], ["hidden", 1, seen[1][2:]])
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("loop", OTHER_LOOPS)
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_loop_without_micro_batches_is_traced_too(loop, phase):
+    def spoil(module, inputs, y):
+        model.total += 1  # in place, as a metric does
+        return y if inputs[0][0] != 0.04 else y * math.nan if phase == "forward" else y + (y * 0).sqrt()
+
+    model = Toy()
+    model.total = torch.zeros(())
+    model.hidden.register_forward_hook(spoil)
+    loop(model, rows(8), adam(model))
+    assert origin() == ("net.hidden" if loop is in_lightning else "hidden", phase)
+    assert (finding("nonfinite-gradients")["evidence"]["rows"], model.seen, model.total) == ([4, 5], [*range(8)], 4)
+
+
+@pytest.mark.newest_only
+def test_of_several_models_the_right_one_is_run_again():
+    encoder, decoder, precisions = torch.nn.Linear(1, 3), torch.nn.Sequential(torch.nn.Linear(3, 1)), set()
+    decoder[0].register_forward_hook(lambda _, x, y: precisions.add(y.dtype) or (y * math.nan if len(y) == 1 else y))
+    with installed():
+        optimizer = torch.optim.SGD([*encoder.parameters(), *decoder.parameters()], 0.1)
+        for batch in torch.utils.data.DataLoader(rows(5), batch_size=2):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = decoder(encoder(batch["x"])).mean()
+            loss.backward()
+            optimizer.step()
+    assert (origin(), precisions) == (("Sequential.0", "forward"), {torch.bfloat16})
