@@ -19,13 +19,13 @@ def _boot() -> None:
 
 
 def _install() -> None:
-    is_checked = "_OBSERVATORY_CHECK" in os.environ
+    is_checked = "CHECKED_BY_OBSERVATORY" in os.environ
     try:
         if importlib.util.find_spec("observatory") is None:
             problem = f"not installed for {sys.executable}"
         else:
             if is_checked:
-                importlib.import_module("observatory.cli.check.script").begin()
+                importlib.import_module("observatory.cli.check.boot").begin()
             importlib.import_module("observatory.autoload").install()
             return
     except Exception as error:

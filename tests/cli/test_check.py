@@ -1,6 +1,7 @@
 """`observatory check` runs the first steps of a real script, says what would go wrong, and leaves all as it was."""
 
 import os
+import pickle
 import sys
 
 import pytest
@@ -60,7 +61,7 @@ def checked(folder, script, *command, code):
     os.environ.update(HF_HUB_OFFLINE="1")
     printed = observatory("check", *(command or ["train.py"]), cwd=folder, code=code).stdout
     assert files_in(folder) == before
-    assert "at exit" not in printed and "saved\n" not in printed
+    assert "at exit" not in printed and "saved" not in printed.split()
     return " ".join(printed.split())
 
 
@@ -71,7 +72,7 @@ def plain(at_step_3="pass", dtype="torch.float32", rows=500):
 def test_a_healthy_script_is_ended_after_its_steps_and_so_is_the_shell_around_it(tmp_path):
     shell = f'"{sys.executable}" train.py; echo saved > upload'
     printed = checked(tmp_path, plain('open("metrics.csv", "a")'), "--steps", "5", "sh", "-c", shell, code=0)
-    assert "step 5 Observatory check: No warning in 5 steps." in printed
+    assert "step 4 Observatory check: No warning in 5 steps." in printed
     assert "at its peak" in printed and "duration" not in printed  # a hand-written loop does not tell its length
 
 
@@ -89,9 +90,10 @@ def test_a_warning_is_printed_and_fails_the_command(tmp_path):
             "about to save",
         ),
         ("import huggingface_hub as hub; hub.upload_folder(repo_id='a/b', folder_path='.')", 0, "about to upload"),
+        ("sys.exit(3)", 1, "failed after 3 steps"),
         ("raise KeyError('secret')", 1, "failed after 3 steps: it raised KeyError at train.py:14."),
     ],
-    ids=["rotates", "saves", "uploads", "crashes"],
+    ids=["rotates", "saves", "uploads", "exits", "crashes"],
 )
 def test_a_script_is_ended_before_it_changes_anything(line, code, said, tmp_path):
     printed = checked(tmp_path, plain(line), code=code)
@@ -120,6 +122,11 @@ def test_what_waits_for_a_save_an_evaluation_or_the_warmup_is_said_at_once(tmp_p
     printed = checked(tmp_path, TRAINER, code=1)
     assert "2 warnings" in printed and "weights-not-saved" in printed and "best-metric-reversed" in printed
     assert "in 20 steps" in printed and "for 200 steps" in printed
+
+
+def test_a_function_that_opens_files_pickles_as_on_stock(tmp_path):
+    """`datasets` finds its cache by that."""
+    assert str(pickle.dumps(open)) in checked(tmp_path, "import pickle; print(pickle.dumps(open))", code=2)
 
 
 def test_all_ranks_are_ended_together(tmp_path):

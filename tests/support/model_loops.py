@@ -1,4 +1,4 @@
-"""Any model and data in each kind of loop, in their given order."""
+"""Any model and data in each kind of loop, in their given order. `optimizer` makes one from the parameters."""
 
 import contextlib
 import tempfile
@@ -20,23 +20,24 @@ def installed():
 
 
 def in_trainer(model, data, optimizer):
-    trained(model, data, init={"optimizers": (optimizer, None)}, lr_scheduler_type="constant")
+    trained(model, data, init={"optimizers": (optimizer(model.parameters()), None)}, lr_scheduler_type="constant")
 
 
-def in_torch(model, data, optimizer, after_step=lambda step: None):
+def in_torch(model, data, optimizer, after_step=lambda step, optimizer: None):
     with installed():
-        for step, batch in enumerate(DataLoader(data, batch_size=2), 1):
+        optimizer, loader = optimizer(model.parameters()), DataLoader(data, batch_size=2)
+        for step, batch in enumerate(loader, 1):
             model(**batch)["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
-            after_step(step)
+            after_step(step, optimizer)
 
 
 def in_accelerate(model, data, optimizer):
     from accelerate import Accelerator
 
     with installed():
-        accelerator = Accelerator(cpu=True)
+        accelerator, optimizer = Accelerator(cpu=True), optimizer(model.parameters())
         model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, batch_size=2))
         for batch in loader:
             accelerator.backward(model(**batch)["loss"])
@@ -61,7 +62,7 @@ def in_lightning(model, data, optimizer, metrics=None, **options):
             self.log_dict(metrics(self.net(**batch)))
 
         def configure_optimizers(self):
-            return optimizer
+            return optimizer(model.parameters())
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with installed():
@@ -71,8 +72,8 @@ def in_lightning(model, data, optimizer, metrics=None, **options):
         trainer.fit(Module(), DataLoader(data, batch_size=2), metrics and DataLoader(data, batch_size=2))
 
 
-def adam(model, rate=1e-2):
-    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], rate)
+def adam(rate=1e-2):
+    return lambda parameters: torch.optim.AdamW([weight for weight in parameters if weight.requires_grad], rate)
 
 
 OTHER_LOOPS = [in_torch, in_accelerate, in_lightning]

@@ -18,6 +18,7 @@ from observatory.core.patching import Call
 from observatory.engine.engine import Engine
 from observatory.engine.order import Stage
 from observatory.guards.checks.check import RunCheck
+from observatory.guards.checks.lightning import lightning_trainer
 
 _LEAST_TIMED = 2
 
@@ -64,10 +65,10 @@ class DryRun(RunCheck):
         self.script.error = describe_error(error)
 
     def _save(self, call: Call) -> Any:
-        """Trainer does without its checkpoint. What a script does after its own is unknown."""
+        """Trainer does without its checkpoint. Lightning writes its own by way of a buffer, and to any place."""
         if self.loop.checkpoints.can_save:
             return None
-        return self.script.stop("it was about to save") if self._ends else call()
+        return self.script.stop("it was about to save") if lightning_trainer(self.loop) else call()
 
     def _end_run(self, error: BaseException | None) -> None:
         self._has_ended = True

@@ -1,6 +1,7 @@
 """Keeps a checked script from changing the files that were there, and notes those that it leaves of its training."""
 
 import builtins
+import functools
 import hashlib
 import io
 import json
@@ -20,6 +21,16 @@ _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_H
 _EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"))
 
 
+class _Builtin(functools.partial[Any]):
+    """It pickles by its name, or `datasets` would not find its cache for a function that opens a file."""
+
+    def __reduce__(self) -> str:  # type: ignore[override]
+        return "open"
+
+    def __get__(self, instance: object, kind: object = None) -> "_Builtin":
+        return self
+
+
 class FileGuard:
     def __init__(self, order: Order, stop: Callable[[str], NoReturn]) -> None:
         self._order, self._stop = order, stop
@@ -27,8 +38,9 @@ class FileGuard:
         self._shadows: dict[str, str] = {}
 
     def hook(self, patches: Patches) -> None:
-        for module in (builtins, io):
-            patches.hook(module, "open", self._open)
+        opening = functools.update_wrapper(_Builtin(self._open, open), open)
+        for module in {builtins, io, sys.modules[open.__module__]}:
+            patches.set(module, "open", opening)
         sys.addaudithook(self._audit)
 
     def for_saving(self, file: Any) -> Any:

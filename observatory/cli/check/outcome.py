@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-VARIABLE = "_OBSERVATORY_CHECK"  # holds an `Order`
+VARIABLE = "CHECKED_BY_OBSERVATORY"  # holds an `Order`
 _LINGER = 60.0  # seconds
 
 

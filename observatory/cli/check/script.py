@@ -28,9 +28,8 @@ class CheckedScript:
     def hook(self) -> None:
         self.files.hook(self._patches)
         self._patches.hook(sys, "excepthook", self._uncaught)
-        self._patches.hook(sys, "exit", self._exit)
+        self._patches.wrap_function(sys, "exit", self._exit)
         for library, hook in {
-            "observatory.engine.engine": self._hook_engine,
             "torch": lambda torch: self._hook_saving(torch, "save", "f"),
             "safetensors.torch": lambda module: self._hook_saving(module, "serialize_file", "filename"),
             "huggingface_hub.hf_api": self._hook_uploads,
@@ -69,19 +68,6 @@ class CheckedScript:
         call(kind, error, traceback)
         self.stop("", error)
 
-    def _hook_engine(self, module: Any) -> None:
-        """Whichever callbacks the script has chosen, its loop must end."""
-
-        def start(call: Call, engine: Any, plugins: Any) -> Any:
-            from observatory.cli.check.dry_run import DryRun
-            from observatory.engine.training_plugin import TrainingPlugin
-
-            DryRun.script = self
-            own = [settings for kind, settings in plugins.items() if issubclass(kind, TrainingPlugin)]
-            return call(engine, {**plugins, DryRun: own[0]} if own else plugins)
-
-        self._patches.wrap_class(module.Engine, "start", start)
-
     def _hook_saving(self, module: Any, name: str, keyword: str) -> None:
         def save(call: Call, *args: Any, **kwargs: Any) -> Any:
             file = kwargs.get(keyword, args[1] if len(args) > 1 else None)
@@ -95,7 +81,7 @@ class CheckedScript:
             )
 
         if hasattr(module, name):
-            self._patches.hook(module, name, save)
+            self._patches.wrap_function(module, name, save)
 
     def _hook_uploads(self, module: Any) -> None:
         for name in (name for name in _UPLOADS if hasattr(module.HfApi, name)):
@@ -112,7 +98,3 @@ def describe_error(error: BaseException) -> str:
 
 def _nothing(*args: object, **kwargs: object) -> None:
     return None
-
-
-def begin() -> None:
-    CheckedScript(Order.given()).hook()

@@ -78,7 +78,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         return list(value)
     if kind in (list, tuple):
         return kind(_mapped(item, change) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return tuple.__new__(kind, [_mapped(item, change) for item in value])
     return value if isinstance(value, _PLAIN) else change(value)
 

@@ -82,7 +82,7 @@ class ModuleTrace:
             for node, name in self._owners.items():
                 hooks.on_undo(node.register_hook(functools.partial(self._after_node, name)).remove)
             for weight in weights:
-                hooks.on_undo(weight.register_hook(self._weight_gradient).remove)  # type: ignore[no-untyped-call]
+                hooks.on_undo(weight.register_hook(self._weight_gradient).remove)
             torch.autograd.grad(outputs, weights, list(map(torch.ones_like, outputs)), allow_unused=True)
 
     def _after_node(self, name: str, computed: Any, received: Any) -> None:

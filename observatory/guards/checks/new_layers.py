@@ -24,7 +24,7 @@ def new_layers(model: Any) -> list[nn.Module]:
         for name, module in model.named_modules()
         if _is_frozen_layer(module) and module not in skipped
     }
-    if all(compat.was_loaded(module.weight) for module in layers.values()):  # type: ignore[arg-type]
+    if all(compat.was_loaded(module.weight) for module in layers.values()):
         return []
     try:
         stored = [each for file in pretrained_files(*source) for each in stored_in(file)]
@@ -38,7 +38,7 @@ def new_layers(model: Any) -> list[nn.Module]:
     new = [
         module
         for name, module in layers.items()
-        if not (module.weight in found or compat.was_loaded(module.weight) or compat.is_absent_on_purpose(model, name))  # type: ignore[arg-type]
+        if not (module.weight in found or compat.was_loaded(module.weight) or compat.is_absent_on_purpose(model, name))
         if not any(_holds(each, module.weight) for each in unclaimed.values())  # under an older name
     ]
     is_plausible = bool(stored) and len(new) <= _MOST_NEW * len(layers)

@@ -141,4 +141,4 @@ class LostUpdates(RunCheck):
 
 def _peak(group: dict[str, Any]) -> float:
     """Schedulers leave it in the group."""
-    return max(group[key] for key in ("lr", "initial_lr", "max_lr") if isinstance(group.get(key), int | float))
+    return max(float(group[key]) for key in ("lr", "initial_lr", "max_lr") if isinstance(group.get(key), int | float))

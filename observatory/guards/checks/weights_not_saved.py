@@ -64,7 +64,7 @@ class UnsavedWeights(RunCheck):
         for tensor in self._outside_adapter():
             if (tensor.requires_grad or not isinstance(tensor, nn.Parameter)) and has_checksum(tensor):
                 self._before[tensor] = checksum(tensor).cpu()
-        base = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        base = getattr(self._model, "get_base_model", lambda: self._model)()
         for layer in new_layers(base) if hasattr(base, "base_model_prefix") else ():
             if (hooks := OutputHook(self._after_new_layer).register(layer)) is not None:
                 self._use_hooks.on_undo(functools.partial(OutputHook.remove, hooks))
@@ -75,7 +75,7 @@ class UnsavedWeights(RunCheck):
         if torch.compiler.is_compiling() or not (outputs := tensors_in(output)):
             return
         if outputs[0].requires_grad:
-            outputs[0].register_hook(lambda _: self._used.add(layer))  # type: ignore[no-untyped-call]
+            outputs[0].register_hook(lambda _: self._used.add(layer))
         elif torch.is_grad_enabled():  # it lies before all that trains
             self._used.add(layer)
 

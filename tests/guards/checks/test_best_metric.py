@@ -47,6 +47,6 @@ def test_lightnings_monitor_is_checked_too(mode):
     from lightning.pytorch.callbacks import EarlyStopping
 
     callbacks = [EarlyStopping("val_acc", mode=mode)]
-    in_lightning(model := Toy(), rows(4), adam(model), lambda outputs: {"val_acc": 0.5}, callbacks=callbacks)
+    in_lightning(Toy(), rows(4), adam(), lambda outputs: {"val_acc": 0.5}, callbacks=callbacks)
     advice = [found["advice"] for found in findings("best-metric-reversed")]
     assert advice == ['Pass mode="max" beside monitor="val_acc".'] * (mode == "min")

@@ -143,7 +143,7 @@ def test_a_loop_without_micro_batches_is_traced_too(loop, phase):
     model = Toy()
     model.total = torch.zeros(())
     model.hidden.register_forward_hook(spoil)
-    loop(model, rows(8), adam(model))
+    loop(model, rows(8), adam())
     assert origin() == ("net.hidden" if loop is in_lightning else "hidden", phase)
     assert (finding("nonfinite-gradients")["evidence"]["rows"], model.seen, model.total) == ([4, 5], [*range(8)], 4)
 

@@ -72,8 +72,8 @@ def in_a_plain_loop(kind):
         model.head.bias.data += dist.get_rank()
     is_wrapped = kind not in ("no wrapper", "own models")
     with installed():
-        wrapped, optimizer = DistributedDataParallel(model) if is_wrapped else model, adam(model)
-        for batch in DataLoader(data, batch_size=2, sampler=DistributedSampler(data)):
+        wrapped, optimizer = DistributedDataParallel(model) if is_wrapped else model, adam()(model.parameters())
+        for batch in (_loader := DataLoader(data, batch_size=2, sampler=DistributedSampler(data))):
             (model if kind == "past the wrapper" else wrapped)(**batch)["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -101,7 +101,7 @@ def beside_a_rank_that(leaves):
         model = DistributedDataParallel(Toy())
         return None
     with installed():
-        optimizer = adam(model := DistributedDataParallel(Toy()))
+        optimizer = adam()((model := DistributedDataParallel(Toy())).parameters())
         for step, batch in enumerate(DataLoader(rows(20), batch_size=2)):
             model.module(**batch)["loss"].backward()
             optimizer.step()

@@ -46,14 +46,14 @@ def test_they_are_named_after_the_warmup_and_nothing_is_changed(optim):
 @pytest.mark.newest_only
 @pytest.mark.parametrize("loop", OTHER_LOOPS)
 def test_they_are_named_in_any_loop(loop):
-    loop(model := small(), DATA, adam(model, 1e-5))
+    loop(small(), DATA, adam(1e-5))
     assert finding("updates-lost")["step"] <= 10
 
 
 @pytest.mark.newest_only
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan", "kahan beside the state"])
 def test_an_unknown_optimizer_is_judged_by_what_it_does(rounding):
-    in_trainer(model := small(), DATA, Signs(model.parameters(), rounding))
+    in_trainer(small(), DATA, lambda parameters: Signs(parameters, rounding))
     assert bool(findings("updates-lost")) == (rounding == "nearest")
 
 
@@ -77,12 +77,11 @@ def test_updates_that_arrive_are_not_named(build, options):
 def test_rows_without_a_gradient_have_lost_nothing():
     model = llama(1, 32, vocab=8192).bfloat16().requires_grad_(False)
     model.model.embed_tokens.requires_grad_(True)
-    in_torch(model, DATA, adam(model, 1e-3))
+    in_torch(model, DATA, adam(1e-3))
     assert not findings("updates-lost")
 
 
 @pytest.mark.newest_only
 def test_a_warmup_that_the_script_writes_itself_is_waited_for():
-    optimizer = adam(model := small(), 0.0)
-    in_torch(model, DATA, optimizer, lambda step: optimizer.param_groups[0].update(lr=step * 1e-7))
+    in_torch(small(), DATA, adam(0.0), lambda step, optimizer: optimizer.param_groups[0].update(lr=step * 1e-7))
     assert not findings("updates-lost")

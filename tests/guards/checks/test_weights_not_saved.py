@@ -103,5 +103,5 @@ def test_a_save_after_training_is_checked_and_a_merged_model_is_whole(merges, tm
 @pytest.mark.newest_only
 def test_a_plain_loop_is_checked_too(tmp_path):
     model, data = adapted(tmp_path), [row | {"labels": torch.tensor(row["labels"])} for row in DATA]
-    in_torch(model, data, adam(model), lambda step: step == 2 and model.save_pretrained(tmp_path / "out"))
+    in_torch(model, data, adam(), lambda step, _: step == 2 and model.save_pretrained(tmp_path / "out"))
     assert finding("weights-not-saved")["evidence"]["tensors"] == [POOLER]
