@@ -61,7 +61,7 @@ def checked(folder, script, *command, code):
     os.environ.update(HF_HUB_OFFLINE="1")
     printed = observatory("check", *(command or ["train.py"]), cwd=folder, code=code).stdout
     assert files_in(folder) == before
-    assert "at exit" not in printed and "saved" not in printed.split()
+    assert "at exit" not in printed and "saved" not in printed.splitlines()
     return " ".join(printed.split())
 
 

@@ -24,6 +24,7 @@ _LEAST_TIMED = 2
 
 
 class DryRun(RunCheck):
+    title = "Ending the checked script"
     script: ClassVar[CheckedScript]
 
     def error_without(self, plugins: Any) -> ObservatoryError | None:

@@ -30,6 +30,8 @@ def _ignore(*args: object, **kwargs: object) -> None:
 class ReversedMonitor(RunCheck):
     """ModelCheckpoint and EarlyStopping take the smallest value of `monitor`, unless they are given another `mode`."""
 
+    title = "Checking the monitored metric"
+
     def on_train_start(self) -> None:
         trainer = lightning_trainer(self.loop)
         callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks) if trainer else ()

@@ -45,6 +45,8 @@ class Causes(NamedTuple):
 class NonFiniteOrigin(RunCheck):
     """The step's passes are run again, but only after a skipped update: without that the run would be dead already."""
 
+    title = "Tracing non-finite gradients"
+
     def on_train_start(self) -> None:
         loop, self._calls = self.loop, KeptCalls()
         self._ranks_answer = True

@@ -32,6 +32,8 @@ class _Look(NamedTuple):
 class RankDrift(RunCheck):
     """Each rank posts its checksums, and the lowest of a group of replicas compares them."""
 
+    title = "Comparing the replicas"
+
     def on_train_start(self) -> None:
         loop, self._is_on = self.loop, False
         if loop.strategy.is_alone or loop.strategy.is_sharded or not (dist.is_available() and dist.is_initialized()):

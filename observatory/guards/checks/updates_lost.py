@@ -24,6 +24,8 @@ _SLOW_STARTS = ("RAdam", "Adadelta")
 
 
 class LostUpdates(RunCheck):
+    title = "Checking 16-bit updates"
+
     def on_train_start(self) -> None:
         self._samples: list[WeightSample] = []
         self._totals: Readback | None = None

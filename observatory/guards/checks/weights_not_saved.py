@@ -48,6 +48,8 @@ class AdapterSaves(NamedTuple):
 class UnsavedWeights(RunCheck):
     """Only a real save is proof, since a script may merge its adapter, or keep the rest in a file of its own."""
 
+    title = "Checking the adapter's files"
+
     def on_train_start(self) -> None:
         self._saved_to: Path | None = None
         self._is_judged, self._began = False, time.time()
@@ -167,7 +169,7 @@ def _after_saving(model: nn.Module, patches: Patches, listener: Callable[[Path],
         result = call(saved, *args, **kwargs)
         folder = args[0] if args else kwargs.get("save_directory")
         if id(vars(saved)) == attributes and isinstance(folder, str | os.PathLike):
-            ambient.observing(RunCheck.title, listener, Path(folder))
+            ambient.observing(UnsavedWeights.title, listener, Path(folder))
         return result
 
     patches.wrap_class(type(model), "save_pretrained", save_pretrained)

@@ -9,6 +9,8 @@ from observatory.integrations.transformers.plugin import TrainerPlugin
 
 
 class TrainerAdapterSaves(RunCheck, TrainerPlugin):
+    title = "Reading how Trainer saves"
+
     def on_train_start(self) -> None:
         trainer = self.trainer
         methods = [getattr(trainer, name) for name in (compat.SAVE_CHECKPOINT, SAVE_WEIGHTS, "save_model")]

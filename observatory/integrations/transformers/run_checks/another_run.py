@@ -19,6 +19,8 @@ NOTE = "_observatory_last_save.json"
 class OtherRunsCheckpoint(RunCheck, TrainerPlugin):
     """Times of files alone prove nothing, since a copy or a download gives them in any order."""
 
+    title = "Checking whose checkpoint is resumed"
+
     def on_attach(self) -> None:
         self._takes_highest = False
         self.wrap(TrainerStage.CHOOSE_CHECKPOINT, self._choose)

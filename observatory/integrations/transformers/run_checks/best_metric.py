@@ -9,6 +9,8 @@ from observatory.integrations.transformers.plugin import TrainerPlugin
 
 
 class ReversedBestMetric(RunCheck, TrainerPlugin):
+    title = "Checking the best metric"
+
     def on_train_start(self) -> None:
         args, self._direction = self.trainer.args, None
         if name := args.metric_for_best_model:
