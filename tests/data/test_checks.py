@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.utils.data import IterableDataset, get_worker_info
 
+from observatory.data.checks.fingerprints import fingerprints
 from tests.support.toys import Stream, Toy, bert, distance, finding, findings, llama, row, text, trained
 from tests.support.words import END, codes, packed, sentences, tokenizer, truncated
 
@@ -157,3 +158,9 @@ class Drawn(IterableDataset):
 def test_workers_that_each_read_the_whole_stream_are_named(stream, repeats):
     trained(Toy(), stream, batch=8, max_steps=20, dataloader_num_workers=2)
     assert [found["evidence"]["between"] for found in findings("rows-repeated")] == ["workers"] * repeats
+
+
+@pytest.mark.newest_only
+def test_rows_that_differ_only_in_a_text_are_told_apart():
+    first, second = (fingerprints({"index": torch.arange(2), "text": texts}) for texts in (["a", "b"], ["a", "c"]))
+    assert (first[0] == second[0], first[1] == second[1]) == (True, False)

@@ -21,7 +21,7 @@ def test_the_demo_finds_what_it_plants_and_the_model_learns(tmp_path, monkeypatc
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")  # or the page faults of that take a third of the time
     run("demo.py", "--output-dir", tmp_path)
     assert [found["step"] for found in findings("nonfinite-gradients")] == [12]
-    assert findings("memory-leak")
+    assert findings("memory-leak") and not findings("eos-never-learned")
     assert "Corrected: nonfinite-loss, nonfinite-gradients." in report()["verdict"]
     assert (report()["steps"], report()["loss"] < 3.5) == (40, True)
 

@@ -1,5 +1,6 @@
 """An end token that is masked along with the padding."""
 
+import contextlib
 import functools
 
 import torch
@@ -57,7 +58,9 @@ class EndToken(DataCheck):
         tokenizer = known.tokenizer if known else getattr(collator, "tokenizer", None)
         configs = (getattr(part, name, None) for part in self.loop.model.modules() for name in _CONFIGS)
         ends = _end_tokens(tokenizer) or sorted({token for config in configs for token in _end_tokens(config)})
-        special = {*getattr(tokenizer, "all_special_ids", ()), *getattr(tokenizer, "added_tokens_decoder", ())}
+        special = set(getattr(tokenizer, "all_special_ids", ()))
+        with contextlib.suppress(NotImplementedError):  # Mistral's
+            special.update(getattr(tokenizer, "added_tokens_decoder", ()))
         special -= {None, getattr(tokenizer, "unk_token_id", None)}
         return torch.tensor(ends, dtype=torch.long), torch.tensor(list(special), dtype=torch.long)
 

@@ -1,5 +1,6 @@
 """Numbers that tell rows apart, and are the same in each process."""
 
+import zlib
 from collections.abc import Mapping
 
 import torch
@@ -7,11 +8,11 @@ import torch
 from observatory.data.checks.tokens import IGNORED, Tokens, host_matrix
 from observatory.probes.batches import rows_of, tensors_in
 
-_SAMPLED = 61  # values of a row's tensor. A prime, so that they do not lie in one column of a picture.
+_SAMPLED = 61  # values of a row's tensor
 
 
 def fingerprints(batch: object) -> list[int]:
-    """One for each row, or none if the batch has no tensors on the host."""
+    """One for each row, or none if the batch has neither tensors on the host nor texts."""
     if isinstance(batch, Mapping) and (ids := host_matrix(batch.get("input_ids"))) is not None:
         if tokens := Tokens.of(batch):  # undoes the draws of a masked model's collator
             ids = ids.long().where(tokens.labels == IGNORED, tokens.labels.long())
@@ -21,7 +22,21 @@ def fingerprints(batch: object) -> list[int]:
     else:
         rows = rows_of(batch) or 0
         parts = [_sample(each) for each in tensors_in(batch) if _is_readable(each) and len(each) == rows]
-    return [hash(tuple(map(tuple, row))) for row in zip(*(part.tolist() for part in parts), strict=True)]
+        parts += (torch.tensor([[_digest(text)] for text in each]) for each in _texts(batch))
+    return [hash(tuple(map(tuple, row))) for row in zip(*(part.tolist() for part in parts), strict=False)]
+
+
+def _texts(batch: object) -> list[list[str] | tuple[str, ...]]:
+    columns = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return [
+        each
+        for each in (batch, *columns)
+        if isinstance(each, list | tuple) and each and all(isinstance(text, str) for text in each)
+    ]
+
+
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

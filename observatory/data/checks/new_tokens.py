@@ -14,6 +14,7 @@ from observatory.engine.rows import HostBatch
 
 _ROWS = 1024  # are read of the table's end, where tokens are added, and as many as a sample of it
 _AT_THE_MEAN, _A_TWIN = 0.1, 0.02  # of a usual row's distance from the mean
+_LEAST_WIDTH = 8  # narrower rows are that close by chance
 
 
 class NewTokens(DataCheck):
@@ -59,7 +60,8 @@ def _is_frozen(head: Any) -> bool:
     """An adapter's wrapper may hold other rows than its base, and a quantized layer cannot be read."""
     if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or head.weight.is_meta:
         return False
-    return head.weight.dim() == 2 and not any(weight.requires_grad for weight in head.parameters())
+    is_table = head.weight.dim() == 2 and head.weight.size(1) >= _LEAST_WIDTH
+    return is_table and not any(weight.requires_grad for weight in head.parameters())
 
 
 def _untrained_tokens(table: torch.Tensor, config: Any) -> torch.Tensor:

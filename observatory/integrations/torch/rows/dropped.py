@@ -34,8 +34,8 @@ class DroppedRows(DataCheck):
             world = self.loop.strategy.world_size
             self.report(
                 "rows-dropped",
-                f"The data is split by rank twice: by {self._splitters[0]}, and then by {self._splitters[1]}. An "
-                f"epoch trains on about {1 / world:.0%} of it.",
+                f"The data is split by rank twice: by {self._splitters[0]}, and then by {self._splitters[1]}. Of "
+                f"the rows that the first deals out, an epoch trains on about {1 / world:.0%}.",
                 UNCHANGED,
                 share_trained=1 / world,
             )

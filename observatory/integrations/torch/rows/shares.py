@@ -10,7 +10,7 @@ from observatory.compat import dataloader as compat
 from observatory.data.checks.fingerprints import fingerprints
 from observatory.probes.batches import tensors_in
 
-_FIRST_ROWS = 8
+_FIRST_ROWS = 3
 _RANKS, _WORLDS = ("rank", "global_rank", "process_index"), ("world_size", "num_replicas", "num_processes")
 
 
@@ -46,7 +46,8 @@ def earlier_share(loader: Any, rank: int, world: int) -> tuple[str, list[object]
 
     No code of the user's dataset is run.
     """
-    if samplers := _splitting_samplers(loader)[0 if compat.dispatches(loader) else 1 :]:
+    samplers = _splitting_samplers(loader)[0 if compat.dispatches(loader) else 1 :]
+    if samplers and compat.is_prepared(loader):
         return f"its {type(samplers[0]).__name__}", [_first_of(samplers[0], _RANKS)]
     data = loader.dataset
     while type(data).__name__ == "IterableDatasetShard":

@@ -22,6 +22,7 @@ from observatory.integrations.transformers.plugin import TrainerPlugin
 from observatory.integrations.transformers.targets import TrainerStage
 
 _SWITCH = "shift-labels"
+_MOST_PASSES = 16  # that are watched. A compute_loss of the script's may never come to the smoother.
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -34,7 +35,7 @@ class LabelShift(DataCheck, TrainerPlugin):
         self._shifts: bool | None = None  # once it is decided
         self._embedded: Any = None
         self._best: Any = None  # the likeliest tokens, as the output layer has them
-        self._counting = Patches()
+        self._counting, self._passes = Patches(), 0
         if type(self.trainer.label_smoother) is LabelSmoother and self.trainer.compute_loss_func is None:
             super().on_attach()
             self.patches.on_undo(self._counting.undo)
@@ -68,8 +69,10 @@ class LabelShift(DataCheck, TrainerPlugin):
 
     def _compute_loss(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._shifts is None:
-            self._model = _unknown_causal_model(self.trainer.model)
-            self._shifts = False if self._model is None else None
+            self._model, self._passes = _unknown_causal_model(self.trainer.model), self._passes + 1
+            if self._model is None or self._passes > _MOST_PASSES:
+                self._shifts = False
+                self._counting.undo()
         if self._shifts is not None:
             return call(*args, **kwargs)
         with Patches() as hooks:
