@@ -13,6 +13,7 @@ from observatory.core.text import listed
 _WINDOW, _LEAST_STEPS = 128, 24
 _LAG, _STRIDE = 4, 16  # steps: a spike may take some to build up, and the limit is worked out only now and then
 _SPREADS = 6  # of the distance from the median to the 90th percentile, in logarithms
+_PAST_THE_TAIL = 10
 _PATIENCE = 64  # steps. A loss that stays up for longer has met other data, or has diverged.
 _RARE = 3  # spikes. Further ones are taken to be part of the noise.
 _AFTER_RESTART = 32  # steps, after the learning rate has leapt
@@ -85,9 +86,12 @@ class LossSpikes:
         if losses[0] <= 0:  # as in reinforcement learning: a ratio means nothing
             self._limit = math.inf
             return
-        spread = min(losses[len(losses) * 9 // 10] / self._usual, 1e6)
+        high, largest = losses[len(losses) * 9 // 10], losses[-1]
+        noise = self._usual * min(high / self._usual, 1e6) ** _SPREADS
+        if len(losses) >= _WINDOW // 2:  # small batches have a wide spread, but it may be seen to end
+            noise = min(noise, _PAST_THE_TAIL * largest * min(largest / high, 1e6) ** 3)
         has_converged = self._usual < self._first / 10  # one hard row then multiplies the loss
-        self._limit = max(self._usual * spread**_SPREADS, 2 * losses[-1], 2 * self._first * has_converged)
+        self._limit = max(noise, 2 * largest, 2 * self._first * has_converged)
 
     def _finding(self, rise: _Rise) -> Finding | None:
         if not self._repeats.speaks():

@@ -67,6 +67,10 @@ def test_divergence_is_named_once(curve, steps):
     assert [code for code, _ in judged(curve, steps)] == ["training-diverged"]
 
 
+def test_a_spike_shows_in_noise_that_is_wide_but_bounded():
+    assert judged(lambda step, draw: 1000 ** -draw.random() + 100 * (step == 200)) == [("loss-spike", 200)]
+
+
 def test_a_spike_of_a_run_has_its_rows():
     built = trained(
         Toy(lambda model, x, loss: loss + 1000 * (len(model.seen) // 16 == 39)), rows(800), batch=8, accumulate=2
