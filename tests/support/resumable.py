@@ -1,5 +1,6 @@
 """Accelerate scripts that save and resume, in the ways that real ones are written. None mentions Observatory."""
 
+import argparse
 import itertools
 import math
 import random
@@ -171,6 +172,21 @@ def cycles(job, step=0):
                 return
 
 
+def calls_next(job, done=0):
+    job.load(done)
+    batches = iter(job.loader)
+    for step in range(done, job.epochs * job.per_epoch):
+        has_updated = False
+        while not has_updated:
+            try:
+                batch = next(batches)
+            except StopIteration:
+                batches = iter(job.loader)
+                batch = next(batches)
+            has_updated = job.train_on(batch)
+        job.after(step + 1)
+
+
 def seeds_each_epoch(job, step=0):
     """It is right on stock between two epochs."""
     first_epoch, _ = job.load(step)
@@ -227,11 +243,13 @@ def goes_to_the_next_epoch(job, step=0):
 
 def looks_up_by_index(job, step=0):
     first_epoch, _ = job.load(step)
-    cached = torch.arange(11)
+    args, cached = argparse.Namespace(cache=job.options.get("cache", True)), torch.arange(11)
     for _epoch in range(first_epoch, job.epochs):
         bar = tqdm(enumerate(job.loader), disable=True)
         for index, batch in bar:
-            if job.train_on(batch | {"x": batch["x"] + cached[index]}) and job.after(step := step + 1):
+            if args.cache:
+                batch["x"] += cached[index]
+            if job.train_on(batch) and job.after(step := step + 1):
                 return
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from observatory.compat import accelerate as compat
 from observatory.compat.datasets import describe_stream, state_loses_rows
+from observatory.core.authorship import is_library_code
 from observatory.core.batch_config import BatchConfig
 from observatory.snapshots.own_generators import OwnGenerators
 
@@ -91,6 +92,12 @@ class DataloaderInfo:
         """The objects that decide which rows come when."""
         sampler = getattr(self._batcher, "sampler", None)
         return {"batch_sampler": self._batcher, "sampler": sampler, "dataset": getattr(self.holder, "dataset", None)}
+
+    @property
+    def has_own_sampler(self) -> bool:
+        """One of the user's may keep anything from one epoch to the next."""
+        samplers = () if self.is_stream else (self._batcher, getattr(self._batcher, "sampler", None))
+        return not all(is_library_code(type(each).__iter__) for each in samplers if hasattr(each, "__iter__"))
 
     def batch_config(self, accumulation: int, world: int, split_batches: bool) -> BatchConfig:
         rows = getattr(self._batcher, "batch_size", None) or getattr(self.base, "batch_size", None) or 1

@@ -57,7 +57,7 @@ def own_generator():
 SEEDABLE = {"config": {"use_seedable_sampler": True}}
 RESUMING = [
     *(scripts.begins_again, scripts.continues, scripts.skips_first_batches, scripts.passes_over_epochs),
-    *(scripts.cycles, scripts.seeds_each_epoch),
+    *(scripts.cycles, scripts.calls_next, scripts.seeds_each_epoch),
 ]
 
 
@@ -134,6 +134,10 @@ def test_a_loop_that_only_reads_the_data_gets_all_of_it(tmp_path):
 def test_an_epoch_that_the_script_ends_with_break_is_over(step, tmp_path):
     assert_resumes_exactly(scripts.ends_epochs_early, tmp_path, step, **SEEDABLE)
     assert not warnings()
+
+
+def test_a_use_of_the_batch_index_that_a_flag_turns_off_is_no_obstacle(tmp_path):
+    assert_resumes_exactly(scripts.looks_up_by_index, tmp_path, MID_EPOCH, cache=False)
 
 
 def test_a_stream_without_a_state_is_exact_if_the_script_skips(tmp_path):
@@ -233,6 +237,12 @@ def test_a_sampler_that_the_script_has_moved_is_not_moved_again(tmp_path):
 
     assert_resumes_as_on_stock(scripts.begins_again, tmp_path, then=loading(8), **loading(0))
     assert "sampler.first has another value" in finding("resume-misplaced")["action"] and not warnings()
+
+
+def test_a_sampler_of_the_scripts_is_moved_but_not_called_exact(tmp_path):
+    options = {"loading": lambda: {"shuffle": False, "sampler": From(0)}}
+    assert_resumes_exactly(scripts.begins_again, tmp_path, MID_EPOCH, **options)
+    assert not finding("resume-misplaced")["evidence"]["exact"]
 
 
 def test_skipping_more_than_was_trained_is_named(tmp_path):

@@ -49,6 +49,8 @@ def moved(saved: SavedLoop, epoch: LoaderEpoch, attempt: Attempt, mover: Mover, 
         notes.append("The script has set a new seed, which is kept.")
     if saved.in_step and batches:
         notes.append("It was saved after the next batch had been fetched, so random augmentation may differ.")
+    if saved.position.epoch and epoch.loader.has_own_sampler:
+        notes.append("If the script's sampler keeps more than its generators from epoch to epoch, the order is new.")
     if attempt.index_restarts:
         notes.append("The loop's batch index begins at 0 again, as it does without Observatory.")
     if mover.new_draws:

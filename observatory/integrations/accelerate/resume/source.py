@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -26,10 +27,11 @@ class Line(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """It outlasts edits of other lines."""
+        """It outlasts edits of other lines. A script that calls `next` does so again after StopIteration."""
         above = [line.strip() for line in self.source[self.code.co_firstlineno - 1 : self.number]]
-        place = (above[-1], above.count(above[-1])) if above else self.number - self.code.co_firstlineno
-        return f"{self.code.co_name} {place}"
+        if not above:
+            return f"{self.code.co_name} {self.number - self.code.co_firstlineno}"
+        return f"{self.code.co_name} {above[-1]} {1 if 'next(' in above[-1] else above.count(above[-1])}"
 
     def around(self) -> list[ast.stmt]:
         """The statements that hold it, the innermost first."""
@@ -73,8 +75,8 @@ def _reliance(frame: FrameType) -> str | None:
     if wrapper := next((kind for kind in kinds if kind is zip or kind.__module__ == "itertools"), None):
         return f"reads the loader through {wrapper.__name__}()"
     body = next((node.body for node in around if isinstance(node, ast.For | ast.While)), [])
-    nodes = [node for statement in body for node in _effective(statement)]
-    if any(_called(node) == "next" and not _spans(header, node.lineno) for node in nodes if isinstance(node, ast.Call)):
+    nodes = [node for statement in body for node in _effective(statement, variables)]
+    if len(_advanced(nodes)) > min(len(_advanced(list(ast.walk(header)))), 1):
         return "takes items from another iterator beside the loader"
     if enumerate in kinds:
         target = reading.target if isinstance(reading, ast.For) else None
@@ -102,9 +104,10 @@ def _value(node: ast.expr, variables: Mapping[str, Any]) -> Any:
     return variables.get(node.id) if isinstance(node, ast.Name) else None
 
 
-def _effective(node: ast.AST) -> Iterator[ast.AST]:
-    """Its nodes, but for those that only skip a batch or show something."""
-    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Continue) and _is_bound(node.test):
+def _effective(node: ast.AST, variables: Mapping[str, Any]) -> Iterator[ast.AST]:
+    """Its nodes, but for those that only skip a batch or show something, and those that a flag turns off."""
+    skips = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Continue) and _is_bound(node.test)
+    if isinstance(node, ast.If) and (skips or _is_off(node.test, variables)):
         children: Any = node.orelse
     elif _only_shows(node):
         return
@@ -112,7 +115,13 @@ def _effective(node: ast.AST) -> Iterator[ast.AST]:
         children = ast.iter_child_nodes(node)
         yield node
     for child in children:
-        yield from _effective(child)
+        yield from _effective(child, variables)
+
+
+def _is_off(test: ast.expr, variables: Mapping[str, Any]) -> bool:
+    """As `args.cache_latents` may be."""
+    is_flag = isinstance(test, ast.Attribute) and type(_value(test.value, variables)) is Namespace
+    return is_flag and _value(test, variables) is False
 
 
 def _is_bound(test: ast.expr) -> bool:
@@ -134,11 +143,17 @@ def _called(call: ast.Call) -> str | None:
     return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
 
 
+def _advanced(nodes: Sequence[ast.AST]) -> set[str]:
+    """The iterators that `next` is called on."""
+    calls = (node for node in nodes if isinstance(node, ast.Call) and _called(node) == "next")
+    return {ast.unparse(call.args[0] if call.args else call) for call in calls}
+
+
 def _read(nodes: Sequence[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
 
 
-def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
+def _spans(node: ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
