@@ -31,7 +31,8 @@ def output_shapes(node: Any) -> list[Sequence[int]]:
 
 def saved_by(node: Any) -> Iterator[object]:
     """The tensors that a node still keeps, each as a hook has packed it, if one has. No unpack hook runs."""
-    for name in _saved_names(type(node)):
+    kind: type = type(node)
+    for name in _saved_names(kind):
         try:
             saved = getattr(node, name)
         except RuntimeError:  # a list that autograd has freed

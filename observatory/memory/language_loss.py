@@ -72,7 +72,7 @@ class LanguageLoss(TransformersMemory):
             memory, explainer = self.gauges.read(), self.find(Explainer)
             at_the_loss = memory and memory._replace(reserved=None)
             failure = Failure("backward", False, stand_in.needed, at_the_loss)
-            self._averted = replace(failure, breakdown=explainer and explainer.measure(None))
+            self._averted = replace(failure, breakdown=explainer.measure(None) if explainer else None)
             self.steps.sample_closely()
         elif not stand_in.is_proven and self.first_time("near"):
             message = f"The loss needs {size(stand_in.needed)} for copies of the logits, which might not have fitted."

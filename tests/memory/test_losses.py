@@ -68,6 +68,19 @@ def test_each_option_of_torchs_loss_holds_to_the_second_derivative(options, is_s
     assert (remedy.seconds > 0) == is_sliced
 
 
+@pytest.mark.parametrize("keep", [None, torch.Tensor.detach, torch.Tensor.untyped_storage])
+def test_the_gradient_overwrites_only_logits_that_nobody_holds(keep):
+    logits, addresses = torch.randn(40, 7, requires_grad=True) * 2, []
+    logits.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    address, _kept = logits.data_ptr(), keep and keep(logits)
+    with slicing():
+        loss = nn.CrossEntropyLoss()(logits, torch.arange(40) % 7)
+    del logits
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert [each == address for each in addresses] == [False, keep is None]
+
+
 @pytest.mark.parametrize("make", [decoder, gpt2, t5, lora, bart])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_loss_without_logits_only_rounds_differently_and_forms_those_that_are_read(make, autocast):

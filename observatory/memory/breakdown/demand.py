@@ -111,7 +111,7 @@ def _all_layers(layout: Layout, seen: Seen) -> Counter[str]:
     for names in layout.alike_layers:
         is_known = seen.is_whole or not seen.complete.isdisjoint(names)
         amount = max(0 if is_known else _UNSEEN * largest, *(layers[name] for name in names))
-        layers |= dict.fromkeys(names, amount)  # type: ignore[arg-type]
+        layers |= dict.fromkeys(names, amount)
     return layers
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from observatory.compat.graph_nodes import newest_sequence_number
+from observatory.compat.torch import without_subclass_overrides
 from observatory.core.oom import is_host_oom, requested_bytes
 from observatory.memory.breakdown import advice
 from observatory.memory.breakdown.advice import Advice, Options
@@ -87,11 +88,12 @@ class Explainer:
         return Breakdown(layout.title if census.module == "" else census.module, phase, parts, layers, outgrows)
 
     def _take_census(self, stack: Stack, device: torch.device, is_whole: bool = False) -> Census:
-        census = Census(self._loop, self._current_layout(), stack, self._seen_in, device)
+        with without_subclass_overrides():  # looking at a lazy tensor would form it
+            census = Census(self._loop, self._current_layout(), stack, self._seen_in, device)
         if self._seen.step != self._loop.steps.number:
             self._seen = Seen(self._loop.steps.number, self._is_checkpointed)
         seen, scale = self._seen, self._scale(stack)
-        seen.layers |= {name: scale * amount for name, amount in census.saved.items()}  # type: ignore[arg-type]
+        seen.layers |= {name: scale * amount for name, amount in census.saved.items()}
         seen.logit_count = max(seen.logit_count, scale * census.logit_count)
         seen.casts_weights |= census.casts_weights
         if is_checkpointed(self._loop.model) != self._is_checkpointed:  # a remedy hides what the layers keep

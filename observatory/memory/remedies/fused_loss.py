@@ -58,7 +58,7 @@ class FusedLoss(Remedy):
     @contextlib.contextmanager
     def micro_batch(self) -> Iterator[None]:
         with Patches() as patches:
-            if (head := output_head(self._model())) is not None and not self.were_read:
+            if isinstance(head := output_head(self._model()), nn.Linear) and not self.were_read:
                 patches.hook(head, "forward", functools.partial(self._head_forward, head))
             yield
 
@@ -68,22 +68,23 @@ class FusedLoss(Remedy):
         kind, shape = hidden.device.type, (*hidden.shape[:-1], head.out_features)
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
         self.saved_bytes = 2 * dtype.itemsize * torch.Size(shape).numel()
-        return LazyLogits.of(_Unformed(self, head, hidden, call), shape, dtype, hidden.device)
+        # A view of a weight that is streamed from the host is one of its copy on the device.
+        weight, bias = head.weight.view(head.out_features, -1), None if head.bias is None else head.bias.view(-1)
+        return LazyLogits.of(_Unformed(self, hidden.flatten(0, -2), weight, bias), shape, dtype, hidden.device)
 
 
 class _Unformed:
-    def __init__(self, remedy: FusedLoss, head: nn.Linear, hidden: Tensor, form: Call) -> None:
-        self._remedy, self._head, self._hidden = remedy, head, hidden
-        self._formed = functools.cache(functools.partial(form, hidden))
+    def __init__(self, remedy: FusedLoss, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self._remedy, self._inputs = remedy, (hidden, weight, bias)
+        self._formed = functools.cache(functools.partial(functional.linear, hidden, weight, bias))
 
     def whole(self) -> Tensor:
         self._remedy.were_read, self._remedy.saved_bytes = True, 0
-        logits: Tensor = self._formed().flatten(0, -2)
-        return logits
+        return self._formed()
 
     def losses(self, rows: Rows) -> Tensor:
-        hidden, head = self._hidden.flatten(0, -2), self._head
-        losses: Tensor = _HeadAndLoss.apply(hidden, head.weight, head.bias, rows, self._remedy)
+        apply: Call = _HeadAndLoss.apply
+        losses: Tensor = apply(*self._inputs, rows, self._remedy)
         return losses
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ from torch.nn import functional
 from observatory.compat.torch import pytree, without_subclass_overrides
 
 _SLICES = 32
-_ALIGNED = 16  # rows. A GPU's softmax sums a row in an order that depends on the alignment of its address.
+_ALIGNED = 16  # logits. A GPU's softmax sums a row in an order that depends on the alignment of its address.
 _DESCRIBING = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point)
 _DESCRIPTIONS = (Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim)
 
@@ -20,25 +21,25 @@ _DESCRIPTIONS = (Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim)
 class Rows:
     """The rows of logits that a cross-entropy takes, in slices. It repeats the autocast under which it was made."""
 
-    def __init__(self, numbers: Tensor | None, labels: Tensor, dtype: torch.dtype, ignored: int) -> None:
+    def __init__(self, numbers: Tensor | None, labels: Tensor, classes: int, dtype: torch.dtype, ignored: int) -> None:
         """`numbers` is None for all rows."""
-        self.are_all, self._numbers, self._labels, self._dtype, self._ignored = (
-            numbers is None,
-            numbers,
-            labels,
-            dtype,
-            ignored,
-        )
-        kind = labels.device.type
+        self._numbers, self._labels, self._dtype, self._ignored = numbers, labels, dtype, ignored
+        unit = _ALIGNED // math.gcd(classes, _ALIGNED)
+        self._step, kind = -(-len(labels) // (_SLICES * unit)) * unit, labels.device.type
         self.autocast: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         if torch.is_autocast_enabled(kind):
             self.autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
 
     def __iter__(self) -> Iterator[tuple[slice, slice | Tensor]]:
         """Each slice of the labels, and what selects its rows."""
-        step = -(-len(self._labels) // (_SLICES * _ALIGNED)) * _ALIGNED
+        step = self._step
         for part in (slice(start, start + step) for start in range(0, len(self._labels), step)):
             yield part, part if self._numbers is None else self._numbers[part]
+
+    def zero_the_others(self, gradient: Tensor) -> None:
+        if self._numbers is not None:
+            is_other = gradient.new_ones(len(gradient), dtype=torch.bool).index_fill_(0, self._numbers, False)
+            gradient.masked_fill_(is_other[:, None], 0)
 
     def losses(self, logits: Tensor, part: slice) -> Tensor:
         with self.autocast():
@@ -103,7 +104,8 @@ class LazyLogits(Tensor):
             return None
         if not len(labels):
             return None
-        rows = Rows(None if len(labels) == self.total else self.numbers, labels, self.dtype, ignore_index)
+        numbers = None if len(labels) == self.total else self.numbers
+        rows = Rows(numbers, labels, self.shape[-1], self.dtype, ignore_index)
         # torch's own reduction, over one class: it sums in the same order, and leaves the same end of the graph.
         only_class = torch.where(labels == ignore_index, -100, 0)
         return functional.nll_loss(-self.source.losses(rows)[:, None], only_class, reduction=reduction)

@@ -1,7 +1,8 @@
 """Cross-entropy over a large vocabulary in slices of rows, with the loss and the gradients of the whole, bit for bit.
 
-Stock holds the log-softmax and two gradients, each as large as the logits in float32. This holds the logits and one
-gradient, in their own type. It covers transformers' `loss_function`, and the `CrossEntropyLoss` of its other models.
+Stock holds the log-softmax and two gradients, each as large as the logits in float32. This holds the logits, in their
+own type, and writes the gradient over them unless someone else still has them. It covers transformers' `loss_function`,
+and the `CrossEntropyLoss` of its other models.
 
     sliced = self.find(SlicedLoss)      # from `on_attach` of `LanguageLoss`; ask at `on_train_start` or later
     in_order = [sliced, ...]            # first among the remedies. Its `obstacle` declines where logits are small.
@@ -19,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from observatory.compat.losses import LANGUAGE_LOSSES, is_transformed, loss_table
+from observatory.compat.losses import LANGUAGE_LOSSES, is_only_holder, is_transformed, loss_table, retains_graph
+from observatory.compat.torch import version_of
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.memory.failure import Failure
@@ -132,7 +134,9 @@ class SlicedLoss(Remedy):
     def _may_not_fit(self, logits: Tensor) -> bool:
         """With one more copy, in float32: mixed precision hands one to the script, which may keep it."""
         memory, most = self.gauges.read(), 4 * (_COPIES + 1) * logits.numel()
-        if not (memory and memory.capacity and logits.device == self.gauges.device):
+        device = self.gauges.device
+        is_here = logits.device.type == device.type and device.index in (None, logits.device.index)
+        if not (memory and memory.capacity and is_here):
             return False
         room = memory.capacity - memory.allocated
         if room >= 2 * most:
@@ -159,27 +163,52 @@ class _Formed(NamedTuple):
         return self.logits
 
     def losses(self, rows: Rows) -> Tensor:
-        losses: Tensor = _LossOfEachRow.apply(self.logits, rows, self.remedy, self.before_backward)
+        link: Call = _Link.apply
+        apply: Call = _LossOfEachRow.apply
+        losses: Tensor = apply(link(self.logits), self.logits.detach(), rows, self.remedy, self.before_backward)
         return losses
 
 
-class _LossOfEachRow(torch.autograd.Function):
+class _Link(torch.autograd.Function):
+    """Zeros in the place of a tensor in the graph. They take no memory, and pass its gradient on."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: Rows, remedy: Remedy, before_backward: Any) -> Tensor:
-        ctx.save_for_backward(logits)
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(()).expand_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _LossOfEachRow(torch.autograd.Function):
+    """It keeps the logits itself, out of reach of saved-tensor hooks, so that it can tell who else holds them."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, logits: Tensor, rows: Rows, remedy: Remedy, before_backward: Any) -> Tensor:
+        ctx.link, ctx.logits, ctx.version = link, logits, version_of(logits)
         ctx.rows, ctx.remedy, ctx.before_backward = rows, remedy, before_backward
         return torch.cat([rows.losses(logits[selected], part) for part, selected in rows])
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        (logits,), is_differentiated = ctx.saved_tensors, torch.is_grad_enabled()
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        logits, rows, is_last = ctx.logits, ctx.rows, not retains_graph()
+        if logits is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        if version_of(logits) != ctx.version:
+            raise RuntimeError("The logits were modified by an inplace operation after their loss was computed.")
+        if is_last:
+            ctx.logits = None
         if ctx.before_backward:
             ctx.before_backward()
-        start, gradient = perf_counter(), (torch.empty_like if ctx.rows.are_all else torch.zeros_like)(logits)
-        for part, selected in ctx.rows:
-            some = logits[selected] if is_differentiated else logits.detach()[selected].requires_grad_()
+        start, is_differentiated = perf_counter(), torch.is_grad_enabled()
+        is_spare = is_last and not is_differentiated and is_only_holder(logits)
+        gradient = logits.data if is_spare else torch.empty_like(logits)
+        for part, selected in rows:
+            some = logits[selected] + ctx.link[selected] if is_differentiated else logits[selected].requires_grad_()
             with torch.enable_grad():
-                losses = ctx.rows.losses(some, part)
+                losses = rows.losses(some, part)
             (gradient[selected],) = torch.autograd.grad(losses, some, upstream[part], create_graph=is_differentiated)
+        rows.zero_the_others(gradient)
         ctx.remedy.seconds += perf_counter() - start
-        return gradient, None, None, None
+        return gradient, None, None, None, None
