@@ -1,7 +1,8 @@
-"""The smallest simulated device on which one job finishes, with its slowdown and its weight difference there."""
+"""Three jobs on simulated devices: what a shortfall costs, and how small a device stays bit-exact."""
 
-import statistics
-import time
+import argparse
+import contextlib
+import functools
 
 from benchmarks.simulated import simdev
 
@@ -9,55 +10,82 @@ from benchmarks.simulated import simdev
 import torch
 
 from tests.support import toys
+from tests.support.short_of_memory import Denoiser, in_accelerate, in_trainer
 
+STEPS = 4
+JOBS = {  # a model, its rows, and the batch size
+    "Llama": (lambda: toys.llama(8, 64, dropout=0.1), functools.partial(toys.text, length=64), 8),
+    "UNet": (Denoiser, functools.partial(toys.pictures, side=16), 8),
+    "Large vocabulary": (lambda: toys.llama(2, 16, 0.1, vocab=8192), functools.partial(toys.text, length=128), 2),
+}
 CONTENDERS = {
-    "stock": {"ours": False},
-    "auto_find_batch_size": {"ours": False, "auto_find_batch_size": True},
-    "observatory, exact=True": {"ours": {"exact": True}},
-    "observatory": {"ours": True},
+    "Stock": {},
+    "`gradient_checkpointing=True`": {"gradient_checkpointing": True},
+    "`save_on_cpu`": {"context": torch.autograd.graph.save_on_cpu},
+    "`auto_find_batch_size`": {"auto_find_batch_size": True},
+    "Observatory, `exact=True`": {"ours": {"exact": True}},
 }
 
 
-def run(capacity, options):
-    """The weights and the seconds, or None if the job dies. Its memory is mostly activations."""
+def run(job, capacity, loop=in_trainer, ours=False, context=contextlib.nullcontext, **options):
+    """The weights, or None if the job dies."""
+    model, rows, batch = JOBS[job]
     simdev.reset(capacity)
-    plan = {"batch": 16, "accumulate": 2, "num_train_epochs": 1, "optim": "adamw_torch_fused", "learning_rate": 1e-3}
     try:
-        built = toys.trainer(toys.llama(8, 64, dropout=0.1), toys.text(192, 64), **plan | options)
-        start = time.perf_counter()
-        built.train()
+        with context():
+            return loop(model(), rows(STEPS * batch), batch, ours, **options)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "No executable batch size" not in str(error):
             raise
         return None
-    return toys.weights(built), time.perf_counter() - start
 
 
-def smallest(options, enough):
-    """To within 2%."""
-    too_small = enough / 100
-    while enough > 1.02 * too_small:
+def roomy(job, loop=in_trainer):
+    return run(job, 4 << 30, loop), torch.accelerator.max_memory_allocated()
+
+
+def is_exact(got, right):
+    return got is not None and toys.distance(got, right) == 0
+
+
+def price(job, loop, share):
+    right, peak = roomy(job, loop)
+    if (got := run(job, share * peak, loop, {"exact": True})) is None:
+        return "dies | |"
+    moves = (each for each in toys.report()["transfers"] if each["direction"] == "offload")
+    moved = sum(each["bytes"] for each in moves) / STEPS
+    remedies = {name for found in toys.report()["findings"] for name in found["evidence"].get("remedies", ())}
+    verdict = "yes" if is_exact(got, right) else "no"
+    return f"{verdict} | {moved / ((1 - share) * peak):.2f} | {', '.join(sorted(remedies))}"
+
+
+def smallest(job, options, right, peak, within):
+    """As a share of stock's peak."""
+    too_small, enough = 0.04, 1.6
+    if not is_exact(run(job, enough * peak, **options), right):
+        return "never"
+    while enough > (1 + within) * too_small:
         middle = (enough * too_small) ** 0.5
-        enough, too_small = (middle, too_small) if run(middle, options) else (enough, middle)
-    return enough
+        fits = is_exact(run(job, middle * peak, **options), right)
+        enough, too_small = (middle, too_small) if fits else (enough, middle)
+    return f"{enough:.0%}"
 
 
 def main():
-    right, _ = run(4 << 30, CONTENDERS["stock"])
-    roomy = 2 * torch.accelerator.max_memory_allocated()
-    sizes = {}
-    print("| | Smallest device | Of stock's | Time, of stock's | Largest weight difference |\n|---|---|---|---|---|")
-    for name, options in CONTENDERS.items():
-        size, pairs = smallest(options, roomy), []
-        while len(pairs) < 3:
-            if theirs := run(size, options):
-                pairs.append((theirs, run(roomy, CONTENDERS["stock"])))
-            else:  # so near the edge, a run that has finished once may not again
-                size, pairs = 1.02 * size, []
-        sizes[name] = size
-        slowdown = statistics.median(theirs[1] / stock[1] for theirs, stock in pairs)
-        figures = f"{size / toys.MIB:.1f} MiB | {size / sizes['stock']:.1%} | {slowdown:.2f}"
-        print(f"| {name} | {figures} | {toys.distance(pairs[0][0][0], right):.1g} |", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--within", type=float, default=0.03, help="how closely the smallest device is sought")
+    given = parser.parse_args()
+    print("| Job | Loop | Device | Bit-exact | Offloaded a step, of the shortfall | Remedies |\n" + "|---" * 6 + "|")
+    for job in given.jobs:
+        for name, loop in (("Trainer", in_trainer), ("Accelerate", in_accelerate)):
+            for share in (0.9, 0.6):
+                print(f"| {job} | {name} | {share:.0%} | {price(job, loop, share)} |", flush=True)
+    print(f"\n| Job | Stock's peak | {' | '.join(CONTENDERS)} |\n" + "|---" * (2 + len(CONTENDERS)) + "|")
+    for job in given.jobs:
+        right, peak = roomy(job)
+        sizes = (smallest(job, options, right, peak, given.within) for options in CONTENDERS.values())
+        print(f"| {job} | {peak / toys.MIB:.1f} MiB | {' | '.join(sizes)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,13 +21,14 @@ class Costs:
         self._plain: deque[float] = deque(maxlen=9)
         self._recent: deque[tuple[float, dict[Remedy, float]]] = deque(maxlen=_SAMPLE)
         self._spent: dict[Remedy, float] = {}
+        self._depth = 0
         self.unreported = False
 
-    def changed(self) -> None:
-        self._recent.clear()
-        self.unreported = True
-
-    def begin_step(self, remedies: list[Remedy]) -> None:
+    def begin_step(self, remedies: list[Remedy], depth: int) -> None:
+        """`depth` changes with the level of a remedy."""
+        if remedies != list(self._spent) or depth != self._depth:
+            self._recent.clear()
+            self._depth, self.unreported = depth, True
         self._spent = {remedy: remedy.seconds for remedy in remedies}
 
     def clean_step(self, seconds: float) -> None:

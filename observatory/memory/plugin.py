@@ -1,11 +1,12 @@
 """What the memory plugins of a training loop share: seeing a failure, and putting it into the user's terms."""
 
 import functools
+from dataclasses import replace
 
 from observatory.core.isolation import ErrorCopy
 from observatory.core.oom import is_oom
 from observatory.engine.training_plugin import TrainingPlugin
-from observatory.memory.failure import Failure
+from observatory.memory.failure import Breakdown, Failure, Inspector
 from observatory.memory.gauges import Gauges
 from observatory.probes.shards import local_part
 
@@ -38,14 +39,21 @@ class MemoryPlugin(TrainingPlugin):
 
     def failure_of(self, error: BaseException, phase: str, elements: int = 0) -> Failure:
         """It is also noted on the error, for the plugin that explains one from which there was no recovery."""
+        noted = noted_failure(error)  # within the operator, before autograd freed the activations
+        breakdown = (noted and noted.breakdown) or self.breakdown_of(error)
         self._latest_oom = ErrorCopy.of(error) if is_oom(error) else self._latest_oom
         gradients = (local_part(weight.grad) for weight in self.loop.model.parameters() if weight.grad is not None)
         on_host = self.gauges.read() is None
         held = sum(gradient.nbytes for gradient in gradients if not gradient.is_sparse and gradient.is_cpu == on_host)
-        failure = vars(error)[_NOTE] = self.gauges.failure_of(error, phase, elements, held=held)
+        failure = replace(self.gauges.failure_of(error, phase, elements, held=held), breakdown=breakdown)
+        note_failure(error, failure)
         if failure.shortfall and self.steps.has_started:
             self.steps.buffers.make_room(failure.shortfall)
         return failure
+
+    def breakdown_of(self, error: BaseException) -> Breakdown | None:
+        """Before the error's frames are cleared."""
+        return inspector.measure(error) if (inspector := self.find(Inspector)) else None
 
     def what_happened(self, failure: Failure) -> str:
         return self.gauges.what_happened(failure, _SUBJECTS.get(failure.phase, "The training loop"))
@@ -58,6 +66,10 @@ class MemoryPlugin(TrainingPlugin):
         if failure.phase == "optimizer":
             return 'An optimizer with less state, such as optim="adafactor", or fewer trained parameters, as with LoRA.'
         return self.loop.smaller_batch(parts)
+
+
+def note_failure(error: BaseException, failure: Failure) -> None:
+    vars(error)[_NOTE] = failure
 
 
 def noted_failure(error: BaseException) -> Failure | None:

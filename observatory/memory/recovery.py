@@ -1,7 +1,6 @@
 """Carries a step past an out-of-memory error: rewinds it, applies the next remedy, and runs it again."""
 
 import functools
-from time import perf_counter
 from typing import Any
 
 from observatory.compat.torch import TOTAL_NORM_FUNCTIONS, forget_unscaling
@@ -14,13 +13,12 @@ from observatory.memory.remedies.remedy import UNAFFECTED
 from observatory.memory.remedies.streaming import Streamer
 from observatory.memory.replay import StepReplay
 from observatory.memory.retry import until_it_fits
-from observatory.memory.slowdown import Slowdown
 from observatory.memory.state import StepRecovery
 from observatory.memory.step_retry import StepRetry, functions_of
 from observatory.memory.training_remedies import TrainingRemedies
 from observatory.memory.update import Update
 
-_EVENTS = ("on_optimizer_change", "on_user_callback", "on_model_change", "on_step_start", "on_step_end", "on_train_end")
+_EVENTS = ("on_optimizer_change", "on_user_callback", "on_model_change", "on_step_start", "on_step_end")
 
 
 class OomRecovery(MemoryPlugin):
@@ -43,7 +41,6 @@ class OomRecovery(MemoryPlugin):
         self._replay = StepReplay(self)
         self._remedies = self.share(TrainingRemedies(self, self._replay.newest_batch), patches)
         self._retry = StepRetry(self, self._replay, self._remedies)
-        self._slowdown = Slowdown(self, self._remedies.costs)
         patches.on_undo(self._remedies.paging.leave)
         patches.on_undo(self._update_patches.undo)
         patches.lend(self._state, retry=self._retry)
@@ -82,38 +79,32 @@ class OomRecovery(MemoryPlugin):
 
     def on_step_start(self) -> None:
         self._replay.start_step()
-        if self.steps.is_sampled:
-            self._remedies.costs.begin_step(self._remedies.stack.engaged)
 
     def on_step_end(self) -> None:
         remedies, stack = self._remedies, self._remedies.stack
         was_disturbed, remedies.is_disturbed = remedies.is_disturbed, False
-        if not was_disturbed and (began := self.run.timeline.first_entered("forward")):
-            remedies.costs.clean_step(perf_counter() - began)
-        if stack.engaged or self.steps.meter.memory or self.settings.max_slowdown:
+        if stack.engaged or self.steps.meter.memory:
             self._review_remedies(was_disturbed)
-        if was_disturbed or stack.engaged or (self.settings.max_slowdown and self._replay.is_distributed):
+        if was_disturbed or stack.engaged:
             self.steps.sample_closely()
         remedies.is_wary = bool(stack.engaged)
-
-    def on_train_end(self) -> None:
-        self._slowdown.after_step(at_end=True)
 
     def _review_remedies(self, was_disturbed: bool) -> None:
         remedies, stack, memory = self._remedies, self._remedies.stack, self.steps.meter.memory
         if remedies.streaming.streamer and memory and memory.capacity:
             remedies.streaming.settle(memory.capacity, remedies.paging.largest_page)
             memory = self.run.read_memory()
-        self._slowdown.after_step()
         room = memory.capacity - memory.allocated if memory and memory.capacity is not None else self.gauges.host_room()
         # On several ranks a wrong guess can end the job, so smaller batches alone are no reason to lift a remedy.
         is_distributed = self._replay.is_distributed
         elements = 1 << 62 if is_distributed else self._replay.elements if stack.engaged else 0
         is_bound = is_distributed and remedies.streaming in stack.engaged[-1:]
-        if not (was_disturbed or is_bound) and (lifted := stack.after_clean_step(room, elements)):
-            remedies.costs.changed()
-            action = f"Stepped down from {lifted.label}."
-            self.report("remedy-lifted", "There is room again.", action, remedy=lifted.switch)
+        if was_disturbed or is_bound:
+            return
+        idle = None if is_distributed else stack.release_idle()
+        if lifted := idle or stack.after_clean_step(room, elements):
+            message = "A remedy has saved nothing." if idle else "There is room again."
+            self.report("remedy-lifted", message, f"Stepped down from {lifted.label}.", remedy=lifted.switch)
 
     def _micro_batch(self, call: Call, batch: Any) -> Any:
         if not self.steps.in_step:

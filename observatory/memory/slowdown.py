@@ -18,7 +18,7 @@ class Slowdown:
         if cost and self._costs.unreported:
             self._costs.unreported = False
             self._report(cost)
-        if limit is not None and not at_end:
+        if limit is not None and not at_end and self._loop.checkpoints.can_save:
             self._enforce(cost if cost and cost.slowdown > limit else None, limit)
 
     def _report(self, cost: Cost) -> None:

@@ -10,17 +10,19 @@ from torch.utils.checkpoint import CheckpointError
 from observatory.core.findings import Repeats
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
-from observatory.core.text import listed
+from observatory.core.text import listed, size
 from observatory.engine.order import Stage
 from observatory.memory.failure import Failure
 from observatory.memory.outside_gradients import OutsideGradients
 from observatory.memory.plugin import MemoryPlugin
 from observatory.memory.reclaim import Reclaimed
+from observatory.memory.recovered import report_recovery
 from observatory.memory.remedies import kernels
 from observatory.memory.remedies.checkpointing import Checkpointing
 from observatory.memory.remedies.remedy import UNAFFECTED, Remedy
 from observatory.memory.remedies.streamed_weights import STREAMED
 from observatory.memory.replay import StepReplay
+from observatory.memory.rescues import Rescues
 from observatory.memory.retry import until_it_fits
 from observatory.memory.training_remedies import TrainingRemedies
 from observatory.snapshots.module_state import ModuleFingerprint
@@ -89,6 +91,9 @@ class StepRetry:
     def _make_room(self, attempts: _Attempts, error: Exception, phase: str, rewind: Rewind) -> bool:
         remedies, misfit = self.remedies, self._misfit(error)
         failure = self._plugin.failure_of(error, _phase_of(error, phase), self.replay.elements)
+        if rescues := self._plugin.find(Rescues):
+            rescues.before_replay()
+            remedies.stack.obstacles |= {"retry-operator": rescues.obstacle or "it could not make enough room"}
         self.left_changed = self._written(attempts.before, failure) if attempts.before else []
         if misfit:
             remedies.stack.drop(misfit)
@@ -112,7 +117,6 @@ class StepRetry:
                 return True
             if (remedy := self.remedies.apply_next(failure)) is None and has_reclaimed:
                 return False
-            self.remedies.costs.changed()
             self._reclaim(attempts, failure, has_run=False)
         if not attempts.tried:
             attempts.freed = freed
@@ -139,6 +143,8 @@ class StepRetry:
         """What the replay has changed, the attempt that failed may have changed too."""
         if self.remedies.split in self.remedies.stack.engaged:
             return "a split batch rounds differently and draws other dropout masks"
+        if inexact := next((each for each in self.remedies.stack.engaged if not each.exact), None):
+            return f"{inexact.label} rounds differently"
         if self.replay.why_inexact:
             return self.replay.why_inexact
         if lost := self._written(before, failure):
@@ -158,6 +164,8 @@ class StepRetry:
 
     def _report(self, attempts: _Attempts) -> None:
         plugin, failures, engaged = self._plugin, attempts.failures, self.remedies.stack.engaged
+        rescues = plugin.find(Rescues)
+        rescue = rescues and rescues.take()
         if not (self._repeats.speaks() or any(attempts.tried)) or attempts.before is None:
             return
         # After the cache was cleared, an error tells real use from fragmentation better than the first one did.
@@ -167,21 +175,18 @@ class StepRetry:
         if self.remedies.streaming in attempts.tried:
             action = f"{STREAMED} {effect}"
             plugin.report("offload-fallback", message, action, corrected=True, streamed=True, exact=not cause)
-        means = " and ".join(remedy.describe() for remedy in engaged) or "the memory that was reclaimed"
-        plugin.report(
-            "oom-recovered",
-            message,
+        remedies = {remedy.switch: remedy.describe() for remedy in engaged}
+        if offloaded := rescue and rescue.offloaded:
+            remedies.setdefault("offload-activations", f"{size(offloaded)} of activations on the host")
+        means = " and ".join(remedies.values()) or "the memory that was reclaimed"
+        report_recovery(
+            plugin,
+            first,
             f"{'Repeated the update' if first.phase == 'optimizer' else 'Replayed the step'} with {means}. {effect}",
-            advice=plugin.advice_for(first, max(self.remedies.split.parts, 2)),
-            corrected=True,
-            phase=first.phase,
-            remedies=[remedy.switch for remedy in engaged] or ["reclaim"],
+            parts=max(self.remedies.split.parts, 2),
+            remedies=list(remedies) or ["reclaim"],
             exact=not cause,
             attempts=len(failures) + 1,
-            requested_bytes=first.requested,
-            allocated_bytes=first.memory and first.memory.allocated,
-            capacity_bytes=first.memory and first.memory.capacity,
-            fragmented=first.is_fragmentation,
             occurrences=self._repeats.count,
             **attempts.freed.evidence(),
         )

@@ -6,13 +6,14 @@ from typing import Any
 
 from observatory.compat.torch import is_compiled
 from observatory.engine.loop import TrainingLoop
-from observatory.memory.costs import Costs
 from observatory.memory.failure import Failure
 from observatory.memory.plugin import MemoryPlugin
 from observatory.memory.remedies.checkpointing import Checkpointing
+from observatory.memory.remedies.fused_loss import FusedLoss
 from observatory.memory.remedies.host_activations import HostActivations
 from observatory.memory.remedies.paged_optimizer import PagedOptimizer, is_paged_out
 from observatory.memory.remedies.remedy import Remedy
+from observatory.memory.remedies.sliced_loss import SlicedLoss
 from observatory.memory.remedies.stack import RemedyStack
 from observatory.memory.remedies.streamed_weights import StreamedWeights
 from observatory.memory.split import Split
@@ -25,13 +26,18 @@ class TrainingRemedies:
         obstacle = functools.partial(_streaming_obstacle, loop, self.paging)  # no method: a cycle would hold the model
         self.streaming = StreamedWeights(gauges, loop.model, loop.device, obstacle)
         self.split = Split(gauges, loop, newest_batch)
-        in_order: list[Remedy] = [
-            Checkpointing(gauges, loop.model, plugin.steps.buffers),
+        self.checkpointing = Checkpointing(gauges, loop.model, plugin.steps.buffers)
+        # On a device the sliced loss declines where the logits are small. On the host that is not known.
+        first: list[Remedy | None] = [plugin.find(SlicedLoss), self.checkpointing]
+        offered: list[Remedy | None] = [
+            *(first if gauges.allocator else reversed(first)),
             HostActivations(gauges, loop.model),
             self.paging,
             self.streaming,
+            plugin.find(FusedLoss),  # the first that is inexact. It keeps the dropout masks, as a split does not.
             self.split,
         ]
+        in_order = [each for each in offered if each]
         barred = {each.switch: "the settings forbid it" for each in in_order if not plugin.settings.allows(each.switch)}
         if is_compiled(loop.wrapped_model):
             barred |= {
@@ -39,7 +45,6 @@ class TrainingRemedies:
             }
         self.stack = RemedyStack([each for each in in_order if each.switch not in barred])
         self.stack.obstacles |= barred
-        self.costs = Costs()
         self.is_disturbed = False  # whether the step under way has had an error or a new remedy
         self.is_wary = True  # in the first step, in a disturbed one, and while a remedy is on
         self._adopt_earlier()
@@ -84,6 +89,10 @@ class TrainingRemedies:
                 return remedy
         return None
 
+    def recompute(self, layers: int, failure: Failure) -> None:
+        self.checkpointing.next_limit = layers
+        self._apply(self.checkpointing, failure)
+
     def disturb(self) -> None:
         self.is_disturbed = self.is_wary = True
         self._loop.steps.sample_closely()
@@ -91,7 +100,6 @@ class TrainingRemedies:
     def _apply(self, remedy: Remedy, failure: Failure) -> None:
         self.stack.engage(remedy, self._gauges.room(), failure)
         self.disturb()
-        self.costs.changed()
 
 
 def _streaming_obstacle(loop: TrainingLoop, paging: PagedOptimizer) -> str | None:

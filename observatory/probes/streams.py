@@ -67,6 +67,14 @@ def has_events(device: torch.device) -> bool:
     return True
 
 
+def side_stream(device: torch.device) -> torch.Stream | None:
+    """A new stream, for copies that overlap with computing. None where the device has none."""
+    try:
+        return None if is_metal(device) else torch.Stream(device)
+    except RuntimeError:
+        return None
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured. An event that is recorded into one can never be read."""
     if device.type not in ("cuda", "xpu"):

@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 
 from observatory import NonFiniteError
 from tests.add_ons.zero import Mean, Plain, trained, trainer, weights
+from tests.distributed.test_operator_retry import PLAN, assert_recovered_alone, with_and_without_errors
 from tests.guards.test_updates import ONE_SGD_STEP, is_finite
 from tests.support import toys
 from tests.support.processes import on_ranks
@@ -208,3 +209,14 @@ def in_an_accelerate_loop(stage):
 def test_an_accelerate_loop_is_untouched_and_counted():
     assert on_ranks(in_an_accelerate_loop, 2) == [0, 0]
     assert ([report()[key] for key in ("steps", "samples")], report()["loss"] > 0, warnings()) == ([4, 32], True, [])
+
+
+def with_errors_in_one_ranks_operators(stage):
+    return with_and_without_errors(
+        lambda ours: weights(trained(stage, llama(2, 16, 0.1), text(32, 8), ours=ours, **PLAN)).values()
+    )
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_one_rank_retries_its_operators_alone(stage):
+    assert_recovered_alone(on_ranks(with_errors_in_one_ranks_operators, stage))

@@ -6,6 +6,7 @@ import pynvml
 import pytest
 import torch
 
+from observatory.compat.dispatch import has_compiled
 from tests.support import simdev
 
 
@@ -13,6 +14,8 @@ from tests.support import simdev
 def fresh_device():
     for name in ("last_exc", "last_value", "last_traceback"):  # pytest keeps a failed test's frames there
         vars(sys).pop(name, None)
+    if has_compiled():  # operator retry would stay off
+        torch.compiler.reset()
     simdev.reset()
     assert torch.accelerator.memory_allocated() < 1 << 16, "an earlier test still holds device memory"
 

@@ -1,5 +1,6 @@
 """The CUDA allocator's own out-of-memory errors. The oracle is a stock Trainer with the whole device."""
 
+import functools
 import gc
 import os
 
@@ -9,8 +10,9 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import observatory
-from tests.gpu.sizes import HEAVY, heavy, limit, roomy, run, train
+from tests.gpu.sizes import HEAVY, deep, heavy, limit, roomy, run, train
 from tests.support import processes
+from tests.support.short_of_memory import in_accelerate, in_trainer
 from tests.support.toys import (
     MIB,
     AfterStep,
@@ -28,6 +30,8 @@ from tests.support.toys import (
 
 pytestmark = pytest.mark.gpu
 RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "offload-weights", "split"}
+RUNGS |= {"retry-operator", "sliced-loss", "fused-loss"}
+RETRIED = ["retry-operator", "offload-activations"]
 WEIGHTS = 642 * MIB
 
 
@@ -56,6 +60,16 @@ def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
     evidence = finding("oom-recovered")["evidence"]
     assert (remedies(), evidence["exact"], evidence["requested_bytes"] > MIB) == ([rung], True, True)
     assert evidence["capacity_bytes"] == pytest.approx(0.6 * peak, rel=0.01)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.6])
+@pytest.mark.parametrize("loop", [functools.partial(in_trainer, use_cpu=False), in_accelerate], ids=["Trainer", "own"])
+def test_operator_retry_and_the_side_stream_end_bit_identical(loop, share):
+    """From the second step on, activations go through pinned memory while the next layer computes."""
+    limit(None)
+    right = loop(deep(), text(96, 512), 16, False)
+    limit(share * torch.cuda.max_memory_allocated())
+    assert (distance(loop(deep(), text(96, 512), 16, {}), right), remedies()) == (0, RETRIED)
 
 
 def convolutions(rung, share):
@@ -186,7 +200,7 @@ def under_another_allocator(configuration):
 
 @pytest.mark.parametrize("configuration", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_under_another_allocator(configuration):
-    assert (processes.apart(under_another_allocator, configuration), remedies()) == (0, ["checkpointing"])
+    assert (processes.apart(under_another_allocator, configuration), remedies()) == (0, RETRIED)
 
 
 def one_rank_is_short():
@@ -197,6 +211,6 @@ def one_rank_is_short():
     return distance(run(**processes.DDP), right)
 
 
-def test_one_of_two_ranks_replays_alone():
+def test_one_of_two_ranks_recovers_alone():
     assert processes.on_ranks(one_rank_is_short) == [0, 0]
     assert (finding("oom-recovered")["ranks"], report()["ranks"]) == ([1], [0, 1])

@@ -29,16 +29,36 @@ def test_a_healthy_run_is_untouched_and_measured(options):
     assert ([report()[key] for key in ("steps", "tokens", "ranks")], warnings()) == ([4, 32 * 16, [0, 1]], [])
 
 
-def one_is_short():
+def one_is_short(settings):
     torch.use_deterministic_algorithms(True)
     right, peak = roomy()
     limit(0.6 * peak if dist.get_rank() else None)
-    return distance(run(), right)
+    return distance(run(ours=settings), right)
 
 
-def test_one_rank_replays_alone():
-    assert on_ranks(one_is_short) == [0, 0]
+@pytest.mark.parametrize("settings", [{}, {"disable": "retry-operator"}], ids=["retry", "replay"])
+def test_one_rank_recovers_alone(settings):
+    assert on_ranks(one_is_short, settings) == [0, 0]
     assert (finding("oom-recovered")["ranks"], report()["status"]) == ([1], "finished")
+
+
+def one_shard_is_short(version):
+    def shards(ours):
+        built = train(ours=ours, fsdp="full_shard auto_wrap", fsdp_config={"version": version}, accumulate=1)
+        return torch.cat([getattr(w, "_local_tensor", w).detach().flatten().cpu() for w in built.model.parameters()])
+
+    torch.use_deterministic_algorithms(True)
+    limit(None)
+    right = shards(False)
+    limit(0.6 * torch.cuda.max_memory_allocated() if dist.get_rank() else None)
+    return torch.equal(shards(True), right)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_under_fsdp_one_rank_retries_its_operators_alone(version):
+    assert on_ranks(one_shard_is_short, version) == [True, True]
+    found = finding("oom-recovered")
+    assert (found["ranks"], found["evidence"]["remedies"]) == ([1], ["retry-operator", "offload-activations"])
 
 
 def resumed(out):

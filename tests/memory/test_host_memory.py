@@ -80,7 +80,7 @@ def test_a_mixture_of_experts_is_split_unless_it_has_a_balancing_loss(balanced):
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, output_router_logits=balanced))
     model.register_forward_pre_hook(too_large, with_kwargs=True)
     with pytest.raises(MemoryError) if balanced else contextlib.nullcontext():
-        trained(model, text(8, 16), batch=8, bf16=balanced, ours={"disable": "checkpointing"})
+        trained(model, text(8, 16), batch=8, bf16=balanced, ours={"disable": "checkpointing,sliced-loss,fused-loss"})
     assert balanced or finding("oom-recovered")["evidence"]["remedies"] == ["split"]
 
 

@@ -8,6 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from tests.support import simdev, toys
+from tests.support.short_of_memory import LOOPS
 
 MODELS = {
     "decoder": (lambda: toys.llama(1, 16, dropout=0.1), toys.text(8, 8)),
@@ -34,23 +35,41 @@ class _AtStep(TrainerCallback):
             self.after()
 
 
-def _train(setup, *callbacks, ours=True):
+def _train(setup, *callbacks, ours):
     name, optimizer, precision = setup
     model, data = MODELS[name]
     simdev.reset()
     options = {"accumulate": 2, "max_steps": 2, "optim": optimizer, "bf16": precision == "bf16"}
-    return toys.weights(toys.trained(model(), data, *callbacks, ours=ours and {"summary": False}, **options))
+    return toys.weights(toys.trained(model(), data, *callbacks, ours={"summary": False} | ours, **options))
 
 
-def sweep(setup, step, every=1, first=1):
+def sweep(setup, step, every=1, first=1, **settings):
+    """Under Trainer."""
+    return _sweep(lambda before, after: _train(setup, _AtStep(step, before, after), ours=settings), every, first)
+
+
+def sweep_loop(loop, name, step, every=1, first=1):
+    """With an unfused AdamW and clipping. The first step begins with the model's first call."""
+
+    def train(before, after):
+        make, data = MODELS[name]
+        model, once = make(), [before] * (step == 1)
+        model.register_forward_pre_hook(lambda *_: once.pop()() if once else None)
+        simdev.reset()
+        return LOOPS[loop](model, data[:4], 2, {}, lambda done: {step - 1: before, step: after}.get(done, int)())
+
+    return _sweep(train, every, first)
+
+
+def _sweep(train, every, first):
     """Counts "exact", "wrong", and for each run that ended in the error, the place where it did."""
     counts, outcomes = [], collections.Counter()
     # Without a fault. Stock would not do, since it has faults of its own, such as BERT's inflated gradient.
-    right = _train(setup, _AtStep(step, *[lambda: counts.append(simdev.allocations())] * 2))
+    right = train(*[lambda: counts.append(simdev.allocations())] * 2)
     for nth in range(first, counts[1] - counts[0] + 1, every):
-        arm = _AtStep(step, lambda nth=nth: simdev.fail_allocation(nth), lambda: simdev.fail_allocation(0))
         try:
-            outcomes["exact" if toys.distance(_train(setup, arm), right) == 0 else "wrong"] += 1
+            got = train(lambda nth=nth: simdev.fail_allocation(nth), lambda: simdev.fail_allocation(0))
+            outcomes["exact" if toys.distance(got, right) == 0 else "wrong"] += 1
         except torch.OutOfMemoryError as error:
             outcomes[_place(error)] += 1
     return outcomes

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from observatory.compat.pretrained import CHECKPOINT_FUNCTION
 from observatory.compat.torch import base_of, child_table, pytree, version_of
 from observatory.core.patching import Call, Patches
+from observatory.core.text import counted
 from observatory.memory.failure import Failure
 from observatory.memory.gauges import Gauges
 from observatory.memory.remedies.block_snapshot import BlockSnapshot
@@ -34,13 +35,16 @@ class Checkpointing(Remedy):
     def __init__(self, gauges: Gauges, model: nn.Module, buffers: BufferBackup) -> None:
         super().__init__(gauges)
         self._model, self._buffers = model, buffers
-        self._engaged = False
+        self.next_limit: int | None = None  # the layers that the next `engage` is to recompute, if not all
+        self._limits: list[int | None] = []
+        self._calls = 0  # of layers, in this micro-batch
         self.has_worked = False
         self._recomputed_bytes: list[int] = []
         self._snapshots: dict[object, BlockSnapshot] = {}
 
     def obstacle(self, failure: Failure) -> str | None:
-        if self._engaged or any(getattr(module, "gradient_checkpointing", False) for module in self._model.modules()):
+        modules = self._model.modules()
+        if None in self._limits or any(getattr(module, "gradient_checkpointing", False) for module in modules):
             return ALREADY_ON
         if any(vars(module).get("peft_type") in _IN_THE_CACHE for module in self._model.modules()):
             return "it turns off the KV cache, through which the prefix is trained"
@@ -52,15 +56,29 @@ class Checkpointing(Remedy):
         configs = (getattr(module, "config", None) for module in self._flagged)
         return _WITHOUT_CACHE if any(getattr(config, "use_cache", False) for config in configs) else None
 
+    @property
+    def is_built_in(self) -> bool:
+        """After `obstacle`: whether all layers that it would recompute are written for that."""
+        return not self._blocks
+
     def engage(self) -> None:
-        self._engaged = True
+        self._limits.append(self.next_limit)
+        self.next_limit = None
 
     def lift(self) -> None:
-        self._engaged = False
+        self._limits.pop()
+
+    @property
+    def limit(self) -> int | None:
+        """How many of the first layers it recomputes, while it is engaged for only some."""
+        return self._limits[-1] if self._limits else None
+
+    def describe(self) -> str:
+        return f"{self.label} of {counted(self.limit, 'layer')}" if self.limit else self.label
 
     @contextlib.contextmanager
     def micro_batch(self) -> Iterator[None]:
-        self._recomputed_bytes = []
+        self._recomputed_bytes, self._calls = [], 0
         with Patches() as patches:
             patches.on_undo(self._snapshots.clear)  # they may hold an earlier graph, and so its snapshots
             for module in self._flagged:
@@ -70,7 +88,9 @@ class Checkpointing(Remedy):
                 patches.wrap(block, "forward", functools.partial(self._block_forward, block))
             yield
         self.has_worked = True
-        self.saved_bytes = sum(self._recomputed_bytes) - max(self._recomputed_bytes, default=0)
+        # With all layers recomputed, the last one's activations are back at the peak.
+        at_the_peak = max(self._recomputed_bytes, default=0) if len(self._recomputed_bytes) >= self._calls else 0
+        self.saved_bytes = sum(self._recomputed_bytes) - at_the_peak
 
     def _block_forward(self, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Any other argument, such as a cache, may be changed by the call, and would be changed twice.
@@ -89,6 +109,9 @@ class Checkpointing(Remedy):
         return output
 
     def _checkpoint(self, block: nn.Module, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        if self.limit and self._calls > self.limit:
+            return function(*args, **kwargs)
         layer, key = getattr(function, "__self__", None), object()  # an older transformers flags the whole stack
         snapshot = self._snapshots[key] = BlockSnapshot(layer if isinstance(layer, nn.Module) else block, self._buffers)
         contexts = contextlib.nullcontext(), _Reusable(functools.partial(self._recomputing, block, key))
@@ -117,6 +140,17 @@ class _Reusable(contextlib.ExitStack):
     def __enter__(self) -> "_Reusable":
         self.enter_context(self._context())
         return self
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of layers."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    children = list(module.children())
+    blocks = [child for child in children if _is_a_block(child)]
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(blocks) > 1
+    found = ([child] if is_list and child in blocks else layers_of(child) for child in children)
+    return list(dict.fromkeys(layer for layers in found for layer in layers))
 
 
 def _has_own_checkpointing(module: nn.Module) -> bool:

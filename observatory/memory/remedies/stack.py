@@ -30,6 +30,7 @@ class RemedyStack:
         self._entries: list[_Entry] = []
         self._patience = patience
         self._roomy_steps = 0
+        self._found_idle: set[Remedy] = set()
         self._room_that_sufficed: int | None = None
         self._on_trial = False  # a remedy was lifted, and no error has followed yet
 
@@ -65,13 +66,25 @@ class RemedyStack:
 
     def release(self, remedy: Remedy) -> None:
         """Lifts this remedy, whether or not it is the newest."""
-        remedy.lift()
+        for entry in self._entries:
+            if entry.remedy is remedy:
+                remedy.lift()
         self._set_entries([entry for entry in self._entries if entry.remedy is not remedy])
 
     def drop(self, remedy: Remedy) -> None:
         """For a remedy that turned out not to work with this model."""
         self.release(remedy)
         self.remedies = [other for other in self.remedies if other is not remedy]
+
+    def release_idle(self) -> Remedy | None:
+        """Lifts one that has saved nothing in a whole step. If an error brings it back, it did, and it stays."""
+        idle = (
+            each for each in self.engaged if each.exact and each.helps_in == Remedy.helps_in and not each.saved_bytes
+        )
+        if remedy := next((each for each in idle if each not in self._found_idle), None):
+            self._found_idle.add(remedy)
+            self.release(remedy)
+        return remedy
 
     def after_clean_step(self, room: int, elements: int) -> Remedy | None:
         """Returns the remedy that was lifted, if any."""

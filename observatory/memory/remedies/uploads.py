@@ -5,11 +5,12 @@ from time import perf_counter
 import torch
 from torch import nn
 
+from observatory.compat.dispatch import unintercepted
 from observatory.compat.torch import without_subclass_overrides
 from observatory.core.oom import is_oom
 from observatory.memory.remedies.inference_mode import outside_inference_mode
 from observatory.probes import traffic
-from observatory.probes.devices import is_metal
+from observatory.probes.streams import side_stream
 
 VIA = "weights"
 
@@ -18,7 +19,7 @@ class Uploads:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.seconds = 0.0
-        self._side = _side_stream(device)
+        self._side = side_stream(device)
         # The order of the last micro-batch predicts this one's.
         self._expected: list[nn.Parameter] = []
         self._seen: list[nn.Parameter] | None = None
@@ -75,7 +76,8 @@ class Uploads:
             return
         source = self._expected[index].detach()
         try:
-            copy = torch.empty_like(source, device=self.device)
+            with unintercepted():  # not worth making room for
+                copy = torch.empty_like(source, device=self.device)
         except Exception as error:
             if not is_oom(error):
                 raise
@@ -92,10 +94,3 @@ class Uploads:
         if prefetched and self._side:
             torch.accelerator.current_stream(self.device).wait_stream(self._side)
         return prefetched
-
-
-def _side_stream(device: torch.device) -> torch.Stream | None:
-    try:
-        return None if is_metal(device) else torch.Stream(device)
-    except RuntimeError:
-        return None

@@ -33,6 +33,7 @@ from tests.support.toys import (
 DEVICE = "npu"
 PLAN = {"batch": 8, "accumulate": 2, "max_steps": 3, "optim": "adamw_torch_fused"}
 RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "offload-weights", "split"}
+RUNGS |= {"retry-operator", "sliced-loss", "fused-loss"}
 
 
 def decoder():
@@ -92,7 +93,7 @@ def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
     assert distance(run(ours=only(rung), **options), right) == 0
     found = finding("oom-recovered")
     assert (remedies(), found["evidence"]["exact"], report()["samples"] % 24) == ([rung], True, 0)
-    assert "per_device_train_batch_size=4" in found["advice"] or found["evidence"]["fragmented"]
+    assert "per_device_train_batch_size=" in found["advice"] or found["evidence"]["fragmented"]
     cost = finding("remedy-cost")["evidence"]
     assert cost["saved_bytes"] > 0.2 * peak
     assert cost["remedy_seconds"] > 0
@@ -338,7 +339,7 @@ def test_a_slow_rung_is_a_warning_and_max_slowdown_stops_the_run(tmp_path, limit
     right, peak = roomy(**options)
     simdev.reset()
     shrink = AfterStep(lambda step, _: step == 3 and (simdev.resize(0.8 * peak), torch.accelerator.empty_cache()))
-    run(shrink, out=tmp_path, ours={"max_slowdown": limit}, **options)
+    run(shrink, out=tmp_path, ours=only("checkpointing") | {"max_slowdown": limit}, **options)
     cost = finding("remedy-cost")
     assert (cost["severity"], cost["evidence"]["seconds_to_finish"] > 1) == ("warning", True)
     assert report()["steps"] == (7 if limit else 9)
@@ -352,7 +353,7 @@ def test_a_slow_rung_is_a_warning_and_max_slowdown_stops_the_run(tmp_path, limit
 @pytest.mark.parametrize("setup", SETUPS, ids="-".join)
 @pytest.mark.thinned
 def test_a_sample_of_the_allocations_of_a_step_may_fail(setup, step):
-    outcomes = sweep(setup, step, every=47, first=1 + SETUPS.index(setup) * 3 + step)
+    outcomes = sweep(setup, step, every=47, first=1 + SETUPS.index(setup) * 3 + step, disable="retry-operator")
     assert outcomes["exact"] > 0
     assert not outcomes.keys() & {"wrong", *RECOVERABLE}
     assert "fused" not in setup[1] or "optimizer" not in outcomes
