@@ -10,6 +10,7 @@ from typing import Annotated, TextIO
 
 import typer
 
+from observatory.cli.profile import profile
 from observatory.core import parsing
 from observatory.core.errors import ObservatoryError
 from observatory.core.privacy import describe, quoted, redacted
@@ -112,6 +113,9 @@ def compare(
     if limit is not None and (reasons := comparison.regressions(runs[0], runs[1], limit)):
         _print(printable(f"Past the threshold of {100 * limit:g}%: {'; '.join(reasons)}."), blank_line=True)
         raise typer.Exit(1)
+
+
+app.command()(profile)
 
 
 @app.command()

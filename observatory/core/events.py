@@ -130,6 +130,7 @@ class Interval:
         gc: Garbage collections, by generation and phase.
         traffic: Offload transfers between the host and the device.
         waited: The part of `seconds` spent waiting for other ranks.
+        span_segments: The last 32 of those spans, each with its name, start and seconds. They are not recorded.
         count: 1, unless a reader of the record has merged steps and summed their amounts.
 
     Example:
@@ -165,7 +166,7 @@ class Interval:
     lengths: Sequence[float] = ()
     pauses: Sequence[GcPause] = ()
     trace_id: int | None = None
-    span_segments: Sequence[Segment] = ()  # the latest of `spans` one by one, for traces
+    span_segments: Sequence[Segment] = ()
     duration: float = field(init=False)
 
     def __post_init__(self) -> None:

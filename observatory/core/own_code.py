@@ -14,7 +14,7 @@ from observatory.core.frames import LIBRARIES, package_of
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _WORKER_ERROR = re.compile(r"Caught \w+ in .*\nOriginal Traceback \(most recent call last\):\n((?:  .*\n)+)")
-_FRAME = re.compile(r'^  File "(.+)", line (\d+), in ([\w<>]+)$', re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.+)", line (\d{1,9}),? in ([\w<>]+)$', re.MULTILINE)
 
 
 class Place(NamedTuple):
@@ -67,8 +67,13 @@ def _places(error: BaseException | None) -> list[Place]:
 def _in_a_worker(error: BaseException) -> list[Place]:
     """torch raises a DataLoader worker's error anew, with the traceback as its text."""
     text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
-    frames = _FRAME.findall(found[1]) if (found := _WORKER_ERROR.match(text)) else []
-    places = [Place(path, int(line), function) for path, line, function in reversed(frames) if os.path.isfile(path)]
+    places = places_in(found[1]) if (found := _WORKER_ERROR.match(text)) else []
+    return [place for place in reversed(places) if os.path.isfile(place.path)]
+
+
+def places_in(traceback_text: str) -> list[Place]:
+    """Without our own."""
+    places = (Place(path, int(line), function) for path, line, function in _FRAME.findall(traceback_text))
     return [place for place in places if not place.path.startswith(str(Path(__file__).parents[1]) + os.sep)]
 
 

@@ -55,6 +55,7 @@ class RankTotals:
         self.info, self._kept_through = info, kept_through
         self.status = "running"
         self.error: str | None = None
+        self.crash: str | None = None  # in native code, which leaves the record without an end
         self.phase: str | None = None
         self.stalled = False
         self.wall = self.step_seconds = self.kept_seconds = self.flops_share = self.longest_save = 0.0

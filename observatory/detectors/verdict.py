@@ -23,8 +23,8 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
     host = rank.host
     held = [str(found.evidence.get("signal")) for found in rank.findings if found.code == "signal-held"]
     saved = [found for each in ranks for found in each.findings if found.code == "saved-on-signal"]
-    if rank.error and (named := re.match(r"SIG[A-Z0-9]+\b", rank.error)):
-        cause, detail = named[0].lower(), rank.error
+    if named := re.fullmatch(r"(SIG[A-Z0-9]+)( at .*)?", rank.error or rank.crash or ""):
+        cause, detail = named[1].lower(), named[0]
     elif rank.error:
         cause, detail = "exception", "SIGINT: " * rank.error.startswith("KeyboardInterrupt ") + rank.error
     elif host and host.used >= _NEAR_THE_LIMIT * host.limit:

@@ -70,7 +70,7 @@ def look_up(key: str) -> str | None:
     return str(store.get(f"observatory/{key}").decode())
 
 
-def briefly(ask: Callable[[], str | None]) -> str | None:
+def briefly(ask: Callable[[], str | None], seconds: float = _ANSWER_WAIT) -> str | None:
     """For a job that is failing, whose store may have gone with its rank."""
     answers: list[str | None] = []
 
@@ -82,7 +82,7 @@ def briefly(ask: Callable[[], str | None]) -> str | None:
 
     thread = threading.Thread(target=work, name="observatory-store", daemon=True)
     thread.start()
-    thread.join(_ANSWER_WAIT)
+    thread.join(seconds)
     return answers[0] if answers else None
 
 

@@ -89,8 +89,11 @@ class Engine:
 
         return undo
 
-    def listen(self, plugin: Plugin[Any], event: str, listens: bool) -> None:
-        self._listens[plugin, event] = listens
+    def listen(self, plugin: Plugin[Any], event: str, listens: bool | None) -> None:
+        if listens is None:
+            self._listens.pop((plugin, event), None)
+        else:
+            self._listens[plugin, event] = listens
         self._listeners = {}
 
     def blame(self, plugin: Plugin[Any], error: Exception) -> None:

@@ -80,6 +80,8 @@ class Stage(Enum):
 # A base class stands for all its subclasses.
 PLUGINS = (
     "SaveOnSignal",  # it may save as a step starts, so no other has begun that step
+    "Profiler",  # early too, so that a trace has whole steps
+    "EpochPauses",
     # Where the weights are. The model is placed before anything looks at it.
     "OffloadFallback",  # *
     "ParkedComponents",  # * It hides them from each attempt to move a pipeline.

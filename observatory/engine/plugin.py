@@ -37,7 +37,7 @@ class Host(Protocol):
 
     def wrap(self, plugin: "Plugin[Any]", stage: Enum, wrapper: Call) -> Callable[[], None]: ...
 
-    def listen(self, plugin: "Plugin[Any]", event: str, listens: bool) -> None: ...
+    def listen(self, plugin: "Plugin[Any]", event: str, listens: bool | None) -> None: ...
 
     def blame(self, plugin: "Plugin[Any]", error: Exception) -> None: ...
 
@@ -85,6 +85,10 @@ class Plugin(Generic[L]):
     def listen_at_every_step(self, event: str) -> None:
         """For an event that was muted, or was heard only in sampled steps."""
         self._engine.listen(self, event, True)
+
+    def listen_when_sampled(self, event: str) -> None:
+        """Undoes `listen_at_every_step`, for an event of `only_when_sampled`."""
+        self._engine.listen(self, event, None)
 
     def guarded(self, work: Callable[..., T], *args: object) -> T | None:
         """For work outside events and wrappers, or whose fault must not cut the rest of a wrapper short."""

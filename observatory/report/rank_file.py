@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from observatory.core import record_format
+from observatory.core.crash_file import crash_of
 from observatory.core.errors import RecordError
 from observatory.core.events import Event, RunInfo
 from observatory.core.process import is_alive
@@ -51,6 +52,7 @@ class RankFile:
             self.totals.add(event)
         if not self._ended:
             self.totals.status = "running" if alive else "killed"
+            self.totals.crash = None if alive else crash_of(self._lines.file)
         return self.totals
 
     def events(self, merged: int = 1) -> Iterator[Event]:

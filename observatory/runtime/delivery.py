@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from observatory.core.events import Event, Interval, RunInfo
+from observatory.core.events import Event, Interval
 from observatory.core.findings import Finding, finding
 from observatory.core.privacy import describe
 from observatory.core.settings import Settings
 from observatory.detectors.sampling import TraceSampler
+from observatory.detectors.totals import RankTotals
 from observatory.runtime.destinations import destinations, wait_budgets
 from observatory.runtime.inbox import Inbox
+from observatory.runtime.speaker import claim
 from observatory.sinks.base import Exporter
-from observatory.sinks.configured import METRICS, SPANS, Opener, addresses, destination, exporters
+from observatory.sinks.configured import METRICS, SPANS, WEBHOOK, Opener, addresses, destination, exporters, webhook
 from observatory.sinks.record import RecordSink
 
 EXPORT_WAIT = 2.0
@@ -24,7 +26,8 @@ _RECORD = "the record"
 
 
 class Delivery:
-    def __init__(self, info: RunInfo, settings: Settings, folder: Path, inbox: Inbox, uses_wandb: bool) -> None:
+    def __init__(self, totals: RankTotals, settings: Settings, folder: Path, inbox: Inbox, uses_wandb: bool) -> None:
+        info = totals.info
         self._inbox, self._addresses = inbox, addresses(settings)
         self._sampler = TraceSampler(settings.traces_per_second)
         self._steps_with_findings: set[int] = set()
@@ -34,6 +37,8 @@ class Delivery:
         self._waits_its_turn = info.is_evaluation
         self._unopened: dict[str, Opener] = {_RECORD: partial(RecordSink, folder, info, settings.sample_interval)}
         self._unopened |= exporters(info, settings, uses_wandb)
+        if settings.webhook_url:
+            self._unopened |= webhook(settings.webhook_url, totals, partial(claim, info))
         self.traces = self._has_news = False
         self._is_step_traced = True
         self._open()
@@ -55,6 +60,8 @@ class Delivery:
                 self._close(name)
 
     def discard_record(self) -> None:
+        if WEBHOOK in self._sinks:  # it was no run, so it has no end to announce
+            self._close(WEBHOOK)
         if isinstance(record := self._sinks.pop(_RECORD, None), RecordSink):
             record.discard()
 

@@ -51,11 +51,11 @@ class _Listener:
     def __init__(self, numbers: Sequence[int], before: Before) -> None:
         self._before, self._is_stopped = before, False
         self._pipes = {number: os.pipe() for number in numbers}
-        self.registered: dict[int, tuple[weakref.ref[_File], int | None]] = {}  # with the handler's address
+        self.registered: dict[int, tuple[weakref.ref[File], int | None]] = {}  # with the handler's address
         threading.Thread(target=self._listen, name="observatory-signal", daemon=True).start()
         for number, (_, writer) in self._pipes.items():
             os.set_blocking(writer, False)
-            file = _File(writer)
+            file = File(writer)
             faulthandler.register(number, file, all_threads=True)  # or it writes nothing on a native thread
             self.registered[number] = weakref.ref(file), action_of(number)[0]
 
@@ -96,7 +96,7 @@ class _Listener:
             self.close_pipes()
 
 
-class _File:
+class File:
     """`faulthandler` holds the only reference to it, for as long as our registration stands."""
 
     def __init__(self, descriptor: int) -> None:

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 
+from observatory.core.crash_file import crash_file
+from observatory.core.record_format import file_name
 from observatory.core.events import DeviceMemory, Event, RunEnd, RunInfo
 from observatory.core.findings import Finding, finding
 from observatory.core.own_code import cause_of_death
@@ -26,7 +28,7 @@ from observatory.probes.host import HostProbe
 from observatory.probes.interval_stats import IntervalStats
 from observatory.probes.timeline import Timeline
 from observatory.report.terminal import render
-from observatory.runtime import child_process, extensions, fatal_signals
+from observatory.runtime import child_process, extensions, fatal_signals, native_crash
 from observatory.runtime.inbox import Inbox
 from observatory.runtime.worker import Worker
 
@@ -66,6 +68,9 @@ class Run:
         inbox.probe("Listening for the exit", child_process.on_exit, _exit_with, self._patches)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
             self.listen_for_sigterm()
+        if info.kind == "train":
+            crashes = crash_file(folder / file_name(info.rank))
+            inbox.probe("Listening for a crash", native_crash.note_in, crashes, self._patches)
 
     @property
     def is_open(self) -> bool:

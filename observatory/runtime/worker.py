@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from observatory.core.events import Event, HostMemory, Interval, Reading, RunEnd, RunInfo
 from observatory.core.findings import CATALOG, Finding, FirstTime
+from observatory.core.profile_request import ProfileRequest, request_file
 from observatory.core.settings import Settings
 from observatory.detectors.bottlenecks import BottleneckDetector
 from observatory.detectors.divergence import Divergence
@@ -25,6 +27,7 @@ from observatory.report.terminal import render_finding
 from observatory.runtime.delivery import EXPORT_WAIT, Delivery
 from observatory.runtime.extensions import Extensions
 from observatory.runtime.inbox import Inbox
+from observatory.runtime.slow_steps import SlowSteps
 from observatory.runtime.watchdog import Watchdog
 
 logger = logging.getLogger("observatory")
@@ -37,6 +40,7 @@ _HEARTBEAT_EVERY = 30.0  # seconds, however long a step or `sample_interval` is
 _NOTABLE_GROWTH = 0.02  # of the host's limit
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _INTERNAL_FAULTS = ("export-failed", "probe-failed", "extension-failed")
+_SLOW_STEPS = "Watching for slow steps"
 _first_in_process = FirstTime()
 
 
@@ -56,16 +60,20 @@ class Worker:
         self._host, self._inbox, self._probe = host, inbox, inbox.probe
         self.totals = RankTotals(info)
         self.watchdog = Watchdog(timeline, self.totals, settings.stall_after)
-        self.delivery = Delivery(info, settings, folder, inbox, uses_wandb)
+        self.delivery = Delivery(self.totals, settings, folder, inbox, uses_wandb)
         self._extensions = Extensions(info, settings, inbox)
         self.discards_record = False
         self.already_logged: list[Finding] = []
         self.recorded = threading.Event()  # the end is in the record, though exporters may still be at it
         self.spikes, self._bottlenecks = LossSpikes(), BottleneckDetector(self.totals)
-        self._of_losses = {
+        self.slow_steps = SlowSteps(timeline)
+        self.profile_requests: deque[ProfileRequest] = deque(maxlen=8)
+        self._request_file = request_file(folder, info.rank) if info.kind == "train" else None
+        self._of_steps = {
             "Watching for a non-finite loss": NonFiniteLosses().detect,
             "Watching for loss spikes": self.spikes.detect,
             "Watching for divergence": Divergence().detect,
+            _SLOW_STEPS: self.slow_steps.detect,
         }
         self._nvml: nvml.NvmlProbe | None = None
         self._nvml_asked = False
@@ -105,7 +113,9 @@ class Worker:
             for done in flushes:
                 done.set()
             if self._inbox.end is None and not self._flushes:
-                self._wake.wait(2 * TICK if self._is_nudged or self._now() > _SETTLED_AFTER else TICK)
+                pause = 2 * TICK if self._is_nudged or self._now() > _SETTLED_AFTER else TICK
+                sooner = self._probe(_SLOW_STEPS, self.slow_steps.sample, self.watchdog.stalled)
+                self._wake.wait(min(pause, sooner or pause))
         self._finish(self._inbox.end)
 
     def _tick(self, thorough: bool) -> None:
@@ -121,6 +131,8 @@ class Worker:
         later += self._extensions.detect([*events, *later])
         self._accumulate(later)
         self._deliver([*events, *later])
+        if self._request_file and (request := ProfileRequest.take(self._request_file)):
+            self.profile_requests.append(request)
 
     def _finish(self, end: RunEnd) -> None:
         deadline = time.monotonic() + EXPORT_WAIT
@@ -128,7 +140,7 @@ class Worker:
             self.delivery.discard_record()
         self._deliver_adopted()
         events = [*self._drain_all(), *self._drain(wait_for_device=False), self._reading()]
-        events += self._judge_loss(end)
+        events += self._judge_step(end)
         self._accumulate([*events, end])
         detected = [*self._extensions.detect([*events, end]), *self._drain()]
         self._accumulate(detected)
@@ -170,12 +182,12 @@ class Worker:
                 self._inbox.dropped += 1
                 continue
             events.append(event)
-            events += self._judge_loss(event)
+            events += self._judge_step(event)
         # Findings are taken last, so that a step never gets ahead of its own.
         return events + [findings.popleft() for _ in range(len(findings))]
 
-    def _judge_loss(self, event: Event) -> list[Finding]:
-        return [found for name, detect in self._of_losses.items() if (found := self._probe(name, detect, event))]
+    def _judge_step(self, event: Event) -> list[Finding]:
+        return [found for name, detect in self._of_steps.items() if (found := self._probe(name, detect, event))]
 
     def _diagnose(self, event: Event) -> list[Finding]:
         return self._probe("Diagnosis", self._bottlenecks.detect, event) or []

@@ -8,12 +8,13 @@ from typing import Any
 from observatory.core.events import RunInfo
 from observatory.core.settings import Settings
 from observatory.detectors.measurements import Measurements
+from observatory.detectors.totals import RankTotals
 from observatory.sinks.base import Detached, Exporter, OnFailure
 from observatory.sinks.batched import Batched
 from observatory.sinks.otlp_settings import SIGNALS, endpoint, wants_otlp
 
 Opener = Callable[[OnFailure], Exporter]
-SPANS, METRICS = "OpenTelemetry spans", "OpenTelemetry metrics"
+SPANS, METRICS, WEBHOOK = "OpenTelemetry spans", "OpenTelemetry metrics", "the webhook"
 
 
 def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> dict[str, Opener]:
@@ -38,9 +39,14 @@ def exporters(info: RunInfo, settings: Settings, trainer_uses_wandb: bool) -> di
     return wanted
 
 
+def webhook(url: str, totals: RankTotals, claim: Callable[[str], bool]) -> dict[str, Opener]:
+    return {WEBHOOK: lambda failed: _load("webhook").WebhookSink(url, totals, claim, failed)}
+
+
 def addresses(settings: Settings) -> tuple[object, ...]:
     """All that tells where the exporters send."""
-    return settings.pushgateway_url, settings.prometheus_textfile, id(settings.tracer_provider), *map(endpoint, SIGNALS)
+    given = settings.pushgateway_url, settings.webhook_url, settings.prometheus_textfile, id(settings.tracer_provider)
+    return *given, *map(endpoint, SIGNALS)
 
 
 def is_detailed(info: RunInfo, settings: Settings) -> bool:

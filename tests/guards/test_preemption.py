@@ -1,7 +1,10 @@
 """`save_on_signal`. The oracle is a stock run that nothing interrupts."""
 
 import contextlib
+import ctypes
+import faulthandler
 import os
+import resource
 import signal
 import threading
 
@@ -240,3 +243,40 @@ def killed_by(*numbers):
 def test_a_death_by_another_signal_is_named(number):
     assert (exit_codes(killed_by, number), report()["death"]["cause"]) == ([-number], number.name.lower())
     assert f"({number.name})" in report()["verdict"]
+
+
+def read_address_zero():
+    ctypes.string_at(0)
+
+
+def crashing(in_a_child):
+    def after(step):
+        if step == 2 and not (in_a_child and (child := os.fork()) and os.waitpid(child, 0)):
+            read_address_zero()
+        if step == 3:
+            signal.raise_signal(signal.SIGKILL)
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with_trainer(after)
+
+
+@pytest.mark.newest_only
+def test_a_crash_in_native_code_is_named_with_the_users_line():
+    assert (exit_codes(crashing, False), report()["death"]["cause"]) == ([-signal.SIGSEGV], "sigsegv")
+    line = read_address_zero.__code__.co_firstlineno + 1
+    assert report()["death"]["detail"] == f"SIGSEGV at test_preemption.py:{line} in read_address_zero"
+
+
+@pytest.mark.newest_only
+def test_a_childs_crash_is_not_taken_for_the_runs():
+    assert (exit_codes(crashing, True), report()["death"]["cause"]) == ([-signal.SIGKILL], "unknown")
+
+
+def what_a_run_leaves():
+    with_trainer()
+    return faulthandler.is_enabled(), os.listdir(report()["path"])
+
+
+@pytest.mark.newest_only
+def test_a_run_that_ends_leaves_no_crash_handler_or_file():
+    assert processes.apart(what_a_run_leaves) == (False, ["rank-0.jsonl"])

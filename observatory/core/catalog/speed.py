@@ -51,6 +51,12 @@ FINDINGS = {
         "One rank is slower than the others, which wait for it.",
         "Look at that rank's host, storage and GPU, or take its node out of the job.",
     ),
+    "slow-step": Kind(
+        "info",
+        "One step took far longer than usual. `function` is the innermost of your own on the stack meanwhile.",
+        "Make that call faster or rarer, or move it to another thread.",
+    ),
+    "profiled": Kind("info", "The answer to `observatory profile`. `trace` is its file.", "Nothing needs to change."),
     "stall": Kind(
         "warning",
         "No step has ended for far longer than is usual for this run.",

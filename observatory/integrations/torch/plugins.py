@@ -9,10 +9,12 @@ from observatory.integrations.torch import rows
 from observatory.integrations.torch.timer import ScriptTimer
 from observatory.memory.gc_pacing import GcPacing
 from observatory.memory.plugins import IN_ANY_LOOP
+from observatory.telemetry.epoch_pauses import EpochPauses
+from observatory.telemetry.profiler import Profiler
 from observatory.telemetry.rank_wait import RankWait
 
 IN_EVERY_LOOP: Plugins = (
-    *(ScriptTimer, RankWait, GradientGuard, WeightGuard, GcPacing),
+    *(ScriptTimer, RankWait, GradientGuard, WeightGuard, GcPacing, Profiler, EpochPauses),
     *IN_ANY_LOOP,
     *rows.PLUGINS,
     *batch_checks.PLUGINS,

@@ -30,11 +30,16 @@ from observatory.integrations.transformers.steps.audit import Audit
 from observatory.integrations.transformers.steps.last_update import LastUpdate
 from observatory.memory.gc_pacing import GcPacing
 from observatory.memory.plugins import IN_ANY_LOOP, WITH_REPLAY
+from observatory.telemetry.epoch_pauses import EpochPauses
+from observatory.telemetry.profiler import Profiler
 from observatory.telemetry.rank_wait import RankWait
 from observatory.telemetry.side_work import SideWorkTimer
 from observatory.telemetry.step_timer import StepTimer
 
-ALWAYS: Plugins = (TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable, TrainerLogs, TrainerSaveOnSignal)
+ALWAYS: Plugins = (
+    *(TrainerEvents, StepTimer, SideWorkTimer, RankWait, PlacementTable),
+    *(TrainerLogs, TrainerSaveOnSignal, Profiler, EpochPauses),
+)
 STEP_ACCOUNTING: Plugins = (
     *(StepAccounting, LastUpdate, LossWeight, Audit),
     *(DataloaderCheckpoint, ExactResume, OverriddenArguments, LoadedWeights, TornCheckpoints),
