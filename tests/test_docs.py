@@ -21,7 +21,7 @@ from tests.support.programs import program
 
 # A finding's code, with its step if it has one. After a step it may be a user's own.
 CODE = re.compile(rf"(?:step \d+  )?(?<![\w-])({'|'.join(findings.CATALOG)}|(?<=\d  )\w+-[\w-]+)(?![\w-])")
-BY_THE_CLOCK = bottlenecks.CODES | {"gc-scheduled", "remedy-cost", "stall"}
+BY_THE_CLOCK = bottlenecks.CODES | {"gc-scheduled", "remedy-cost", "slow-step", "stall"}
 MEASURED = re.compile(r"^(Observatory|loss |[AB]: )|\d ?(%|[µm]?s\b|[KMG]iB)")
 
 

@@ -4,4 +4,4 @@ import torch
 
 
 def is_profiling() -> bool:
-    return bool(torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+    return bool(torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)  # type: ignore[attr-defined]

@@ -61,7 +61,7 @@ def cause_of_death(error: BaseException) -> str:
 
 
 def _places(error: BaseException | None) -> list[Place]:
-    return [Place.of(*entry) for entry in traceback.walk_tb(error and error.__traceback__)][::-1]
+    return [Place.of(*entry) for entry in traceback.walk_tb(error.__traceback__ if error else None)][::-1]
 
 
 def _in_a_worker(error: BaseException) -> list[Place]:

@@ -81,7 +81,10 @@ def briefly(ask: Callable[[], str | None], seconds: float = _ANSWER_WAIT) -> str
             answers.append(None)
 
     thread = threading.Thread(target=work, name="observatory-store", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # the interpreter is shutting down
+        return None
     thread.join(seconds)
     return answers[0] if answers else None
 

@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 
 from observatory.core.crash_file import crash_file
-from observatory.core.record_format import file_name
 from observatory.core.events import DeviceMemory, Event, RunEnd, RunInfo
 from observatory.core.findings import Finding, finding
 from observatory.core.own_code import cause_of_death
 from observatory.core.patching import Patches
+from observatory.core.record_format import file_name
 from observatory.core.settings import Settings
 from observatory.detectors.summary import summarize
 from observatory.probes.allocator import AllocatorProbe

@@ -63,9 +63,10 @@ class WebhookSink:
         self._url, self._totals, self._info, self._claim, self._on_failure = url, totals, totals.info, claim, on_failure
         self._said: Counter[str] = Counter() if self._info.kind == "train" else _said_outside_training[url]
         self._posts: SimpleQueue[_Post | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
         self._last: _Post | None = None
         self._held_back = 0
+        self._thread = threading.Thread(target=self._send_all, name="observatory-webhook", daemon=True)
+        self._thread.start()
 
     def write(self, events: Sequence[Event]) -> None:
         for event in events:
@@ -77,12 +78,10 @@ class WebhookSink:
     def close(self) -> None:
         """The end does not wait long behind the warnings, which it names anyway."""
         self._posts.put(None)
-        if self._thread:
-            self._thread.join(_HEAD_START)
+        self._thread.join(_HEAD_START)
         if self._last:
             self._send(self._last)
-        if self._thread:
-            self._thread.join()
+        self._thread.join()
 
     def _warn(self, found: Finding) -> None:
         event, code = _EVENTS.get(found.code, "warning"), found.code
@@ -100,9 +99,6 @@ class WebhookSink:
         subject = None if is_rank_0s else f"{code}/{self._said[code]}"
         if post := self._admitted(_Post(event, subject, [title, found.message, found.action, advice], fields)):
             self._posts.put(post)
-            if not self._thread:
-                self._thread = threading.Thread(target=self._send_all, name="observatory-webhook", daemon=True)
-                self._thread.start()
 
     def _of_the_end(self, end: RunEnd) -> _Post:
         summary = summarize([self._totals])

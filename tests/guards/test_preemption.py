@@ -185,9 +185,9 @@ def accelerate_loop(out, stop=None, resumes=False, is_stock=False):
     if not is_stock:
         observatory.install(save_on_signal="USR1")
     accelerator = Accelerator(cpu=True, project_config=ProjectConfiguration(str(out), automatic_checkpoint_naming=True))
-    optimizer = torch.optim.AdamW((model := Toy()).parameters(), lr=0.01)
+    optimizer = torch.optim.AdamW((model := Toy(dropout=0.2)).parameters(), lr=0.01)
     scheduler, progress = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), torch.nn.BatchNorm1d(1)
-    loader = DataLoader(rows(8), batch_size=2)
+    loader = DataLoader(rows(8), batch_size=2, shuffle=True)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     accelerator.register_for_checkpointing(progress)
     if resumes:
@@ -218,7 +218,8 @@ def test_lightning_saves_the_whole_step(tmp_path):
         with_lightning(at(2), out=tmp_path, save_on_signal="USR1")
     saved = torch.load(tmp_path / "last-2.ckpt", weights_only=False)
     batches = saved["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-    assert (saved["global_step"], set(batches.values()), len(saved["optimizer_states"])) == (2, {2}, 1)
+    assert (saved["global_step"], len(saved["optimizer_states"])) == (2, 1)
+    assert (batches["processed"], batches["completed"]) == (2, 1)  # as in a checkpoint of its own after that step
 
 
 def on_another_thread(**settings):

@@ -1,4 +1,7 @@
-"""`save_on_signal` under Lightning: at the end of a batch with an update, where it would itself stop at a SIGTERM."""
+"""`save_on_signal` under Lightning: after `on_train_batch_end`, where its own ModelCheckpoint saves.
+
+Any later, and a resume from an epoch's last batch would train one batch too many.
+"""
 
 from typing import Any
 
@@ -14,15 +17,14 @@ class LightningSaveOnSignal(SaveOnSignal):
 
     def begin(self) -> None:
         self._step = self.loop.trainer.global_step
-        self.patches.wrap(self.loop.trainer.fit_loop.epoch_loop, "on_advance_end", self._batch_end)
+        self.patches.wrap(self.loop.trainer.fit_loop.epoch_loop.batch_progress, "increment_completed", self._batch_end)
 
     def _batch_end(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
         if self._step != (step := self.loop.trainer.global_step):
             self._step = step
             self.loop.progress.end_step()
             self.reach()
-        return result
+        return call(*args, **kwargs)
 
     def save(self) -> str:
         """Under a name that `fit(ckpt_path="last")` finds."""

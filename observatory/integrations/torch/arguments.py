@@ -20,7 +20,7 @@ def of_optimizers(optimizers: Sequence[Any]) -> dict[str, Any]:
 
 
 def _of_optimizer(optimizer: Any) -> dict[str, Any]:
-    group = next(iter(optimizer.param_groups), {})
+    group: dict[str, Any] = next(iter(optimizer.param_groups), {})
     settings = {name: group.get(name, value) for name, value in getattr(optimizer, "defaults", {}).items()}
     rate = group.get("initial_lr", settings.pop("lr", None))  # a warmup has set `lr` itself to 0
     rate = group.get("max_lr", rate)  # OneCycleLR
