@@ -4,8 +4,9 @@ import peft
 import pytest
 import torch
 
+from observatory.integrations.transformers.loop import TrainerLoop
 from tests.support.model_loops import OTHER_LOOPS, adam, in_torch, in_trainer
-from tests.support.toys import distance, finding, findings, llama, text, trained
+from tests.support.toys import AfterStep, distance, finding, findings, llama, text, trained, trainer
 
 DATA = text(28, 8)
 
@@ -85,3 +86,12 @@ def test_rows_without_a_gradient_have_lost_nothing():
 def test_a_warmup_that_the_script_writes_itself_is_waited_for():
     in_torch(small(), DATA, adam(0.0), lambda step, optimizer: optimizer.param_groups[0].update(lr=step * 1e-7))
     assert not findings("updates-lost")
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("rate", [1e-5, 1e-3])
+def test_a_dry_run_that_ends_in_the_warmup_goes_by_the_peak_of_the_rate(rate):
+    ask = AfterStep(lambda step, _: step == 2 and TrainerLoop.of(built).engine.emit("on_dry_run_end"))
+    built = trainer(small(), DATA[:6], ask, learning_rate=rate, warmup_steps=2000, optim="adamw_torch")
+    built.train()
+    assert bool(findings("updates-lost")) == (rate == 1e-5)
