@@ -96,7 +96,7 @@ class DataloaderInfo:
     @property
     def has_own_sampler(self) -> bool:
         """One of the user's may keep anything from one epoch to the next."""
-        samplers = () if self.is_stream else (self._batcher, getattr(self._batcher, "sampler", None))
+        samplers: Any = () if self.is_stream else (self._batcher, getattr(self._batcher, "sampler", None))
         return not all(is_library_code(type(each).__iter__) for each in samplers if hasattr(each, "__iter__"))
 
     def batch_config(self, accumulation: int, world: int, split_batches: bool) -> BatchConfig:

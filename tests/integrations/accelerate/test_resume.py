@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import Sampler
 
 import observatory
+from observatory.integrations.accelerate.resume import plugin
 from tests.support import resumable as scripts
 from tests.support.processes import on_ranks
 from tests.support.resumable import Job, Rows, RowStream, StatefulStream
@@ -288,6 +289,15 @@ def test_no_batch_is_repeated_after_uninstall(tmp_path, monkeypatch):
     whole, train_on = run(scripts.begins_again, tmp_path, saves=[MID_EPOCH]), Job.train_on
     monkeypatch.setattr(Job, "train_on", lambda job, batch: observatory.uninstall() or train_on(job, batch))
     assert run(scripts.begins_again, tmp_path, MID_EPOCH).seen == whole.seen[15:]
+
+
+@pytest.mark.breaks_a_part
+def test_after_a_fault_of_ours_the_loader_is_the_scripts(tmp_path, monkeypatch):
+    run(scripts.begins_again, tmp_path, saves=[MID_EPOCH])
+    stock = run(scripts.begins_again, tmp_path, MID_EPOCH, ours=False)
+    monkeypatch.setattr(plugin, "script_frames", lambda: 1 / 0)
+    assert run(scripts.begins_again, tmp_path, MID_EPOCH).weights == stock.weights
+    assert "Exact resume" in finding("probe-failed")["message"]
 
 
 # Two ranks, with 6 batches and 3 steps an epoch.
