@@ -1,9 +1,8 @@
 """When nothing helps: says what holds the memory, saves the last whole step, and does not leave other ranks waiting."""
 
-from collections.abc import Iterable
+import sys
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call
@@ -11,13 +10,14 @@ from observatory.core.text import describe, listed, size
 from observatory.distributed import ranks
 from observatory.distributed.releasing import release_other_ranks
 from observatory.engine.order import Stage
+from observatory.memory.breakdown.advice import Advice
+from observatory.memory.breakdown.explainer import Explainer
 from observatory.memory.emergency import emergency_folder
 from observatory.memory.failure import Failure
 from observatory.memory.plugin import MemoryPlugin, noted_failure
-from observatory.memory.remedies.optimizer_state import tensors_of
+from observatory.memory.rescues import Rescues
 from observatory.memory.state import EvaluationRetry, StepRecovery
 from observatory.memory.step_retry import StepRetry
-from observatory.probes.shards import local_part
 from observatory.snapshots.snapshot import Snapshots
 
 _HALF_APPLIED = "No checkpoint was saved, since the weights may hold part of an update."
@@ -52,8 +52,7 @@ class FatalOom(MemoryPlugin):
                 )
                 self._release_other_ranks()  # in a ring, most wait for a neighbour and not for the one that failed
             return
-        failure = noted_failure(error) or self.failure_of(error, "other")
-        noted_failure(error)
+        failure = self._failure(error)
         if not strategy.is_alone:
             ranks.briefly(lambda: ranks.agree(key, str(strategy.rank)))
         try:
@@ -67,49 +66,56 @@ class FatalOom(MemoryPlugin):
         self.run.flush()
         release_other_ranks()
 
+    def _failure(self, error: BaseException) -> Failure:
+        """A plugin that has tried to recover has noted it. Else the error's frames still show where it struck."""
+        failure, explainer = noted_failure(error), self.find(Explainer)
+        if failure and failure.breakdown:
+            return failure
+        handled = sys.exc_info()[1]  # a hand-written loop keeps only a copy, without the frames
+        is_copy = error.__traceback__ is None and handled is not None and handled.args == error.args
+        breakdown = explainer.measure(handled if is_copy else error) if explainer else None
+        failure = failure or self.failure_of(error, (breakdown.phase if breakdown else None) or "other")
+        noted_failure(error)
+        return replace(failure, breakdown=breakdown)
+
     def _explain(self, failure: Failure) -> None:
-        strategy, holders = self.loop.strategy, self._holders(failure)
-        held = ", ".join(f"{name.replace('_', ' ')} {size(amount)}" for name, amount in holders.items())
-        evidence: dict[str, Any] = {f"{name}_bytes": amount for name, amount in holders.items()}
+        strategy, breakdown, explainer = self.loop.strategy, failure.breakdown, self.find(Explainer)
+        advice = explainer.advise(failure) if explainer else Advice(self.advice_for(failure))
+        sentences = (
+            "" if strategy.is_alone else f"Rank {strategy.rank}:",
+            self.what_happened(failure),
+            str(breakdown or ""),
+            f"Other processes and the driver hold {size(others)}." if (others := self._held_by_others(failure)) else "",
+        )
+        memory = None if failure.on_host else failure.memory
         self.report(
             "oom-fatal",
-            f"{f'Rank {strategy.rank}: ' * (not strategy.is_alone)}{self.what_happened(failure)} Held by: {held}.",
+            " ".join(filter(None, sentences)),
             f"{self._why_not(failure)} {self._save_last_step()}".strip(),
-            advice=self._what_would_fit(failure, holders),
+            advice=advice.text,
             phase=failure.phase,
             rank=strategy.rank,
             requested_bytes=failure.requested,
-            capacity_bytes=None if failure.on_host or not failure.memory else failure.memory.capacity,
+            capacity_bytes=memory and memory.capacity,
             fragmented=failure.is_fragmentation,
-            **evidence,
+            cache_bytes=max(memory.reserved - memory.allocated, 0) if memory and memory.reserved else None,
+            other_processes_bytes=others,
+            **(breakdown.evidence() if breakdown else {}),
+            **advice.evidence(),
         )
 
-    def _holders(self, failure: Failure) -> dict[str, int]:
-        model, allocator = self.loop.model, self.run.allocator
-        optimizer, weights = self.loop.torch_optimizer, list(model.parameters())
-
-        def here(tensors: Iterable[torch.Tensor | None]) -> int:
-            present = (local_part(tensor) for tensor in tensors if tensor is not None)
-            return sum(t.numel() * t.itemsize for t in present if t.is_cpu == failure.on_host and not t.is_meta)
-
-        holders = {
-            "weights": here([*weights, *model.buffers()]),
-            "gradients": failure.gradients if not failure.on_host or not allocator else 0,
-            "optimizer_state": here(tensors_of(optimizer)) if hasattr(optimizer, "state") else 0,
-        }
-        if failure.memory and allocator and not failure.on_host:
-            holders["activations"] = max(failure.memory.allocated - sum(holders.values()), 0)
-            if failure.memory.reserved is not None:
-                holders["cache"] = max(failure.memory.reserved - failure.memory.allocated, 0)
-            if (others := allocator.held_by_others()) is not None:
-                holders["other_processes"] = others
-        return holders
+    def _held_by_others(self, failure: Failure) -> int | None:
+        return self.run.allocator.held_by_others() if self.run.allocator and not failure.on_host else None
 
     def _why_not(self, failure: Failure) -> str:
         if failure.phase == "evaluate":
             evaluation = self.find(EvaluationRetry)
             return f"No remedy is left: {evaluation.obstacle}." if evaluation and evaluation.obstacle else ""
-        recovery = self.find(StepRecovery)
+        recovery, rescues = self.find(StepRecovery), self.find(Rescues)
+        if rescues and not recovery:  # a loop that has no replay
+            if rescues.obstacle:
+                return f"The operator was not retried: {rescues.obstacle}."
+            return "Offloading activations did not make enough room, or it struck where no retry can reach."
         if recovery and recovery.obstacle:
             return f"The step was not replayed, because {recovery.obstacle}."
         if not (recovery and recovery.retry) or failure.phase in ("other", "data"):
@@ -118,23 +124,10 @@ class FatalOom(MemoryPlugin):
         reasons = "; ".join(f"{switch}: {reason}" for switch, reason in obstacles.items())
         return f"No remedy is left ({reasons})." if reasons else "No remedy is left."
 
-    def _what_would_fit(self, failure: Failure, holders: dict[str, int]) -> str:
-        capacity = failure.memory and failure.memory.capacity
-        if failure.on_host or capacity is None or failure.phase == "evaluate" or failure.is_fragmentation:
-            return self.advice_for(failure)
-        trained = sum(w.numel() * w.itemsize for w in self.loop.model.parameters() if w.requires_grad)
-        fixed = holders["weights"] + (holders["gradients"] if self.loop.strategy.is_sharded else trained)
-        if fixed >= capacity:
-            return (
-                f"No batch size fits: weights and gradients alone take {size(fixed)}, {size(fixed - capacity)} too "
-                "much. Train fewer parameters, as with LoRA, load in bfloat16, or use a larger device."
-            )
-        room = capacity - fixed - holders["optimizer_state"]
-        wanted = holders["activations"] + (failure.requested or 0)
-        return self.advice_for(failure, max(2, -(-2 * wanted // max(room, 1))))
-
     def _save_last_step(self) -> str:
         if not (self.steps.has_started and self.steps.tracker.updates and self.settings.allows("last-checkpoint")):
+            return ""
+        if not self.loop.checkpoints.can_save:
             return ""
         if not self.loop.strategy.is_alone:
             return "The other ranks are told to stop. One rank cannot save a checkpoint alone."

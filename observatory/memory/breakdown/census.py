@@ -1,6 +1,6 @@
 """Sorts the tensors that are alive into weights, gradients, optimizer state, activations and logits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -63,10 +63,14 @@ class Census:
         return storage.device.type == self._device.type and self._device.index in (None, storage.device.index)
 
     def _count(self, tensors: Iterable[torch.Tensor | None]) -> int:
-        total = 0
-        for tensor in (local_part(each) for each in tensors if each is not None):
-            storage = storage_of(sparse_values(tensor) if tensor.is_sparse else tensor)
-            if storage is not None and storage.data_ptr() not in self._counted:
-                self._counted.add(storage.data_ptr())
-                total += storage.nbytes() * self._is_here(storage)
-        return total
+        """A view of a flat buffer, as under sharding, counts with its own size."""
+        viewed: dict[int, dict[int, int]] = defaultdict(dict)  # bytes, by the addresses of a storage and of its views
+        whole = {}
+        for part in (local_part(each) for each in tensors if each is not None):
+            tensor = sparse_values(part) if part.is_sparse else part
+            storage = storage_of(tensor)
+            if storage is not None and (address := storage.data_ptr()) not in self._counted:
+                viewed[address][tensor.data_ptr()] = max(tensor.nbytes, viewed[address].get(tensor.data_ptr(), 0))
+                whole[address] = storage.nbytes() * self._is_here(storage)
+        self._counted |= whole.keys()
+        return sum(min(sum(viewed[address].values()), amount) for address, amount in whole.items())

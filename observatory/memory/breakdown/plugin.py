@@ -1,12 +1,7 @@
-"""Offers an `Explainer` to the plugins that report an out-of-memory error. It belongs in `IN_ANY_LOOP` of plugins.py.
+"""Offers an `Explainer` to the plugins that report an out-of-memory error.
 
-Measure within the failing operator or after the error has reached Python, but before its frames are cleared. So this
-belongs at the top of `MemoryPlugin.failure_of`, where `Inspector` (in failure.py) avoids an import cycle:
-
-    breakdown = inspector.measure(error) if (inspector := self.find(Inspector)) else None
-    failure = replace(self.gauges.failure_of(...), breakdown=breakdown)  # `is_fragmentation` uses it
-
-Report at the end of the step, when all of it has been seen:
+`MemoryPlugin.failure_of` measures, within the failing operator or after the error has reached Python, and puts the
+result into `Failure.breakdown`. Ask for the advice at the end of the step, when all of it has been seen:
 
     advice = self.find(Explainer).advise(failure)  # `find` gives None if this plugin is off
     self.report(
@@ -14,12 +9,12 @@ Report at the end of the step, when all of it has been seen:
         fragmented=failure.is_fragmentation, **failure.breakdown.evidence(), **advice.evidence(),
     )
 
-Measuring walks the graph, so do it for a step's first failure and for each error that is raised, and not for each
+Measuring walks the graph, so it is for a step's first failure and for each error that is raised, and not for each
 retried operator. It allocates nothing on the device, runs no unpack hook and keeps no tensor. It looks into the box of
 a saved-tensor hook, two references deep and through no list or set, so that what is offloaded counts for the advice.
 
-A dispatch mode that is on anyway should call `explainer.note_operator()` for each operator of the forward pass.
-Without that, a module that has no weights is named in the backward pass only by the module around it.
+While operator retry is on, it calls `note_operator()` for each operator of the forward pass. Without that, a module
+that has no weights is named in the backward pass only by the module around it.
 """
 
 from typing import Any

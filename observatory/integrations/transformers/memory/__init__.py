@@ -2,7 +2,6 @@
 
 from observatory.engine.training_plugin import Plugins
 from observatory.integrations.transformers.memory.arguments import AdvisedArguments
-from observatory.memory.breakdown.plugin import MemoryBreakdown
 from observatory.memory.language_loss import LanguageLoss
 
-PLUGINS: Plugins = (MemoryBreakdown, LanguageLoss, AdvisedArguments)
+PLUGINS: Plugins = (LanguageLoss, AdvisedArguments)
