@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 
+from observatory.compat.slow_modules import COMPILING, IMPORTING
 from observatory.core.events import Event, Interval
 from observatory.core.findings import Finding, FirstTime, finding
 from observatory.core.own_code import Place, innermost_own
@@ -26,10 +27,12 @@ _MOST_FINDINGS, _MOST_FRAMES = 10, 30
 _OWN_PHASES = ("evaluate", "save", "recovery", "gc")
 # Work that is slow now and then in any healthy run, also where the script does it within a step.
 _EXPECTED_MODULES = (
-    *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.async_compile"),
-    *("torch._functorch._aot_autograd.graph_compile", "torch.utils.cpp_extension", "triton.compiler"),
-    *("triton.runtime.autotuner", "importlib._bootstrap", "_frozen_importlib", "torch.profiler"),
-    *("torch.serialization", "safetensors", "torch.distributed.checkpoint"),
+    *COMPILING,
+    *IMPORTING,
+    "torch.profiler",
+    "torch.serialization",
+    "safetensors",
+    "torch.distributed.checkpoint",
 )
 _EXPECTED_FUNCTIONS = frozenset(("save_pretrained", "save_model", "evaluate", "predict", "validate", "log_validation"))
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import multiprocessing
 import os
 import resource
 import signal
@@ -126,6 +127,24 @@ def test_a_signal_to_the_whole_process_group_spares_the_loaders_workers(tmp_path
     threading.Timer(0.5, (tmp_path / "sent").touch).start()  # time for a worker to die, were it to
     process.join()
     assert (process.exitcode, checkpoints(tmp_path)) == (-number, ["checkpoint-3"])
+
+
+def terminate_a_worker():
+    def after(step):
+        if step == 1:
+            iterator = iter(DataLoader(rows(8), num_workers=1))
+            next(iterator)
+            [worker] = multiprocessing.active_children()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            worker.terminate()  # as multiprocessing does at the exit
+            worker.join()
+
+    with_trainer(after, save_on_signal="TERM")
+
+
+@pytest.mark.newest_only
+def test_such_a_worker_still_obeys_its_parent():
+    assert exit_codes(terminate_a_worker) == [0]
 
 
 @contextlib.contextmanager
