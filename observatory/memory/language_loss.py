@@ -1,7 +1,4 @@
-"""Offers `SlicedLoss` and `FusedLoss` to the plugins that recover.
-
-`LanguageLoss` belongs in `IN_ANY_LOOP` of plugins.py: a transformers model may be trained in any loop.
-"""
+"""Offers `SlicedLoss` and `FusedLoss` to the plugins that recover, in any loop."""
 
 from dataclasses import replace
 

@@ -6,6 +6,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 from tests.support import simdev
 from tests.support.language_models import bart, decoder, gpt2, lora, t5
+from tests.support.short_of_memory import LOOPS
 from tests.support.toys import distance, finding, findings, logged, text, trained, warnings, weights
 
 SIZES = {"layers": 1, "width": 16, "vocab": 4099}
@@ -42,6 +43,18 @@ def test_a_loss_in_slices_gives_the_weights_and_the_logs_of_a_larger_device(shar
     evidence = finding("oom-recovered")["evidence"]
     assert ("sliced-loss" in evidence["remedies"], evidence["exact"]) == (True, True)
     assert evidence["logits_bytes"] > evidence["activations_bytes"] / 2
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("loop", ["Accelerate", "torch"])
+def test_a_loop_that_cannot_replay_gets_it_in_the_first_step(loop):
+    def train(ours):
+        return LOOPS[loop](decoder(**SIZES).bfloat16(), text(2, 250), 1, ours)
+
+    right = train(False)
+    simdev.reset(0.6 * torch.accelerator.max_memory_allocated())
+    assert distance(train({}), right) == 0
+    assert finding("oom-recovered")["evidence"]["remedies"] == ["sliced-loss"]
 
 
 @pytest.mark.parametrize("model", [decoder, lora])

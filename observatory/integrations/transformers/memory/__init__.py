@@ -2,6 +2,5 @@
 
 from observatory.engine.training_plugin import Plugins
 from observatory.integrations.transformers.memory.arguments import AdvisedArguments
-from observatory.memory.language_loss import LanguageLoss
 
-PLUGINS: Plugins = (LanguageLoss, AdvisedArguments)
+PLUGINS: Plugins = (AdvisedArguments,)
