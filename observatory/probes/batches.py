@@ -66,7 +66,7 @@ class BatchCounter:
         self._main_input, self._pad_id, self._filler_id = main_input, pad_id, filler_id
         self._keys: object = None
         self._by_row: Any = None
-        self._may_be_packed = False
+        self._may_be_packed = self._is_prompt = False
         self._texts: list[tuple[str, str]] = []
 
     @classmethod
@@ -102,13 +102,14 @@ class BatchCounter:
         """sentence-transformers has several text inputs, such as `anchor_input_ids`."""
         texts = [key for key in keys if isinstance(key, str) and key.endswith("input_ids")]
         self._keys, self._by_row = keys, _key_with_rows(batch, self._main_input)
+        self._is_prompt = "pixel_values" in keys and "labels" not in keys  # padded on purpose, and little of the work
         self._may_be_packed = packing.may_be_packed(batch)
         self._texts = [(key, key.replace("input_ids", "attention_mask")) for key in texts if key != "decoder_input_ids"]
 
     def _count_tokens(self, batch: Mapping[str, Any], into: Scalars, filler: torch.Tensor | None) -> None:
         for ids_name, mask_name in self._texts:
             if isinstance(ids := batch[ids_name], torch.Tensor):
-                into.add("positions", ids.numel())
+                into.add("positions", None if self._is_prompt else ids.numel())
                 if isinstance(mask := batch.get(mask_name), torch.Tensor) and mask.shape == ids.shape:
                     into.add("tokens", (mask != 0).sum(dtype=torch.float32))
                 elif filler is not None and ids_name == "input_ids":

@@ -57,6 +57,9 @@ def _prepare(call: Call, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     _accelerators[:] = [each for each in _accelerators if each() not in (None, accelerator)]
     _accelerators.append(weakref.ref(accelerator))
     script.reconsider()
+    is_another_job = any(isinstance(each, torch.optim.Optimizer) for each in args) and not _loop_of(accelerator)
+    if is_another_job and hasattr(script.loop, "accelerator") and script.loop.is_listening:  # as a cell that runs again
+        script.end()
     return call(accelerator, *args, **kwargs)
 
 

@@ -1,6 +1,8 @@
 """Hooks `Optimizer.__init__`, and nothing else until a script has built an optimizer."""
 
+import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from observatory.runtime import ambient
 def hook(torch_module: object, patches: Patches) -> None:
     own, hooked = Patches(), set[type]()
     patches.on_undo(own.undo)
+    script.openers.insert(0, _open)
+    own.on_undo(functools.partial(script.openers.remove, _open))
     patches.on_undo(lambda: script.end(_error_under_way()))
 
     def hook_class(kind: type) -> None:
@@ -34,6 +38,12 @@ def hook(torch_module: object, patches: Patches) -> None:
     own.wrap_class(Optimizer, "__init__", init)
     for kind in _in_use(Optimizer):
         hook_class(kind)
+
+
+def _open(optimizers: Sequence[Any]) -> Any:
+    from observatory.integrations.torch.loop import TorchLoop
+
+    return TorchLoop(optimizers)
 
 
 def _in_use(kind: type[object]) -> list[type]:

@@ -27,7 +27,7 @@ Opener = Callable[[Sequence[Any]], Any]  # optimizers -> a loop, or None if they
 class Script:
     def __init__(self) -> None:
         self.loop: Any = None  # a TorchLoop, which is imported only if the process trains
-        self.openers: list[Opener] = []
+        self.openers: list[Opener] = []  # the last is asked first
         self.opening_loader: Any = None  # while a loop begins, if the script is about to read one
         self._new: weakref.WeakKeyDictionary[Any, threading.Thread] = weakref.WeakKeyDictionary()  # of no run yet
         self._frameworks = 0  # that are at work, and open their loop themselves
@@ -75,7 +75,7 @@ class Script:
             new += [] if loop.is_certain else [optimizer for optimizer in loop.optimizers if optimizer not in new]
             loop.close()
         self.loop = None
-        self.loop = next(filter(None, (opener(new) for opener in self.openers)), None) or _torch_loop(new)
+        self.loop = next(filter(None, (opener(new) for opener in reversed(self.openers))), None)
 
     def _is_anothers(self) -> bool:
         """A loader's or a pool's worker would pass for the job."""
@@ -104,12 +104,6 @@ class Script:
     def leave_to_parent(self) -> None:
         self.loop, self._lock = None, threading.RLock()
         self._new.clear()
-
-
-def _torch_loop(optimizers: Sequence[Any]) -> Any:
-    from observatory.integrations.torch.loop import TorchLoop
-
-    return TorchLoop(optimizers)
 
 
 def following(method: str, *, begins: bool = False) -> Call:

@@ -165,3 +165,23 @@ def sharded(clips):
 def test_sharded_gradients_are_guarded_where_the_script_clips_them(clips):
     assert processes.on_ranks(sharded, clips) == [clips, clips]
     assert ("gradients" in report()["unchecked"]) != clips
+
+
+def test_a_second_accelerator_begins_a_run_of_its_own_while_the_first_job_is_kept():
+    kept = []
+    with installed():
+        for _ in range(2):
+            accelerate_loop(Toy(), rows(4), after_step=lambda step, *job: kept.append(job))
+    assert (len(os.listdir(os.environ["OBSERVATORY_DIR"])), report()["steps"]) == (2, 2)
+
+
+@pytest.mark.parametrize(("beside", "padding"), [("pixel_values", None), ("labels", 24)])
+def test_a_pictures_prompt_is_not_counted_as_padding(beside, padding):
+    class Model(torch.nn.Linear):
+        def forward(self, **inputs):
+            return {"loss": super().forward(inputs[beside]).sum()}
+
+    prompt = {"input_ids": torch.arange(8), "attention_mask": torch.arange(8) < 2}
+    with installed():
+        accelerate_loop(Model(1, 1), [prompt | {beside: torch.ones(1)}] * 4)
+    assert (report()["tokens"], report()["padding"]) == (8, padding)
