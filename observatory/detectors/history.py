@@ -1,10 +1,14 @@
-"""A run's steps, downsampled into a bounded number of buckets."""
+"""A run's steps and curves, downsampled to a bounded size."""
 
+import itertools
+import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 from observatory.core.events import Interval
 
 MOST_BUCKETS = 256
+Point = tuple[int, float]  # a step and its value
 
 
 @dataclass(slots=True)
@@ -61,3 +65,41 @@ class History:
             buckets[1:] = buckets[1::2]
             self._length = min(kept.steps for kept in buckets[1:])
         buckets.append(bucket)
+
+
+class Curve:
+    """One number by step. Each stretch of steps keeps its lowest and highest point, so that no spike is lost.
+
+    It also keeps a stretch's first NaN or infinity, and the two ends of the curve.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._width = max(most, 8), 1
+        self._points: list[Point] = []
+
+    def add(self, step: int, value: float) -> None:
+        self._points.append((step, value))
+        if len(self._points) > 8 * self._most:
+            self._thin()
+
+    def points(self) -> list[Point]:
+        self._thin()
+        return self._points
+
+    def _thin(self) -> None:
+        points = sorted(dict(self._points).items())
+        while len(points) > self._most:
+            kept = dict((points[0], points[-1]))
+            for _, group in itertools.groupby(points, lambda point: point[0] // self._width):
+                kept.update(_extremes(list(group)))
+            points = sorted(kept.items())
+            self._width *= 2 if len(points) > self._most else 1
+        self._points = points
+
+
+def _extremes(points: list[Point]) -> list[Point]:
+    finite = [point for point in points if math.isfinite(point[1])]
+    kept = [pick(finite, key=itemgetter(1)) for pick in (min, max)] if finite else []
+    if len(finite) < len(points):
+        kept.append(next(point for point in points if not math.isfinite(point[1])))
+    return kept

@@ -52,7 +52,7 @@ class Throttling:
 class RankTotals:
     def __init__(self, info: RunInfo, kept_through: int | None = None) -> None:
         """`kept_through` is the step from which a later run resumed."""
-        self.info, self._kept_through = info, kept_through
+        self.info, self.kept_through = info, kept_through
         self.status = "running"
         self.error: str | None = None
         self.crash: str | None = None  # in native code, which leaves the record without an end
@@ -60,6 +60,8 @@ class RankTotals:
         self.stalled = False
         self.wall = self.step_seconds = self.kept_seconds = self.flops_share = self.longest_save = 0.0
         self.skipped = self.dropped = self.redone = self.denoising_steps = 0
+        self.startup: float | None = None  # when its first step began
+        self.kept_until = 0.0  # when the last work that was not redone ended
         self.intervals: Counter[str] = Counter()
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.steady, self.history, self.throttling = Steady(), History(), Throttling()
@@ -69,6 +71,7 @@ class RankTotals:
         self.last_step: Interval | None = None
         self.evaluation: dict[str, float] = {}
         self.logged: dict[str, float] = {}
+        self.spans: dict[str, float] = {}
         self.gc: dict[tuple[int, str], list[float]] = defaultdict(lambda: [0, 0.0, 0])
         self.traffic: dict[tuple[str, str], Traffic] = {}
         self.components: dict[str, ComponentUse] = {}
@@ -117,6 +120,10 @@ class RankTotals:
         if interval.memory:
             self.device = {name: value for name, value in interval.memory._asdict().items() if value is not None}
         self.logged |= interval.logged
+        for name, seconds in interval.spans.items():
+            self.spans[name] = self.spans.get(name, 0.0) + seconds
+        if self.kept_through is None or interval.step <= self.kept_through:
+            self.kept_until = self.wall
         if interval.kind in ("evaluate", "predict"):
             self.evaluation |= interval.values
         # In a training run only what was trained on counts.
@@ -134,13 +141,15 @@ class RankTotals:
                 self.steady.seconds[phase] += seconds
             for phase, seconds in step.waited.items():
                 self.steady.waited[phase] += seconds
+        else:
+            self.startup = step.start
         self.history.add(step)
         self.last_step = step
         self.step_seconds += step.duration
         self.flops_share += (step.mfu or 0) * step.duration
         self.skipped += step.skipped
         self.epochs = self.epochs if step.epochs is None else step.epochs
-        if self._kept_through is not None and step.step > self._kept_through:
+        if self.kept_through is not None and step.step > self.kept_through:
             self.redone += step.count
         elif not step.skipped:
             for phase in TRAINING_PHASES:

@@ -50,7 +50,7 @@ def likely_cause(ranks: Sequence[RankTotals]) -> dict[str, Any] | None:
     }
 
 
-def verdict(summary: Mapping[str, Any]) -> str:
+def verdict(summary: Mapping[str, Any], attempt: int = 1) -> str:
     faults = [found for found in summary["findings"] if found["severity"] != "info"]
     faults.sort(key=lambda found: _PLACES.get(found["code"], len(_PLACES)))  # two threads find them, in any order
     counts = []
@@ -58,6 +58,7 @@ def verdict(summary: Mapping[str, Any]) -> str:
         if codes := [found["code"] for found in faults if found["severity"] == severity]:
             counts.append(f"{counted(len(codes), severity)} ({', '.join(dict.fromkeys(codes))})")
     outcome, unseen = _outcome(summary), "" if summary["death"] else _unseen(summary)
+    outcome += f" in attempt {attempt}" * (attempt > 1)
     if counts:
         outcome += f", with {' and '.join(counts)}"
     elif not summary["death"]:

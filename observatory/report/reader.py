@@ -1,98 +1,75 @@
 """Folds the record of a run, and those of the runs that it resumed, into a summary."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from observatory.core.errors import RecordError
+from observatory.core.events import Interval
 from observatory.core.parsing import unquoted
-from observatory.detectors.summary import Summary, summarize
+from observatory.detectors.summary import Summary
 from observatory.detectors.totals import RankTotals
+from observatory.report.attempt import Attempt, Neighbours, neighbours_of, reading, resumed_by
+from observatory.report.curves import Curves, curves_of
+from observatory.report.job import joined
 from observatory.report.rank_file import RankFile
-from observatory.report.search import find_run, head_of, rank_files, runs_under
+from observatory.report.search import find_run
 
 
 class Record:
-    """The run that a path is, or the newest one under it. Each summary reads only what is new since the last."""
+    """The run that a path is, or the newest one under it. Each summary reads only what is new since the last.
 
-    def __init__(self, path: Path) -> None:
-        self._files: dict[Path, RankFile | None] = {}
-        self._earlier: list[RankTotals] | None = None
-        self.ranks: list[RankTotals] = []
-        if not os.path.exists(path):
-            path = Path(os.path.expanduser(unquoted(str(path)).strip()))
-        with reading(path):
-            self._first = find_run(path)
-        self.folder = self._first.parent
+    A job that was resumed has several `attempts`, the oldest first. `folder`, `ranks` and `files()` are the last one's.
+    `curves()` and `intervals()` cover them all, and so do the summary's `attempts` and `job`.
+    """
+
+    def __init__(self, path: Path, neighbours: Neighbours | None = None) -> None:
+        """`neighbours` are the runs beside it, from a caller that has read their headers."""
+        with reading(path := as_typed(path)):
+            self._last = Attempt(find_run(path))
+        self.folder = self._last.folder
+        self._neighbours = neighbours_of(self.folder) if neighbours is None else neighbours
+        self._earlier: list[Attempt] | None = None
+
+    @property
+    def ranks(self) -> list[RankTotals]:
+        return self._last.ranks
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        if not self.ranks:
+            self._catch_up()
+        return [*(self._earlier or ()), self._last]
 
     def files(self) -> list[RankFile]:
         """Each rank's file afresh, to read its events one by one."""
-        with reading(self.folder):
-            return _one_for_each_rank(map(RankFile.open, self._paths()))
+        return self._last.files()
 
     def summary(self) -> Summary:
-        with reading(self.folder):
-            for file in self._paths():
-                self._files[file] = self._files.get(file) or RankFile.open(file)
-            if not (files := _one_for_each_rank(self._files.values())):
-                raise RecordError(
-                    f"The files in {self.folder} do not begin as Observatory records do. A crash may have left them "
-                    "empty or all zeros, or a copy may have changed their encoding from UTF-8."
-                )
-            self.ranks = [file.catch_up() for file in files]
-            if self._earlier is None and self.ranks[0].plan:
-                self._earlier = _resumed_runs(self.folder, self.ranks[0])
-        damaged = sum(file.damaged if file else 1 for file in self._files.values())
-        return summarize(self.ranks, self._earlier or (), damaged) | {"path": str(self.folder)}
+        self._catch_up()
+        *earlier, last = self.attempts
+        summaries = [*(attempt.summary() for attempt in earlier), last.summary(earlier)]
+        return summaries[-1] | joined(summaries, [attempt.ranks[0] for attempt in self.attempts])
 
-    def _paths(self) -> list[Path]:
-        return list(dict.fromkeys([self._first, *rank_files(self.folder)]))
+    def intervals(self) -> Iterator[tuple[int, Interval]]:
+        """Each with its attempt, from 1. Of a step that was redone, only the later one."""
+        for number, attempt in enumerate(self.attempts, 1):
+            yield from ((number, interval) for interval in attempt.intervals())
 
+    def curves(self, most: int = 2000) -> Curves:
+        """The job's numbers by step, as `curves[group][name] == [(step, value), ...]`, with `most` points at most.
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RecordError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+        The groups are `step` (loss, learning_rate, grad_norm, mfu, seconds, samples_per_second, tokens_per_second),
+        `phases`, `memory` (allocated, peak), `losses`, `evaluation`, `logged` and `spans`. What was not measured is
+        absent, and a value can be NaN. It reads the files again, in bounded memory.
+        """
+        return curves_of((interval for _, interval in self.intervals()), most)
 
-
-def _one_for_each_rank(opened: Iterable[RankFile | None]) -> list[RankFile]:
-    """The first file tells the run. Stray copies, and files of other runs, do not count."""
-    files = list(filter(None, opened))
-    by_rank = {file.info.rank: file for file in reversed(files) if file.info.id == files[0].info.id}
-    return [by_rank[rank] for rank in sorted(by_rank)]
+    def _catch_up(self) -> None:
+        run = self._last.catch_up()
+        if self._earlier is None and run.plan:
+            self._earlier = resumed_by(run, self._neighbours)
 
 
-def _resumed_runs(folder: Path, run: RankTotals) -> list[RankTotals]:
-    """The earlier runs of its name beside it, back to the one that began at step 1. The oldest comes first."""
-    assert run.plan
-    kept_through, chain = run.plan.first_step - 1, list[RankTotals]()
-    alike = {}
-    with contextlib.suppress(OSError):
-        for file, head in runs_under(folder.resolve().parent, 1) if kept_through else ():
-            if head and (head.info.name, head.info.kind) == (run.info.name, "train"):
-                alike[head.info.id] = head.info.started, file
-    for started, file in sorted(alike.values(), reverse=True):
-        if not (kept_through and started < run.info.started and (totals := _totals(file, kept_through))):
-            continue
-        if _ended_before(totals, kept_through):  # so the checkpoint is an older run's, and none of its steps were kept
-            totals = _totals(file, 0) or totals
-        elif totals.plan:
-            kept_through = min(kept_through, totals.plan.first_step - 1)
-        chain.insert(0, totals)
-    return chain
-
-
-def _totals(file: Path, kept_through: int) -> RankTotals | None:
-    with contextlib.suppress(RecordError):
-        if head := head_of(file, kept_through):
-            return head.catch_up()
-    return None
-
-
-def _ended_before(run: RankTotals, step: int) -> bool:
-    """A record without an end may lack its last second."""
-    has_end = run.status == "finished" or run.error is not None
-    return has_end and (run.last_step.step if run.last_step else 0) < step
+def as_typed(path: Path) -> Path:
+    """With the quotes, spaces or `~` that a shell has left in it."""
+    return path if os.path.exists(path) else Path(os.path.expanduser(unquoted(str(path)).strip()))
