@@ -24,7 +24,7 @@ _EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "os.truncate"
 class _Builtin(functools.partial[Any]):
     """It pickles by its name, or `datasets` would not find its cache for a function that opens a file."""
 
-    def __reduce__(self) -> str:  # type: ignore[override]
+    def __reduce__(self) -> str:
         return "open"
 
     def __get__(self, instance: object, kind: object = None) -> "_Builtin":
