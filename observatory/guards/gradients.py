@@ -23,6 +23,18 @@ _SWITCH = "skip-update"
 # An fp16 scaler halves its scale at each skip. After this many, the scale is not the cause.
 _SCALER_PATIENCE = 30
 _RANK_LAG = 2
+# With fused=True these leave weights and state alone where `found_inf` is set. torch's other optimizers have no way to.
+_TAKE_A_FLAG = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD)
+
+
+def _is_to_make_momentum(optimizer: torch.optim.Optimizer) -> bool:
+    """Fused SGD that is told to skip a group's first step keeps uninitialized memory as that group's momentum."""
+    for group in optimizer.param_groups:
+        if group.get("momentum"):
+            first = next((weight for weight in group["params"] if weight.grad is not None), None)
+            if first is not None and optimizer.state.get(first, {}).get("momentum_buffer") is None:
+                return True
+    return False
 
 
 class GradientGuard(TrainingPlugin):
@@ -116,7 +128,8 @@ class GradientGuard(TrainingPlugin):
         step, meter = self.steps.number or 0, self.steps.meter
         self._cleaner = self.loop.user_code.in_optimizer_step()
         self._skips = self._may_skip and not self._cleaner
-        if is_late := self._can_answer_late():
+        can_be_late = self._can_answer_late()
+        if is_late := can_be_late and not (self._skips and _is_to_make_momentum(self.loop.torch_optimizer)):
             self._read_earlier_flags(step)
         else:
             self._read_flags()
@@ -138,7 +151,7 @@ class GradientGuard(TrainingPlugin):
             self.steps.buffers.had_all()  # which copies from now on those that it lacked
         if not (self._flags or (bad and self._cleaner)):
             self._judge(step, bad)
-        is_last_word = norm is meter.grad_norm and not (is_late or self._needs_own_norm)
+        is_last_word = norm is meter.grad_norm and not (can_be_late or self._needs_own_norm)
         self._trusts_the_norm = is_last_word and not bad  # or the next good step must end the row of bad ones
         return bad
 
@@ -147,8 +160,8 @@ class GradientGuard(TrainingPlugin):
         if self.run.timeline.device is None:
             return False
         optimizer = self.loop.torch_optimizer
-        is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
-        may_take_flag = is_adam and self.loop.device.type != "mps" and not self._strategy.is_sharded
+        is_known = isinstance(optimizer, _TAKE_A_FLAG)
+        may_take_flag = is_known and self.loop.device.type != "mps" and not self._strategy.is_sharded
         return not self._skips or (may_take_flag and all(group.get("fused") for group in optimizer.param_groups))
 
     def _flag(self, step: int, norm: torch.Tensor) -> torch.Tensor:

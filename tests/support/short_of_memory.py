@@ -50,17 +50,25 @@ def _no_hook(step):
     pass
 
 
-def in_trainer(model, data, batch, ours, after_step=_no_hook, **options):
+def _adamw(weights):
+    return torch.optim.AdamW(weights, 1e-2)
+
+
+def in_trainer(model, data, batch, ours, after_step=_no_hook, optimizer=None, **options):
+    if optimizer:
+        model.to(torch.accelerator.current_accelerator())
+        options["init"] = {"optimizers": (optimizer(model.parameters()), None)}
     callback = toys.AfterStep(lambda step, _: after_step(step))
     ours = ours if ours is False else {"summary": False} | ours
     return toys.weights(toys.trained(model, data, callback, batch=batch, ours=ours, optim="adamw_torch", **options))
 
 
-def in_accelerate(model, data, batch, ours, after_step=_no_hook):
+def in_accelerate(model, data, batch, ours, after_step=_no_hook, optimizer=_adamw):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     with _installed(ours), mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no"):
-        accelerator, optimizer = Accelerator(), torch.optim.AdamW(model.parameters(), 1e-2)
+        accelerator = Accelerator()
+        optimizer = optimizer(model.to(accelerator.device).parameters())
         model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, batch))
         for step, inputs in enumerate(loader, 1):
             accelerator.backward(model(**inputs)["loss"])
@@ -71,10 +79,10 @@ def in_accelerate(model, data, batch, ours, after_step=_no_hook):
     return toys.weights(model)
 
 
-def in_torch(model, data, batch, ours, after_step=_no_hook):
+def in_torch(model, data, batch, ours, after_step=_no_hook, optimizer=_adamw):
     device = torch.accelerator.current_accelerator()
     with _installed(ours):
-        optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-2)
+        optimizer = optimizer(model.to(device).parameters())
         for step, inputs in enumerate(DataLoader(data, batch), 1):
             model(**{name: value.to(device) for name, value in inputs.items()})["loss"].backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -84,7 +92,7 @@ def in_torch(model, data, batch, ours, after_step=_no_hook):
     return toys.weights(model)
 
 
-def in_lightning(model, data, batch, ours, after_step=_no_hook):
+def in_lightning(model, data, batch, ours, after_step=_no_hook, optimizer=_adamw):
     import lightning
     from lightning.pytorch.accelerators import CPUAccelerator
     from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -105,7 +113,7 @@ def in_lightning(model, data, batch, ours, after_step=_no_hook):
             after_step(index + 1)
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), 1e-2)
+            return optimizer(self.parameters())
 
     strategy = SingleDeviceStrategy(torch.device(torch.accelerator.current_accelerator().type, 0), AnyDevice())
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
