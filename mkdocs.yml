@@ -1,5 +1,5 @@
 site_name: Observatory
-site_description: Measure, correct and protect a Hugging Face Trainer run.
+site_description: Measure, correct and protect a training run.
 use_directory_urls: false # so that the site also opens from files
 exclude_docs: |
   *.py
@@ -49,13 +49,22 @@ plugins:
 nav:
   - Quickstart: index.md
   - Guides:
+      - guides/loops.md
+      - guides/checks.md
+      - guides/check-a-script.md
       - guides/out-of-memory.md
+      - guides/memory-use.md
       - guides/resume.md
       - guides/updates.md
       - guides/slow.md
+      - guides/runs.md
+      - guides/own-numbers.md
+      - guides/alerts.md
       - guides/cluster.md
       - guides/pipeline.md
+      - guides/front-ends.md
       - guides/extend.md
+      - guides/gpu-check.md
   - Reference:
       - Settings: reference/settings.md
       - Findings: reference/findings.md
