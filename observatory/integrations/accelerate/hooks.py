@@ -9,7 +9,7 @@ import torch
 
 from observatory.core.arguments import recordable
 from observatory.core.patching import Call, Patches
-from observatory.integrations.torch.script import following, script, timed_as
+from observatory.integrations.torch.script import following, saving, script
 from observatory.runtime import ambient
 
 _accelerators: list[weakref.ref[Any]] = []  # that have prepared something
@@ -33,7 +33,7 @@ def hook(module: Any, patches: Patches) -> None:
         patches.wrap_class(accelerator, name, _end)
     patches.wrap_class(accelerator, "log", _log)
     patches.wrap_class(accelerator, "init_trackers", _init_trackers)
-    patches.wrap_class(accelerator, "save_model", timed_as("save"))
+    patches.wrap_class(accelerator, "save_model", saving)
     patches.wrap_class(DeepSpeedOptimizerWrapper, "step", _deepspeed_step)
     for loader in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher, data_loader.SkipDataLoader):
         patches.wrap_class(loader, "__iter__", _iterate)

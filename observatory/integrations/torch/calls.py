@@ -10,10 +10,12 @@ from torch.nn.utils import clip_grad
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
+from observatory.compat.data_parallel import REPLICATE
 from observatory.compat.loops import SCALE_GRADIENTS, TOTAL_NORM, LoaderIterator
-from observatory.core.patching import Call, Patches
+from observatory.core.patching import Call, Patches, without_hooks
+from observatory.integrations.torch import pretrained
 from observatory.integrations.torch.epochs import Epoch
-from observatory.integrations.torch.script import following, script, timed_as
+from observatory.integrations.torch.script import following, saving, script, timed_as
 
 _epochs: weakref.WeakKeyDictionary[Any, tuple[Epoch, Call]] = weakref.WeakKeyDictionary()
 
@@ -27,7 +29,9 @@ def hook(patches: Patches) -> None:
     patches.wrap_class(AveragedModel, "update_parameters", timed_as("optimizer"))
     patches.wrap_function(clip_grad, TOTAL_NORM, following("total_norm"))
     patches.wrap_function(clip_grad, SCALE_GRADIENTS, following("clip"))
-    patches.wrap_function(torch, "save", following("saving"))
+    patches.wrap_function(torch, "save", _save)
+    patches.wrap_class(torch.nn.Module, REPLICATE, _replicate)
+    pretrained.hook(patches)
 
 
 def step(call: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,6 +44,22 @@ def step(call: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def end(epoch: Epoch, is_exhausted: bool = False) -> None:
     script.follow("end_epoch", _nothing, epoch, is_exhausted)
     epoch.is_over = True
+
+
+def _save(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """One tensor is no checkpoint, and pickling any tensor comes here too."""
+    if args and isinstance(args[0], torch.Tensor | torch.TypedStorage | torch.UntypedStorage):
+        return call(*args, **kwargs)
+    return saving(call, *args, **kwargs)
+
+
+def _replicate(call: Call, module: Any) -> Any:
+    """DataParallel copies a module's attributes, and our hooks among them would call the original."""
+    replica = call(module)
+    plain = without_hooks(vars(replica))
+    vars(replica).clear()
+    vars(replica).update(plain)
+    return replica
 
 
 def _nothing(*args: object) -> None:

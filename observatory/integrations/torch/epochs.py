@@ -1,5 +1,6 @@
 """Tells a script's epochs from its evaluations, by what it does with each DataLoader."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -50,6 +51,7 @@ class Epochs:
     def begin(self, epoch: Epoch) -> None:
         epoch.follower, loader = weakref.ref(self), epoch.loader()
         epoch.length = length_of(loader)
+        self._leave_evaluation_for(loader)
         looks_like_evaluation = loader not in self._trained and self._trains_in_train_mode and not self._is_training()
         if self._progress.is_evaluating or looks_like_evaluation or not torch.is_grad_enabled():
             epoch.is_evaluation = True
@@ -58,6 +60,18 @@ class Epochs:
                 self._progress.begin_evaluation()
         else:
             self._begin_training(epoch)
+
+    def limit(self, batches: float) -> None:
+        """For a framework that ends the epoch under way after so many."""
+        if (epoch := self.current) and batches < (epoch.length or math.inf):
+            epoch.length = int(batches)
+            self._steps.tracker.read_from(self._config(epoch.loader()), epoch.length, is_repeat=False)
+
+    def _leave_evaluation_for(self, loader: Any) -> None:
+        """A script may take a few batches to evaluate on, and keep that iterator."""
+        if self._evaluation and torch.is_grad_enabled() and loader in self._trained:
+            self._evaluation = None
+            self._progress.end_evaluation()
 
     def _begin_training(self, epoch: Epoch) -> None:
         last, tracker, loader = self.current, self._steps.tracker, epoch.loader()
@@ -73,7 +87,10 @@ class Epochs:
     def fetch(self, epoch: Epoch, take: Take, iterator: Iterator[Any]) -> list[Any]:
         if epoch.follower is None or epoch.follower() is not self:
             self.begin(epoch)
-        if epoch.is_evaluation or self._progress.is_evaluating:
+        if not epoch.is_evaluation:
+            self._leave_evaluation_for(epoch.loader())
+        is_held_out = not torch.is_grad_enabled() and bool(self._trained) and epoch.loader() not in self._trained
+        if epoch.is_evaluation or self._progress.is_evaluating or is_held_out:
             if batches := take(iterator, 1)[0]:
                 self._timeline.progressed = perf_counter()
                 self._engine.emit("on_evaluation_batch", batches[0])

@@ -31,7 +31,7 @@ from observatory.guards.preemption import SaveOnSignal
 from observatory.integrations.torch import arguments, plugins
 from observatory.integrations.torch.epochs import Epoch, Epochs
 from observatory.integrations.torch.facts import ScriptFacts
-from observatory.integrations.torch.models import Models, find_models
+from observatory.integrations.torch.models import Models, find_models, when_dropped
 from observatory.integrations.torch.optimizers import calls_closure_first, parameters_of
 from observatory.integrations.torch.progress import Progress
 from observatory.integrations.torch.script import TITLE, script
@@ -52,7 +52,7 @@ class TorchLoop(ScriptFacts):
         self.thread = threading.current_thread()
         self.is_busy = False  # within a call whose own calls are not the script's, such as a fetch
         self.is_open, self.is_certain = True, False  # the latter once it is known that this loop trains
-        self.optimizers = weakref.WeakSet(optimizers)
+        self.optimizers = weakref.WeakSet[Any]()
         self._patches, self._first_time = Patches(self._fail), FirstTime()
         self._plain_patches = Patches()  # whose hooks go through `follow`, which isolates them
         self._patches.on_undo(self._plain_patches.undo)
@@ -61,6 +61,7 @@ class TorchLoop(ScriptFacts):
         self._clipped: list[Any] | None = None  # the parameters of `meter.grad_norm`
         self._covers: dict[tuple[int, int], bool] = {}
         self._scaled: tuple[int, torch.Tensor] | None = None  # a scaled loss's id, and the loss
+        self._add(optimizers)
         self._use(optimizers[0] if optimizers else SimpleNamespace(param_groups=[]))
         weights = [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
         self.models = Models(models or find_models(weights), self.close, self._patches)
@@ -91,7 +92,7 @@ class TorchLoop(ScriptFacts):
         return ambient.begin(functools.partial(opener, checks=checks, arguments=lambda: self._arguments(optimizers)))
 
     def _around_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # as for an export
             return call(*args, **kwargs)
         return self.follow(self.forward, call, *args, **kwargs)
 
@@ -305,7 +306,10 @@ class TorchLoop(ScriptFacts):
     def saving(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not self.progress.has_trained:
             return call(*args, **kwargs)
+        is_checked = self.progress.has_saved  # a script may go on to write a file for each row
         with self.progress.saving():
+            if is_checked:
+                return self.during("save", call, *args, **kwargs)
             return self.stage(Stage.SAVE_CHECKPOINT, functools.partial(call, *args, **kwargs))
 
     def during(self, phase: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -347,10 +351,24 @@ class TorchLoop(ScriptFacts):
         if not self.is_certain or (own and not self.optimizers and own.isdisjoint(weights)):
             return False
         self.thread = threading.current_thread()
-        self.optimizers |= optimizers
+        self._add(optimizers)
         return True
 
     # The end.
+
+    def _add(self, optimizers: Iterable[Any]) -> None:
+        for optimizer in optimizers:
+            if optimizer not in self.optimizers:
+                self.optimizers.add(optimizer)
+                when_dropped(optimizer, self._optimizer_dropped, self._patches)
+
+    def _optimizer_dropped(self) -> None:
+        if not self.is_open or list(self.optimizers):
+            return
+        if not self.models.roots:  # bare tensors
+            self._use(SimpleNamespace(param_groups=[]))
+        elif self.models.are_kept_alive and not script.has_new_optimizer:
+            self.close()
 
     def _fail(self, error: Exception) -> None:
         if is_oom(error):

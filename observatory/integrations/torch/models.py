@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from observatory.compat.loops import hold_weakly
 from observatory.compat.torch import uncompiled
-from observatory.core.patching import Patches
+from observatory.core.patching import Patches, without_hooks
 from observatory.distributed import ddp
 from observatory.distributed.strategy import DDP, FSDP, XLA, DataParallel, ForeignDeepSpeed, Strategy
 from observatory.probes.shards import is_dtensor
@@ -40,10 +40,10 @@ class Models:
         self._inner = list(map(_stand_in, inner))
         self._outer = list(self._inner)
         for index, (root, model) in enumerate(zip(roots, inner, strict=True)):
-            _when_dropped(model, on_dropped, patches)
+            when_dropped(model, on_dropped, patches)
             if root is not model:
                 self._outer[index] = _stand_in(root)
-                _when_dropped(root, functools.partial(self._drop_wrapper, index), patches)
+                when_dropped(root, functools.partial(self._drop_wrapper, index), patches)
         self.model = self._inner[0] if len(roots) == 1 else _Container(self._inner)
 
     def _drop_wrapper(self, index: int) -> None:
@@ -63,6 +63,11 @@ class Models:
     @property
     def are_training(self) -> bool:
         return all(model.training for model in self._inner)
+
+    @property
+    def are_kept_alive(self) -> bool:
+        """By their stand-ins. A `forward` on the instance, as with accelerate's mixed precision, holds the model."""
+        return any("forward" in without_hooks(vars(model)) for model in self._inner)
 
     def strategy(self, rank: int, world_size: int) -> Strategy:
         wrappers, weights = list(map(uncompiled, self._outer)), list(self.model.parameters())
@@ -92,8 +97,8 @@ class _Container(nn.Module):
         hold_weakly(self, named)
 
 
-def _when_dropped(model: nn.Module, action: Callable[[], object], patches: Patches) -> None:
-    finalizer = weakref.finalize(model, action)
+def when_dropped(owner: object, action: Callable[[], object], patches: Patches) -> None:
+    finalizer = weakref.finalize(owner, action)
     finalizer.atexit = False
     patches.on_undo(finalizer.detach)
 

@@ -103,8 +103,13 @@ class Progress:
         else:
             self.steps.meter.give_up_step()
 
+    @property
+    def has_saved(self) -> bool:
+        """Since the latest update."""
+        return self._saved_step == self.global_step and not self.stepped
+
     def saving(self) -> contextlib.AbstractContextManager[None]:
         """Several files that are saved after one step are one checkpoint."""
         self.end_step()
-        is_first, self._saved_step = self._saved_step != self.global_step, self.global_step
+        is_first, self._saved_step = not self.has_saved, self.global_step
         return self.steps.meter.interval("save" if is_first else "between", "save")

@@ -37,6 +37,10 @@ class Script:
         if not self._is_anothers():
             self._new[optimizer] = threading.current_thread()
 
+    @property
+    def has_new_optimizer(self) -> bool:
+        return bool(self._new)
+
     def follow(self, method: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Passes a call to that method of the loop, if there is one."""
         if (loop := self.loop) is None or not loop.is_open:
@@ -132,6 +136,6 @@ def timed_as(phase: str) -> Call:
     return hook
 
 
-script = Script()
+script, saving = Script(), following("saving")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=script.leave_to_parent)

@@ -1,5 +1,6 @@
 """An Accelerate loop, as diffusers' training scripts are."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -185,3 +186,14 @@ def test_a_pictures_prompt_is_not_counted_as_padding(beside, padding):
     with installed():
         accelerate_loop(Model(1, 1), [prompt | {beside: torch.ones(1)}] * 4)
     assert (report()["tokens"], report()["padding"]) == (8, padding)
+
+
+def test_a_model_under_mixed_precision_is_freed_once_the_script_has_dropped_all():
+    model = Toy()
+    weight = weakref.ref(next(model.parameters()))
+    with installed():
+        accelerate_loop(model, rows(4), mixed_precision="bf16")
+        del model
+        gc.collect()
+        assert weight() is None
+    assert (report()["status"], report()["steps"]) == ("finished", 2)

@@ -5,10 +5,11 @@ import os
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, default_collate
 
+from observatory.runtime.run import open_runs
 from tests.support.scripts import installed, is_finite, spoiled_row
 from tests.support.toys import Stream, Toy, distance, finding, recorded, report, rows, warnings, weights
 
@@ -84,6 +85,34 @@ def test_evaluations_checkpoints_and_logs(tmp_path):
     assert ([line["save"] for line in recorded("save")], report()["samples"]) == ([6, 12], 24)
     assert report()["evaluation"]["val_loss"] == pytest.approx(module.trainer.callback_metrics["val_loss"].item())
     assert report()["logged"]["index"] == 5
+
+
+@pytest.mark.parametrize("data", [DataLoader(rows(12), 2), DataLoader(Stream(12), 2)], ids=["rows", "stream"])
+def test_an_epoch_is_as_long_as_lightning_makes_it(data):
+    with installed():
+        fit(module_of(lightning), data, limit_train_batches=2)
+    assert (report()["steps"], report()["epochs"]) == (4, 2)
+
+
+def test_what_lightning_does_around_a_batch_goes_to_its_phase():
+    module, bar, phases = module_of(lightning), TQDMProgressBar(), {}
+    hooks = {"transfer_batch_to_device": "data", "on_before_optimizer_step": "optimizer", "on_train_batch_end": "other"}
+
+    def note_phase(owner, name):
+        def noted(*args, **kwargs):
+            phases[name] = open_runs()[-1].timeline.phase
+            return method(*args, **kwargs)
+
+        method = getattr(owner, name)
+        setattr(owner, name, noted)
+
+    for name in (*hooks, "lr_scheduler_step"):
+        note_phase(module, name)
+    note_phase(bar, "get_metrics")
+    bar.on_train_epoch_end = lambda *args: None  # which asks for the metrics too
+    with installed():
+        fit(module, callbacks=bar, enable_progress_bar=True)
+    assert phases == hooks | {"lr_scheduler_step": "optimizer", "get_metrics": "log"}
 
 
 def test_manual_optimization_with_two_optimizers():

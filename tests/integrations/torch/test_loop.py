@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import os
+import pickle
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 from observatory import NonFiniteError
+from observatory.guards.weights import WeightGuard
 from observatory.integrations.torch.progress import Progress
 from observatory.runtime.run import open_runs
 from tests.support.scripts import installed, is_finite, spoiled_row, torch_loop
@@ -369,6 +371,78 @@ def test_a_fault_of_ours_does_not_reach_the_script(monkeypatch, method):
     with installed():
         assert distance(torch_loop(Toy(dropout=0.1), rows(8), epochs=2, shuffle=True), stock) == 0
     assert "probe-failed" in warnings()
+
+
+def test_pickling_a_tensor_is_no_checkpoint():
+    with installed():
+        torch_loop(Toy(), rows(8), after_step=lambda step: pickle.dumps(torch.ones(1)))
+    assert recorded("save") == []
+
+
+def test_the_weights_are_checked_once_for_all_the_files_of_a_step(monkeypatch):
+    checked = []
+    monkeypatch.setattr(WeightGuard, "_spoiled", lambda guard: checked.append(guard.steps.number))
+    with installed():
+        torch_loop(Toy(), rows(4), after_step=lambda step: [torch.save({}, io.BytesIO()) for _ in range(3)])
+    assert checked == [1, 2, 2]  # the last is that of the run's end
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_save_pretrained_is_a_checkpoint(has_adapter, tmp_path):
+    model = llama(1, 16)
+    if has_adapter:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with installed():
+        torch_loop(model, text(4, 8), after_step=lambda step: model.save_pretrained(tmp_path / "saved"))
+    assert [line["save"] for line in recorded("save")] == [1, 2]
+
+
+def test_a_replica_of_data_parallel_computes_with_its_own_weights():
+    with installed():
+        optimizer = sgd(model := torch.nn.Linear(2, 1))
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        replica = model._replicate_for_data_parallel()  # `replicate` itself needs two GPUs
+        replica.weight, replica.bias = torch.zeros(1, 2), None
+        assert replica(torch.ones(2)).item() == 0
+
+
+def test_tracing_the_model_for_an_export_is_no_forward_pass():
+    with installed():
+        optimizer = sgd(model := torch.nn.Linear(2, 1))
+        model(torch.ones(4, 2)).sum().backward()
+        optimizer.step()
+        graph = str(torch.jit.trace(model, torch.ones(4, 2), check_trace=False).graph)
+    assert (warnings(), graph.count("aten::")) == ([], 1)
+
+
+def test_bare_tensors_are_freed_with_their_optimizer():
+    with installed():
+        optimizer = torch.optim.SGD([latent := torch.ones(2, requires_grad=True)], 0.1)
+        latent.sum().backward()
+        optimizer.step()
+        reference = weakref.ref(latent)
+        del latent, optimizer
+        gc.collect()
+        assert reference() is None
+
+
+@pytest.mark.parametrize("is_made_early", [False, True])
+def test_an_iterator_that_is_kept_for_evaluating_takes_no_samples_from_training_and_adds_none(is_made_early):
+    def evaluate():
+        with torch.no_grad():
+            kept[:] = kept if is_made_early else [iter(loader)]
+            model(**next(kept[0]))
+
+    with installed():
+        optimizer, loader, train_loader = sgd(model := Toy()), DataLoader(rows(16), 2), DataLoader(rows(8), 2)
+        training = iter(train_loader)
+        kept = [iter(loader)] if is_made_early else []
+        for inputs in training:
+            step(model, optimizer, inputs)
+            evaluate()
+    assert summed("steps", "samples") == (4, 8)
 
 
 def test_the_scripts_own_error_passes_and_ends_the_run():
