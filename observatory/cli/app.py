@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, TextIO, TypeVar
 
 import typer
 
@@ -17,13 +17,14 @@ from observatory.core.privacy import describe, quoted, redacted
 from observatory.core.record_format import plain
 from observatory.core.text import printable
 from observatory.core.version import VERSION
-from observatory.report import comparison, terminal
+from observatory.report import comparison, gate, terminal
 from observatory.report.reader import Record
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A run, or a folder above.")]
 _HERE = Path()
+T = TypeVar("T")
 
 
 def _show_version(asked: bool) -> None:
@@ -68,8 +69,13 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that works offline.")] = None,
     perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
+    fail_on: Annotated[
+        str | None,
+        typer.Option(metavar="LEVEL", help="Exit with 1 on a `warning` or worse, or on an `error`. A death is both."),
+    ] = None,
 ) -> None:
     """Show the newest run under DIR, or the run that DIR is."""
+    level = None if fail_on is None else _parsed("--fail-on", parsing.one_of(gate.LEVELS), fail_on)
     record = Record(folder)
     summary = record.summary()
     if html:
@@ -83,6 +89,21 @@ def report(
         _write(perfetto, lambda file: write_trace(record, file))
     if as_json or not (html or perfetto):
         _print(json.dumps(plain(summary), indent=2) if as_json else terminal.render(summary))
+    if level and (reasons := gate.failures(summary, level)):
+        print(printable(f"Fails on {level}: {', '.join(reasons)}."), file=sys.stderr)
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", envvar="OBSERVATORY_DIR", help="A folder of runs.")] = _HERE,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, with all arguments of each run.")] = False,
+) -> None:
+    """Show each run under DIR, beside the arguments in which they differ."""
+    from observatory.report import listing, table
+
+    rows = listing.list_runs(folder)
+    _print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]" if as_json else table.render(rows))
 
 
 @app.command()
@@ -142,7 +163,7 @@ def dashboards(
         _write(path, lambda file, text=text: file.write(text))  # type: ignore[misc]
 
 
-def _parsed(option: str, parse: Callable[[object], float], value: str) -> float:
+def _parsed(option: str, parse: Callable[[object], T], value: str) -> T:
     try:
         return parse(value)
     except ValueError as error:

@@ -13,11 +13,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from packaging.specifiers import SpecifierSet
-
+from observatory.cli import faults
 from observatory.core.privacy import describe, shown_address
 from observatory.core.settings import Settings
 from observatory.core.text import printable, size
@@ -29,28 +27,6 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "diffusers", "peft", "wandb
 _WAIT = 3.0
 
 
-class Fault(NamedTuple):
-    library: str
-    releases: str
-    code: str
-    text: str
-
-
-FAULTS = (
-    Fault("transformers", "<4.52", "steps-miscounted", "An epoch's steps are rounded down, so a run stops early."),
-    Fault("transformers", "<4.52", "last-window-dropped", "The last batches of an epoch can be left out."),
-    Fault("transformers", "==4.56.*", "resume-misplaced", "A resume can drop the last step, or shuffle differently."),
-    Fault("transformers", "", "resume-misplaced", "A resume with a new batch size loses or repeats rows."),
-    Fault("transformers", "", "gradient-inflated", "A forward(**kwargs) with a mean loss inflates the gradient."),
-    Fault("transformers", "", "nonfinite-loss", "A NaN loss is hidden from the logs, and its update is applied."),
-    Fault("transformers", ">=4.50", "warmup-failed", "A load dies if the allocator warmup runs out of memory."),
-    Fault("transformers", "<5", "offload-fallback", "Trainer() raises on a model that device_map has offloaded."),
-    Fault("transformers", ">=5", "offload-fallback", "Layers that device_map has offloaded silently do not train."),
-    Fault("diffusers", "", "meta-execution-device", "A component on meta can become the pipeline's device."),
-    Fault("diffusers", "", "offload-files-foreign", "Another model's files in an offload folder are run silently."),
-)
-
-
 def examine() -> bool:
     """Prints as it goes. Returns whether every configured exporter answered."""
     settings, versions = Settings.load({}), dict(_versions())
@@ -60,10 +36,10 @@ def examine() -> bool:
     _section("Memory", [f"host: {size(host.used)} of {size(host.limit)} in use; the limit is from {host.source}"])
     answers = {name: _attempt(check) for name, check in _checks(settings)}
     _section("Exporters", [f"{name}: {problem or 'ok'}" for name, problem in answers.items()])
-    known = [
-        f for f in FAULTS if f.library in versions and SpecifierSet(f.releases).contains(versions[f.library], True)
-    ]
-    _section("Known faults of these releases, which Observatory corrects", [f"{f.code}: {f.text}" for f in known])
+    webhook = "set; it is not tried, since that would post a message" if settings.webhook_url else "not set"
+    _section("Alerts", [f"webhook: {webhook}"])
+    for title, lines in faults.sections(versions, settings):
+        _section(title, lines)
     return not any(answers.values())
 
 

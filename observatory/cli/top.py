@@ -14,6 +14,7 @@ from observatory.core.text import duration, printable
 from observatory.detectors.summary import Summary
 from observatory.detectors.totals import RankTotals
 from observatory.report.facts import facts
+from observatory.report.job import whole
 from observatory.report.reader import Record
 from observatory.report.terminal import render_finding
 
@@ -35,7 +36,7 @@ def follow(folder: Path, interval: float, once: bool) -> None:
                     raise
                 record = _successor(folder, record.ranks[0].info.started)
                 continue
-            frame = _frame(summary, record.ranks[0], console.encoding)
+            frame = _frame(whole(summary), record.ranks[0], console.encoding)
             if once or summary["status"] != "running":
                 break
             if console.is_terminal:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from observatory.core.errors import RecordError
 from observatory.core.text import duration, printable, size
 from observatory.detectors.summary import Summary
+from observatory.report.arguments import differing
+from observatory.report.job import standing, whole
 
 
 class Change(NamedTuple):
@@ -55,7 +57,8 @@ def regressions(before: Summary, after: Summary, threshold: float) -> list[str]:
 
 
 def render(before: Summary, after: Summary) -> str:
-    lines = [f"{label}: {run['name']} ({run['run']}): {run['verdict']}" for label, run in (("A", before), ("B", after))]
+    runs = (("A", whole(before)), ("B", whole(after)))
+    lines = [f"{label}: {run['name']} ({run['run']}): {run['verdict']}" for label, run in runs]
     lines += ["A and B are the same run."] * (before["run"] == after["run"])
     rows = changes(before, after)
     width = max([28, *(len(change.name) for change in rows)])
@@ -68,6 +71,10 @@ def render(before: Summary, after: Summary) -> str:
     notes = [
         f"{key}: {value} -> {setups[1].get(key)}" for key, value in setups[0].items() if value != setups[1].get(key)
     ]
+    arguments = differing([before["arguments"], after["arguments"]])
+    notes += [f"{name}: {old} -> {new}" for name, (old, new) in arguments.items()]
+    if resumed := [label for label, run in runs if run["job"]]:
+        notes.append(f"resumed: {' and '.join(resumed)}, whose counts and times are those of the last attempt")
     for label, first, second in (("only in A", before, after), ("only in B", after, before)):
         if codes := _codes(first) - _codes(second):
             notes.append(f"findings {label}: {', '.join(sorted(codes))}")
@@ -107,4 +114,5 @@ def _figures(run: Summary) -> Iterator[tuple[str, float | None]]:
 
 
 def _codes(run: Summary, *severities: str) -> set[str]:
-    return {found["code"] for found in run["findings"] if found["severity"] in (severities or ("warning", "error"))}
+    findings = standing(whole(run)["findings"])
+    return {found["code"] for found in findings if found["severity"] in (severities or ("warning", "error"))}

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from observatory.core.text import counted, duration, size
+from observatory.core.text import counted, duration, listed, size
 from observatory.detectors.summary import Summary
+from observatory.report.job import whole
 
 
 def facts(summary: Summary) -> list[tuple[str, str]]:
@@ -16,8 +17,11 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     ranks, world = summary["ranks"], summary["world_size"]
     of_ranks = f"{world} ranks" if len(ranks) == world else f"counts from {len(ranks)} of {world} ranks"
     losses = summary["losses"] | {name: value for name, value in summary["evaluation"].items() if "loss" in name}
+    spans = sorted(summary["spans"].items(), key=lambda item: -item[1])
     lines = {
         "run": _joined(summary["name"], f"{summary['kind']} on {summary['device']}", world > 1 and of_ranks),
+        "job": _job(summary),
+        **{f"#{each['attempt']}": _attempt(each) for each in (summary["attempts"] if summary.get("job") else [])},
         "work": _joined(
             summary["kind"] == "train" and counted(summary["steps"], "step"),
             summary["skipped_steps"] and f"{summary['skipped_steps']} of them skipped",
@@ -37,6 +41,8 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         ),
         "goodput": _goodput(summary["goodput"]),
         "loss": _joined(show("loss", "{:.4g}"), *(f"{name} {value:.4g}" for name, value in losses.items())),
+        "logged": _some([f"{name} {value:.4g}" for name, value in whole(summary)["logged"].items()]),
+        "spans": _some([f"{name} {duration(seconds)}" for name, seconds in spans]),
         "modules": _joined(*(_component(name, use) for name, use in summary["components"].items())),
         "loading": _moves(summary["moves"]),
         "weights": _placement(summary["placement"]),
@@ -54,6 +60,34 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
 
 def _joined(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
+
+
+def _some(parts: list[str]) -> str:
+    return listed(parts, 8)
+
+
+def _job(summary: Summary) -> str:
+    if not (job := summary.get("job")):
+        return ""
+    return (
+        f"{counted(job['kept_steps'], 'step')} in {len(summary['attempts'])} attempts; restarting cost "
+        f"{duration(job['restart_seconds'])}. Work, time and speed below are the last attempt's"
+    )
+
+
+def _attempt(attempt: dict[str, Any]) -> str:
+    first, last, death = attempt["first_step"], attempt["last_step"], attempt["death"]
+    steps = "no step" if not last else f"step {last}" if first == last else f"steps {first or 1} to {last}"
+    text = f"{steps} in {duration(attempt['wall_seconds'])}, {attempt['status']}"
+    text += f" ({death['detail']})" if death else ""
+    if restart := attempt["restart"]:
+        parts = (
+            f"{duration(restart['redone_seconds'])} of lost work ({counted(restart['steps_redone'], 'step')})",
+            f"{duration(restart['downtime_seconds'])} down",
+            f"{duration(restart['startup_seconds'])} to start",
+        )
+        text += f"; its restart cost {duration(restart['seconds'])}: {_joined(*parts)}"
+    return text
 
 
 def _time(wall: float, seconds: dict[str, float]) -> str:

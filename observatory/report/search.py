@@ -18,28 +18,35 @@ _SEARCH_DEPTH = 8
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[a-z]+-[0-9a-f]{6}")
 
 
-def find_run(path: Path) -> Path:
-    """Returns a file of the run."""
+def all_runs(path: Path) -> dict[Path, RankFile | None]:
+    """A file of each run under a path, with its header if that can be read."""
     if not path.exists():
         raise RecordError(f"{redacted(str(path))} does not exist.")
     if path.is_file():
-        if not (path.match(FILE_PATTERN) or head_of(path)):
+        if not ((head := head_of(path)) or path.match(FILE_PATTERN)):
             raise RecordError(f"{path} is no Observatory record. Name the folder of a run, or one above it.")
-        return path
+        return {path: head}
     heads = dict(runs_under(path, _SEARCH_DEPTH))
     if not heads:
         raise RecordError(
             f"No Observatory record under {path}, down to {_SEARCH_DEPTH} folders deep. "
             "Records go to _observatory in a run's output_dir."
         )
+    # Scripts write files of this name too. One of ours that cannot be read is told by the name of its folder.
+    return {file: head for file, head in heads.items() if head or _RUN_ID.fullmatch(file.parent.name)} or heads
+
+
+def find_run(path: Path) -> Path:
+    """Returns a file of the run."""
+    if path.match(FILE_PATTERN) and path.is_file():
+        return path
+    heads = all_runs(path)
 
     def started(file: Path) -> float:
         head = heads[file]
         return head.info.started if head else file.stat().st_mtime
 
-    # Scripts write files of this name too. One of ours that cannot be read is told by the name of its folder.
-    ours = [file for file, head in heads.items() if head or _RUN_ID.fullmatch(file.parent.name)]
-    newest_first = sorted(ours or heads, key=started, reverse=True)
+    newest_first = sorted(heads, key=started, reverse=True)
     runs = [head for file in newest_first if (head := heads[file]) and head.info.kind != "load"]
     trainings = [head for head in runs if head.info.kind == "train"]
     return next(file for file in newest_first if not _is_follow_up(heads[file], runs, trainings))
@@ -71,10 +78,10 @@ def runs_under(top: Path, depth: int) -> Iterator[tuple[Path, RankFile | None]]:
             waiting.extend((child, depth - 1) for child in children)
 
 
-def head_of(file: Path, kept_through: int | None = None) -> RankFile | None:
+def head_of(file: Path) -> RankFile | None:
     """None for a record that cannot be read, which must not stand in the way of its neighbours."""
     try:
-        return RankFile.open(file, kept_through)
+        return RankFile.open(file)
     except (RecordError, OSError):
         return None
 

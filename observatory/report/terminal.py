@@ -8,6 +8,7 @@ from typing import Any
 from observatory.core.text import counted, listed, printable
 from observatory.detectors.summary import Summary
 from observatory.report.facts import facts
+from observatory.report.job import whole
 
 _WIDTH = 110
 _BRIEF_PER_CODE = 2
@@ -15,11 +16,11 @@ _BRIEF_PER_CODE = 2
 
 def render(summary: Summary, *, brief: bool = False, logged: Collection[tuple[str, str]] = ()) -> str:
     """`logged` has the code and severity of the findings that were shown as they happened. Each gets a short line."""
-    lines = [_wrapped(f"Observatory: {summary['verdict']}", "", "  ")]
+    lines = [_wrapped(f"Observatory: {whole(summary)['verdict']}", "", "  ")]
     lines += [_wrapped(value, f"  {label:<8}", " " * 10) for label, value in facts(summary)]
     shown: Counter[str] = Counter()
     follows_a_reminder = False
-    for found in summary["findings"]:
+    for found in whole(summary)["findings"]:
         shown[found["code"]] += 1
         if brief and shown[found["code"]] > _BRIEF_PER_CODE:
             continue
@@ -45,6 +46,8 @@ def render_finding(found: Mapping[str, Any], ranks: int) -> str:
 
 def title_of(found: Mapping[str, Any], ranks: int) -> str:
     title: str = found["code"] if found["step"] is None else f"step {found['step']}  {found['code']}"
+    if "attempt" in found:
+        title += f"  (attempt {found['attempt']}{', superseded' * found['superseded']})"
     return title + (f"  (rank {listed(list(map(str, found['ranks'])), 8)})" if len(found["ranks"]) < ranks else "")
 
 
