@@ -20,6 +20,7 @@ from observatory.memory.recovered import report_recovery
 from observatory.memory.remedies import kernels
 from observatory.memory.remedies.remedy import UNAFFECTED
 from observatory.memory.remedies.saved_activations import SavedActivations
+from observatory.memory.remedies.sliced_loss import SlicedLoss
 from observatory.memory.rescues import Rescue, Rescues
 from observatory.probes.streams import is_capturing
 
@@ -161,6 +162,8 @@ class OperatorRetry(MemoryPlugin):
         if not self._state.is_on and self._intercept():
             self.steps.sample_closely()
             self.wrap(Stage.CLIP, self._clip, self._while_on)
+            if not self.steps.tracker.updates:
+                self.wrap(Stage.OPTIMIZER_STEP, self._first_update, self._while_on)
 
     def _intercept(self) -> bool:
         state, patches = self._state, self._while_on
@@ -184,6 +187,13 @@ class OperatorRetry(MemoryPlugin):
             return call(*args, **kwargs)
         finally:
             self._phase = None
+
+    def _first_update(self, call: Call) -> Any:
+        """Where memory is short, the optimizer's state must not be cut from the cache's large blocks, for good."""
+        sliced = self.find(SlicedLoss)
+        if self._state.unreported or (sliced and sliced.saved_bytes):
+            self.gauges.reclaim(collect=False)
+        return call()
 
     def _note_operator(self) -> None:
         """Until there is a plan, whose errors are not reported."""

@@ -75,6 +75,13 @@ def test_a_long_run_keeps_the_quicker_of_offloading_and_recomputing_a_few_layers
     assert (max(layers), layers[-1]) == (5, 5 if recomputing_takes < 1 else 4)
 
 
+def test_the_optimizers_state_is_not_cut_from_the_block_that_the_logits_need():
+    options = {"model": lambda: llama(2, 16, 0.1, 8192), "data": text(8, 128), "batch": 2, "accumulate": 1}
+    right, peak = roomy(optim="adamw_torch", **options)
+    simdev.reset(0.6 * peak)
+    assert (distance(run(optim="adamw_torch", **options), right), remedies()) == (0, ["sliced-loss"])
+
+
 def test_a_remedy_that_saves_nothing_is_taken_off():
     """The only layer is recomputed at once, and no more memory was short than for two errors."""
 
