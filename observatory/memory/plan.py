@@ -97,4 +97,4 @@ class MemoryPlan(MemoryPlugin):
             offload.needs = {}
             action = f"Stepped down from {offload.label}."
             self.report("remedy-lifted", "There is room again.", action, remedy=offload.switch)
-        rescues.is_planned = offload.is_needed
+        rescues.is_planned = offload.is_needed or bool(remedies and remedies.checkpointing.limit)

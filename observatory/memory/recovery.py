@@ -12,6 +12,7 @@ from observatory.memory.remedies.paged_optimizer import PagedOptimizer, load_on_
 from observatory.memory.remedies.remedy import UNAFFECTED
 from observatory.memory.remedies.streaming import Streamer
 from observatory.memory.replay import StepReplay
+from observatory.memory.rescues import Rescues
 from observatory.memory.retry import until_it_fits
 from observatory.memory.state import StepRecovery
 from observatory.memory.step_retry import StepRetry, functions_of
@@ -99,6 +100,9 @@ class OomRecovery(MemoryPlugin):
         is_distributed = self._replay.is_distributed
         elements = 1 << 62 if is_distributed else self._replay.elements if stack.engaged else 0
         is_bound = is_distributed and remedies.streaming in stack.engaged[-1:]
+        if not stack.engaged and (rescues := self.find(Rescues)) and rescues.is_planned:
+            stack.forget_room()
+            return
         if was_disturbed or is_bound:
             return
         idle = None if is_distributed else stack.release_idle()

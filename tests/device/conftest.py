@@ -35,3 +35,9 @@ def nvml_stub(nvml_library):
     yield
     pynvml.nvmlLib = before
     pynvml._nvmlGetFunctionPointer_cache.clear()
+
+
+@pytest.fixture
+def replay_alone(monkeypatch):
+    """As for an error that the remedies before the replay cannot get over."""
+    monkeypatch.setenv("OBSERVATORY_DISABLE", "retry-operator,sliced-loss")

@@ -76,6 +76,10 @@ class RemedyStack:
         self.release(remedy)
         self.remedies = [other for other in self.remedies if other is not remedy]
 
+    def forget_room(self) -> None:
+        """After a step that fitted only by other means, so that its room is not taken to suffice."""
+        self._room_that_sufficed = None
+
     def release_idle(self) -> Remedy | None:
         """Lifts one that has saved nothing in a whole step. If an error brings it back, it did, and it stays."""
         idle = (

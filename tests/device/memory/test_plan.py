@@ -65,7 +65,7 @@ def test_a_long_run_keeps_the_quicker_of_offloading_and_recomputing_a_few_layers
     def after_step(step, control):
         layers.append(len(calls))
         calls.clear()
-        control.should_training_stop = step == 13
+        control.should_training_stop = step == 16
 
     calls, layers, options = [], [], TINY | {"model": counted, "max_steps": 99}
     right, peak = roomy(AfterStep(after_step), **options)
@@ -73,6 +73,7 @@ def test_a_long_run_keeps_the_quicker_of_offloading_and_recomputing_a_few_layers
     simdev.reset(0.9 * peak)
     assert distance(run(AfterStep(after_step), ours=EXACT, **options), right) == 0
     assert (max(layers), layers[-1]) == (5, 5 if recomputing_takes < 1 else 4)
+    assert (len(findings("oom-recovered")), findings("remedy-lifted")) == (1, [])
 
 
 def test_the_optimizers_state_is_not_cut_from_the_block_that_the_logits_need():

@@ -30,6 +30,7 @@ from tests.support.toys import (
     weights,
 )
 
+pytestmark = pytest.mark.usefixtures("replay_alone")
 DEVICE = "npu"
 PLAN = {"batch": 8, "accumulate": 2, "max_steps": 3, "optim": "adamw_torch_fused"}
 RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "offload-weights", "split"}

@@ -37,7 +37,7 @@ from tests.support.toys import (
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("uninstalled")
+pytestmark = [pytest.mark.usefixtures("uninstalled"), pytest.mark.usefixtures("replay_alone")]
 with_peft = pytest.mark.skipif(RELEASE < (5, 0), reason="the newest peft needs the newest transformers")
 PROMPT = torch.tensor([[5, 6, 7]])
 
