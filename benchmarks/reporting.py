@@ -54,8 +54,10 @@ def sweep(length):
             (folder := Path(top, info.name, "_observatory", info.id)).mkdir(parents=True)
             (folder / "rank-0.jsonl").write_text(f"{record_format.encode_header(info, this_writer(5.0))}\n{lines}")
         for which in ("first", "second"):
+            before = sum(os.times()[2:4])
             rows, seconds, megabytes = timed_report(top, "list")
-            print(f"{len(rows)} runs of {length} steps, {which} listing: {seconds:.1f} s, {megabytes:.0f} MB")
+            cost = f"{seconds:.1f} s, {sum(os.times()[2:4]) - before:.1f} s of CPU, {megabytes:.0f} MB"
+            print(f"{len(rows)} runs of {length} steps, {which} listing: {cost}")
     sys.exit([row["global_step"] for row in rows] != [length] * RUNS)
 
 

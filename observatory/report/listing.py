@@ -18,6 +18,7 @@ from observatory.report.search import all_runs
 
 Row = dict[str, Any]
 _WORTH_PROCESSES = 32 << 20  # bytes to read
+_COST_OF_A_RUN = 16 << 10  # opening and summing up, in bytes of reading
 _MOST_PROCESSES = 8
 
 
@@ -66,7 +67,7 @@ def _briefs(heads: dict[Path, RankFile], whole_folder: bool) -> dict[Path, Brief
 
 def _read_all(unread: Sequence[_Unread]) -> list[Brief]:
     processes = min(os.cpu_count() or 1, _MOST_PROCESSES, len(unread))
-    if processes < 2 or sum(each.size for each in unread) < _WORTH_PROCESSES:
+    if processes < 2 or sum(each.size + _COST_OF_A_RUN for each in unread) < _WORTH_PROCESSES:
         return list(map(_read, unread))
     with ProcessPoolExecutor(processes) as pool:
         return list(pool.map(_read, unread, chunksize=1 + len(unread) // (4 * processes)))
