@@ -56,9 +56,10 @@ def _save(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _replicate(call: Call, module: Any) -> Any:
     """DataParallel copies a module's attributes, and our hooks among them would call the original."""
     replica = call(module)
-    plain = without_hooks(vars(replica))
-    vars(replica).clear()
-    vars(replica).update(plain)
+    attributes: dict[str, Any] = replica.__dict__
+    plain = without_hooks(attributes)
+    attributes.clear()
+    attributes.update(plain)
     return replica
 
 

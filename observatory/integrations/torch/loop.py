@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -16,9 +14,7 @@ from torch import nn
 
 from observatory.compat.torch import MODULE_CALL
 from observatory.core.batch_config import BatchConfig
-from observatory.core.errors import NonFiniteError
-from observatory.core.findings import Finding, FirstTime, finding
-from observatory.core.isolation import ErrorCopy, isolated, logging_faults, user_call
+from observatory.core.isolation import logging_faults
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
 from observatory.distributed.strategy import Strategy
@@ -30,39 +26,30 @@ from observatory.engine.training_plugin import Plugins
 from observatory.guards.preemption import SaveOnSignal
 from observatory.integrations.torch import arguments, plugins
 from observatory.integrations.torch.epochs import Epoch, Epochs
-from observatory.integrations.torch.facts import ScriptFacts
 from observatory.integrations.torch.models import Models, find_models, when_dropped
-from observatory.integrations.torch.optimizers import calls_closure_first, parameters_of
+from observatory.integrations.torch.optimizers import parameters_of
 from observatory.integrations.torch.progress import Progress
 from observatory.integrations.torch.script import TITLE, script
-from observatory.probes.streams import is_capturing
+from observatory.integrations.torch.updates import Updates
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run, script_name
 from observatory.runtime.inbox import failure_of
-from observatory.runtime.run import Run, open_runs
+from observatory.runtime.run import Run
 
 
-class TorchLoop(ScriptFacts):
+class TorchLoop(Updates):
     """It lasts until the script drops its model, starts another run, or ends."""
 
     calls_its_models: ClassVar[bool] = True  # else a framework does, and FORWARD gets the whole batch
     own_plugins: ClassVar[Plugins] = (SaveOnSignal,)
 
     def __init__(self, optimizers: Sequence[Any], models: Sequence[nn.Module] = (), global_step: int = 0) -> None:
-        self.thread = threading.current_thread()
-        self.is_busy = False  # within a call whose own calls are not the script's, such as a fetch
-        self.is_open, self.is_certain = True, False  # the latter once it is known that this loop trains
-        self.optimizers = weakref.WeakSet[Any]()
-        self._patches, self._first_time = Patches(self._fail), FirstTime()
+        super().__init__()
+        self._patches = Patches(self._fail)
         self._plain_patches = Patches()  # whose hooks go through `follow`, which isolates them
         self._patches.on_undo(self._plain_patches.undo)
-        self._error: ErrorCopy | None = None  # that has left one of our stages, with no progress since
-        self._failed_step = 0
-        self._clipped: list[Any] | None = None  # the parameters of `meter.grad_norm`
-        self._covers: dict[tuple[int, int], bool] = {}
-        self._scaled: tuple[int, torch.Tensor] | None = None  # a scaled loss's id, and the loss
-        self._add(optimizers)
-        self._use(optimizers[0] if optimizers else SimpleNamespace(param_groups=[]))
+        if optimizers:
+            self._use(optimizers[0])
         weights = [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
         self.models = Models(models or find_models(weights), self.close, self._patches)
         rank_info = self._rank_info()
@@ -71,6 +58,7 @@ class TorchLoop(ScriptFacts):
         self.run = run = self._open_run(self._device(weights), rank_info, wanted, optimizers)
         self.engine = Engine(self)
         try:
+            self._add(optimizers)
             self.steps = Steps(run, self.engine.emit, lambda: self.model, global_step)
             self.progress = Progress(self.steps, run.timeline, self.optimizers.__len__, global_step)
             self.epochs = Epochs(self.engine, self.progress, lambda: self.models.are_training, self._batch_config)
@@ -92,7 +80,7 @@ class TorchLoop(ScriptFacts):
         return ambient.begin(functools.partial(opener, checks=checks, arguments=lambda: self._arguments(optimizers)))
 
     def _around_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # as for an export
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return call(*args, **kwargs)
         return self.follow(self.forward, call, *args, **kwargs)
 
@@ -129,35 +117,6 @@ class TorchLoop(ScriptFacts):
 
     # The script's calls.
 
-    @property
-    def is_own_thread(self) -> bool:
-        return threading.current_thread() is self.thread
-
-    @property
-    def is_listening(self) -> bool:
-        if self.is_busy or not self.is_open or not self.is_own_thread:
-            return False
-        runs = open_runs()  # a Trainer that works within the loop has a run of its own
-        return self.run in runs and all(run.lasts_until_exit for run in runs) and not is_capturing(self.run.device)
-
-    def follow(self, method: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Returns `method(call, ...)`, or just `call(...)` where that call is not this loop's."""
-        if not self.is_listening:
-            return call(*args, **kwargs)
-        try:
-            return isolated(method, self._fail, call, *args, **kwargs)
-        except Exception as error:
-            if self.is_open and (is_oom(error) or isinstance(error, NonFiniteError)):
-                self._error, self._failed_step = ErrorCopy.of(error), self.steps.meter.step
-            raise
-
-    def stage(self, stage: Enum, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self.is_busy = True
-        try:
-            return self.engine.call(stage, call, *args, **kwargs)
-        finally:
-            self.is_busy = False
-
     def start_epoch(self, call: Call, epoch: Epoch) -> Any:
         """`call` makes the iterator. Starting its workers is time spent waiting for data."""
         self.epochs.begin(epoch)
@@ -184,16 +143,6 @@ class TorchLoop(ScriptFacts):
             return timeline.during("evaluate", call, *args, **kwargs)
         return self.engine.call(Stage.FORWARD, call, *args, **kwargs)
 
-    def scale(self, call: Call, scaler: Any, /, outputs: Any) -> Any:
-        scaled = call(scaler, outputs)
-        if isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
-            self._scaled = id(scaled), outputs.detach()
-        return scaled
-
-    def unscaled(self, loss: torch.Tensor) -> torch.Tensor:
-        scaled, self._scaled = self._scaled, None
-        return scaled[1] if scaled and scaled[0] == id(loss) else loss
-
     def backward(self, call: Call, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
         self.epochs.note_backward()
         if self.progress.is_evaluating:  # as for guidance
@@ -204,105 +153,6 @@ class TorchLoop(ScriptFacts):
             self.steps.before_backward()
         return self.stage(Stage.BACKWARD, call, loss, *args, **kwargs)
 
-    def clip(self, call: Call, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = list(parameters) if isinstance(parameters, Iterator) else parameters
-        self._clipped = listed if isinstance(listed, list) else None
-        return self.stage(Stage.CLIP, call, listed, *args, **kwargs)
-
-    def step(self, call: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        closure = args[0] if args else kwargs.get("closure")
-        if not callable(closure) or self.progress.is_evaluating:
-            return self.update(functools.partial(call, optimizer, *args, **kwargs), optimizer)
-
-        def step_with(closure: Call) -> Any:
-            if args:
-                return call(optimizer, closure, *args[1:], **kwargs)
-            return call(optimizer, **kwargs | {"closure": closure})
-
-        return self._update_with_closure(step_with, optimizer, closure)
-
-    def scaled_step(self, call: Call, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Where it skips the update, the optimizer's own step is not called."""
-        step = functools.partial(call, scaler, optimizer, *args, **kwargs)
-        return self.update(step, optimizer, scaler) if scaler.is_enabled() else step()
-
-    def total_norm(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return self.stage(Stage.CLIP, call, *args, **kwargs)
-
-    def update(self, call: Call, optimizer: Any, scaler: Any = None) -> Any:
-        """`call` takes no argument. With a `scaler` it is that one's step."""
-        if self.progress.is_evaluating:
-            return call()
-        self.is_certain = True
-        self.optimizers.add(optimizer)
-        self.progress.before_update(optimizer)
-        if optimizer is not self._optimizer():
-            self._use(optimizer)
-        if (scaler is None) != (self.scaler is None):
-            self.scaler = scaler
-            self.engine.change_optimizer()
-        if not self._clipping_covers(optimizer):
-            self.steps.meter.grad_norm = None
-        result = self.stage(Stage.OPTIMIZER_STEP, call)
-        self._after_update(optimizer)
-        return result
-
-    def _update_with_closure(self, call: Call, optimizer: Any, closure: Call) -> Any:
-        """`call` takes the closure, which computes the gradients."""
-        if calls_closure_first(optimizer):
-            with torch.enable_grad():
-                loss = user_call(closure)
-            self.update(functools.partial(call, lambda: loss), optimizer)
-            return loss
-        self.cannot_guard(f"{type(optimizer).__name__}.step computes them itself, through its closure")
-        self.is_certain = True
-        self.optimizers.add(optimizer)
-        self.progress.before_update(optimizer)
-        self._use(optimizer)
-        self.steps.meter.work.add("learning_rate", optimizer.param_groups[0].get("lr"))
-        result = self.run.timeline.during("optimizer", self._with_closure_alone_heard, call, closure)
-        self._after_update(optimizer)
-        return result
-
-    def _with_closure_alone_heard(self, call: Call, closure: Call) -> Any:
-        """The optimizer may step another one inside it."""
-
-        def heard(*args: Any, **kwargs: Any) -> Any:
-            self.is_busy = False
-            try:
-                return self.run.timeline.during("forward", closure, *args, **kwargs)
-            finally:
-                self.is_busy = True
-
-        self.is_busy = True
-        try:
-            return call(heard)
-        finally:
-            self.is_busy = False
-
-    def _after_update(self, optimizer: Any) -> None:
-        if self.is_open:
-            self._error = None
-            self.progress.after_update(optimizer)
-            if self.epochs.current is None or self.epochs.current.is_over:  # no fetch will tell that the step is over
-                self.steps.meter.close_step()
-
-    def _use(self, optimizer: Any) -> None:
-        """Its state is large, so it is held weakly. Its parameters are the model's."""
-        self._parameters = SimpleNamespace(param_groups=optimizer.param_groups)
-        self._optimizer = weakref.ref(optimizer) if hasattr(optimizer, "step") else lambda: None
-
-    def _clipping_covers(self, optimizer: Any) -> bool:
-        clipped, self._clipped = self._clipped, None
-        if clipped is None:
-            return self.strategy.is_sharded
-        if self.steps.is_sampled:
-            self._covers.clear()
-        if (key := (id(optimizer), len(clipped))) not in self._covers:
-            trained = (weight for weight in parameters_of(optimizer) if weight.requires_grad)
-            self._covers[key] = self.strategy.is_sharded or set(clipped).issuperset(trained)
-        return self._covers[key]
-
     def saving(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not self.progress.has_trained:
             return call(*args, **kwargs)
@@ -311,13 +161,6 @@ class TorchLoop(ScriptFacts):
             if is_checked:
                 return self.during("save", call, *args, **kwargs)
             return self.stage(Stage.SAVE_CHECKPOINT, functools.partial(call, *args, **kwargs))
-
-    def during(self, phase: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self.is_busy = True
-        try:
-            return self.run.timeline.during(phase, call, *args, **kwargs)
-        finally:
-            self.is_busy = False
 
     def log(self, call: Call, values: object) -> Any:
         self.progress.end_step()
@@ -335,12 +178,6 @@ class TorchLoop(ScriptFacts):
     def resume_at(self, global_step: int) -> None:
         self.is_certain = True
         self.progress.resume_at(global_step)
-
-    def cannot_guard(self, cause: str) -> None:
-        if self._first_time(cause):
-            message, action = f"Non-finite gradients cannot be seen, because {cause}.", "No update is skipped there."
-            options: dict[str, Any] = {"severity": "info", "advice": "Nothing needs to change."}
-            self.report(finding("correction-unavailable", None, message, action, unchecked="gradients", **options))
 
     def adopt(self, optimizers: Sequence[Any], weights: Iterable[torch.Tensor]) -> bool:
         """False if these optimizers begin another run: this one's are gone, and so is its work on those weights."""
@@ -366,7 +203,7 @@ class TorchLoop(ScriptFacts):
         if not self.is_open or list(self.optimizers):
             return
         if not self.models.roots:  # bare tensors
-            self._use(SimpleNamespace(param_groups=[]))
+            self._forget_updates()
         elif self.models.are_kept_alive and not script.has_new_optimizer:
             self.close()
 
@@ -415,9 +252,9 @@ class TorchLoop(ScriptFacts):
             self._patches.undo()
             self.steps.close()
             self.models, self.scaler = Models((), self.close, self._patches), None
-            self._use(SimpleNamespace(param_groups=[]))
+            self._forget_updates()
             self.strategy = Strategy(self.strategy.rank, self.strategy.world_size)
-            self._error = self._clipped = self._scaled = None
+            self._error = None
 
     # The rest of `TrainingLoop`. `ScriptFacts` has what needs no state.
 
@@ -428,9 +265,6 @@ class TorchLoop(ScriptFacts):
 
     def _collective(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         return self.engine.call(Stage.COLLECTIVE, call, *args, **kwargs)
-
-    def report(self, found: Finding) -> None:
-        self.run.report(found if found.step else replace(found, step=self.steps.number or None))
 
     def report_fault(self, title: str, error: Exception) -> None:
         self.run.turn_off(title, error)
@@ -450,10 +284,6 @@ class TorchLoop(ScriptFacts):
     @property
     def train_loader(self) -> Any:
         return self.epochs.current and self.epochs.current.loader()
-
-    @property
-    def torch_optimizer(self) -> Any:
-        return self._optimizer() or self._parameters
 
     @property
     def global_step(self) -> int:
