@@ -23,11 +23,9 @@ groups:
       description: It was killed, its node is down, or it cannot export. `observatory report` on the run's folder
         says where it was last, and whether memory was short. If it is dead, resume from its last checkpoint.
   - alert: ObservatoryNonFiniteLoss
-    expr: max by (run) ((last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[10m])
-      > 0 unless last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[10m])
-      == last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[5m]
-      offset 10m)) or increase(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights|training-diverged"}[10m])
-      > 0)
+    expr: max by (run) ((last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights"}[10m])
+      > 0 unless last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights"}[10m]) == last_over_time(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights"}[5m]
+      offset 10m)) or increase(observatory_findings_total{code=~"nonfinite-loss|nonfinite-weights"}[10m]) > 0)
     for: 0m
     labels:
       severity: warning
@@ -95,3 +93,63 @@ groups:
       summary: Run {{ $labels.run }} does not take the steps that its arguments promise.
       description: 'The report gives the planned and the real count. Correct the dataset''s __len__, or set max_steps,
         before you use the model: its learning-rate schedule did not fit the run.'
+  - alert: ObservatoryDiverged
+    expr: max by (run, code) ((last_over_time(observatory_findings_total{code=~"training-diverged", severity!="info"}[10m])
+      > 0 unless last_over_time(observatory_findings_total{code=~"training-diverged", severity!="info"}[10m]) ==
+      last_over_time(observatory_findings_total{code=~"training-diverged", severity!="info"}[5m] offset 10m)) or
+      increase(observatory_findings_total{code=~"training-diverged", severity!="info"}[10m]) > 0)
+    for: 0m
+    labels:
+      severity: critical
+    annotations:
+      summary: Run {{ $labels.run }} has diverged.
+      description: The report says from which step. Resume from a checkpoint before it, with a lower learning_rate
+        or without the rows of that step.
+  - alert: ObservatoryWrongData
+    expr: max by (run, code) ((last_over_time(observatory_findings_total{code=~"eos-never-learned|rows-without-labels|labels-not-shifted|packed-rows-attend|rows-repeated|rows-dropped|new-tokens-frozen",
+      severity!="info"}[10m]) > 0 unless last_over_time(observatory_findings_total{code=~"eos-never-learned|rows-without-labels|labels-not-shifted|packed-rows-attend|rows-repeated|rows-dropped|new-tokens-frozen",
+      severity!="info"}[10m]) == last_over_time(observatory_findings_total{code=~"eos-never-learned|rows-without-labels|labels-not-shifted|packed-rows-attend|rows-repeated|rows-dropped|new-tokens-frozen",
+      severity!="info"}[5m] offset 10m)) or increase(observatory_findings_total{code=~"eos-never-learned|rows-without-labels|labels-not-shifted|packed-rows-attend|rows-repeated|rows-dropped|new-tokens-frozen",
+      severity!="info"}[10m]) > 0)
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Run {{ $labels.run }} trains on other rows or labels than were meant: {{ $labels.code }}.'
+      description: The loss need not show it. The report has the evidence and the change to make. Unless it says
+        that the fault was corrected, stop the run, make the change and start again.
+  - alert: ObservatoryWrongUpdates
+    expr: max by (run, code) ((last_over_time(observatory_findings_total{code=~"gradient-never-cleared|parameters-without-gradient|parameters-unchanged|updates-lost|ranks-drifted",
+      severity!="info"}[10m]) > 0 unless last_over_time(observatory_findings_total{code=~"gradient-never-cleared|parameters-without-gradient|parameters-unchanged|updates-lost|ranks-drifted",
+      severity!="info"}[10m]) == last_over_time(observatory_findings_total{code=~"gradient-never-cleared|parameters-without-gradient|parameters-unchanged|updates-lost|ranks-drifted",
+      severity!="info"}[5m] offset 10m)) or increase(observatory_findings_total{code=~"gradient-never-cleared|parameters-without-gradient|parameters-unchanged|updates-lost|ranks-drifted",
+      severity!="info"}[10m]) > 0)
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'The weights of run {{ $labels.run }} are not updated as was meant: {{ $labels.code }}.'
+      description: 'The report names the parameters, and says whether the fault was corrected. If not, the steps
+        so far have not trained them rightly: make the change that it names, and start again.'
+  - alert: ObservatoryCheckpointAtRisk
+    expr: max by (run, code) ((last_over_time(observatory_findings_total{code=~"weights-not-saved|weights-not-loaded|checkpoint-of-another-run|checkpoint-incomplete|best-metric-reversed|save-on-signal-unavailable|save-on-signal-failed",
+      severity!="info"}[10m]) > 0 unless last_over_time(observatory_findings_total{code=~"weights-not-saved|weights-not-loaded|checkpoint-of-another-run|checkpoint-incomplete|best-metric-reversed|save-on-signal-unavailable|save-on-signal-failed",
+      severity!="info"}[10m]) == last_over_time(observatory_findings_total{code=~"weights-not-saved|weights-not-loaded|checkpoint-of-another-run|checkpoint-incomplete|best-metric-reversed|save-on-signal-unavailable|save-on-signal-failed",
+      severity!="info"}[5m] offset 10m)) or increase(observatory_findings_total{code=~"weights-not-saved|weights-not-loaded|checkpoint-of-another-run|checkpoint-incomplete|best-metric-reversed|save-on-signal-unavailable|save-on-signal-failed",
+      severity!="info"}[10m]) > 0)
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Run {{ $labels.run }} may save, keep or load the wrong weights: {{ $labels.code }}.'
+      description: 'Read the finding in the report while the job still runs: what a checkpoint lacks is lost when
+        it ends.'
+  - alert: ObservatoryLoggedNotFinite
+    expr: count by (run, name) (observatory_logged * 0 != 0 and ignoring (name) (observatory_running == 1 unless
+      time() - observatory_heartbeat_timestamp_seconds > 180))
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: The number {{ $labels.name }} that run {{ $labels.run }} logs has been NaN or infinite for 10 minutes.
+      description: The page of `observatory report --html` shows the step at which its curve ends, beside the findings.

@@ -1,8 +1,9 @@
-"""Prometheus alert rules. They need only the core metrics, so they hold at any `rank_stride`."""
+"""Prometheus alert rules. All but that of logged numbers need only the core metrics, which every rank exports."""
 
 from typing import Any, NamedTuple
 
 from observatory.core import metrics as m
+from observatory.dashboards.faults import OF_CHECKPOINTS, OF_DATA, OF_UPDATES
 from observatory.dashboards.queries import SILENT_AFTER, live, rate, rose
 
 _LIVE = live(chosen="")
@@ -21,6 +22,12 @@ class Alert(NamedTuple):
 
 def _found(codes: str) -> str:
     return f'{m.FINDINGS.name}{{code=~"{codes}"}}'
+
+
+def _newly_found(codes: str) -> str:
+    """By code, so that the alert names it. At `info`, a script may mean what it does."""
+    series = f'{m.FINDINGS.name}{{code=~"{codes}", severity!="info"}}'
+    return f"max by (run, code) {rose(series, '10m')}"
 
 
 def _runs_out(used: m.Metric, limit: m.Metric) -> str:
@@ -50,7 +57,7 @@ ALERTS = (
     ),
     Alert(
         "ObservatoryNonFiniteLoss",
-        f"max by (run) {rose(_found('nonfinite-loss|nonfinite-weights|training-diverged'), '10m')}",
+        f"max by (run) {rose(_found('nonfinite-loss|nonfinite-weights'), '10m')}",
         "0m",
         "warning",
         "Run {{ $labels.run }} had a NaN or infinite loss.",
@@ -92,6 +99,49 @@ ALERTS = (
         "Run {{ $labels.run }} does not take the steps that its arguments promise.",
         "The report gives the planned and the real count. Correct the dataset's __len__, or set max_steps, before you "
         "use the model: its learning-rate schedule did not fit the run.",
+    ),
+    Alert(
+        "ObservatoryDiverged",
+        _newly_found("training-diverged"),
+        "0m",
+        "critical",
+        "Run {{ $labels.run }} has diverged.",
+        "The report says from which step. Resume from a checkpoint before it, with a lower learning_rate or without "
+        "the rows of that step.",
+    ),
+    Alert(
+        "ObservatoryWrongData",
+        _newly_found(OF_DATA),
+        "0m",
+        "warning",
+        "Run {{ $labels.run }} trains on other rows or labels than were meant: {{ $labels.code }}.",
+        "The loss need not show it. The report has the evidence and the change to make. Unless it says that the fault "
+        "was corrected, stop the run, make the change and start again.",
+    ),
+    Alert(
+        "ObservatoryWrongUpdates",
+        _newly_found(OF_UPDATES),
+        "0m",
+        "warning",
+        "The weights of run {{ $labels.run }} are not updated as was meant: {{ $labels.code }}.",
+        "The report names the parameters, and says whether the fault was corrected. If not, the steps so far have not "
+        "trained them rightly: make the change that it names, and start again.",
+    ),
+    Alert(
+        "ObservatoryCheckpointAtRisk",
+        _newly_found(OF_CHECKPOINTS),
+        "0m",
+        "warning",
+        "Run {{ $labels.run }} may save, keep or load the wrong weights: {{ $labels.code }}.",
+        "Read the finding in the report while the job still runs: what a checkpoint lacks is lost when it ends.",
+    ),
+    Alert(
+        "ObservatoryLoggedNotFinite",
+        f"count by (run, name) ({m.LOGGED.name} * 0 != 0 and ignoring (name) {_LIVE})",  # 0 * infinity is NaN
+        "10m",
+        "warning",
+        "The number {{ $labels.name }} that run {{ $labels.run }} logs has been NaN or infinite for 10 minutes.",
+        "The page of `observatory report --html` shows the step at which its curve ends, beside the findings.",
     ),
 )
 

@@ -1,9 +1,10 @@
 """What each dashboard shows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from observatory.core import metrics as m
 from observatory.core.metrics import Metric
+from observatory.dashboards.faults import OF_CHECKPOINTS, OF_DATA, OF_UPDATES
 from observatory.dashboards.queries import by, last, live, mean, of, progressing, quantile, rate
 
 _UNITS = {"s": "s", "By": "bytes", "W": "watt", "J": "joule", "Cel": "celsius"}
@@ -72,9 +73,15 @@ def _findings(title: str, codes: str) -> Panel:
     )
 
 
-def _count(severity: str) -> str:
-    counted = by("sum", "run", by("max", "run, code", last(m.FINDINGS, f'severity="{severity}"')))
+def _count(labels: str) -> str:
+    counted = by("sum", "run", by("max", "run, code", last(m.FINDINGS, labels)))
     return f"{counted} or 0 * {by('max', 'run', last(m.RUNNING))}"
+
+
+def _faults(title: str, description: str, codes: str) -> Panel:
+    return _stat(
+        title, f'{description} "Findings" names them.', _count(f'code=~"{codes}", severity!="info"'), bad_from=1
+    )
 
 
 _FULLEST = " or ".join(
@@ -103,8 +110,8 @@ HEALTH = [
         "stat",
         states=_STATES,
     ),
-    _stat("Errors", "Findings that ended the run, or spoil its result.", _count("error"), bad_from=1),
-    _stat("Warnings", "Faults that were corrected, or that cost time.", _count("warning"), bad_from=1),
+    _stat("Errors", "Findings that ended the run, or spoil its result.", _count('severity="error"'), bad_from=1),
+    _stat("Warnings", "Faults that were corrected, or that cost time.", _count('severity="warning"'), bad_from=1),
     _stat("Fullest memory", "Of any device or host, between steps.", by("max", "run", _FULLEST), "percentunit", 0.9),
 ]
 
@@ -125,14 +132,28 @@ DASHBOARDS: dict[tuple[str, str], Rows] = {
                 "s",
             ),
         ],
+        "Does it learn what was meant?": [
+            _faults("Data faults", "Rows or labels that teach something else.", OF_DATA),
+            _faults("Update faults", "Weights that do not change as they should.", OF_UPDATES),
+            _faults("Checkpoint faults", "The wrong weights may be saved, kept or loaded.", OF_CHECKPOINTS),
+            _faults(
+                "Loss faults",
+                "Spikes, divergence, and what is not finite.",
+                "loss-spike|training-diverged|nonfinite-.*",
+            ),
+        ],
         "Learning": [
             plain("Loss", m.LOSS, "avg"),
             plain("Gradient norm", m.GRAD_NORM),
             plain("Learning rate", m.LEARNING_RATE),
             plain("Evaluation", m.EVALUATION_METRIC),
-            plain("Logged by the script", m.LOGGED),
             plain("Skipped updates", m.SKIPPED),
             _findings("Findings", ".+"),
+        ],
+        "Your own numbers": [
+            plain("Logged by the script", m.LOGGED, "avg"),
+            # Spans may nest, so they are not stacked.
+            replace(per_second("Time in spans", m.SPAN_SECONDS, "percentunit", "avg"), stacked=False),
         ],
         "Speed": [
             Panel(

@@ -157,3 +157,39 @@ tests:
       - expr: *firing
         eval_time: 30m
         exp_samples: []
+  - name: each kind of wrong run, but not a spike or what a script may mean
+    interval: 1m
+    input_series:
+      - {series: 'observatory_findings_total{run="a",rank="0",code="training-diverged",severity="error"}', values: '_x5 1x30'}
+      - {series: 'observatory_findings_total{run="b",rank="0",code="eos-never-learned",severity="warning"}', values: '_x5 1x30'}
+      - {series: 'observatory_findings_total{run="c",rank="1",code="ranks-drifted",severity="warning"}', values: '_x5 1x30'}
+      - {series: 'observatory_findings_total{run="d",rank="0",code="weights-not-saved",severity="warning"}', values: '_x5 1x30'}
+      - {series: 'observatory_findings_total{run="e",rank="0",code="ranks-drifted",severity="info"}', values: '_x5 1x30'}
+      - {series: 'observatory_findings_total{run="e",rank="0",code="loss-spike",severity="warning"}', values: '_x5 1x30'}
+    promql_expr_test:
+      - expr: count by (alertname, run, code) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="ObservatoryDiverged",run="a",code="training-diverged"}', value: 1}
+          - {labels: '{alertname="ObservatoryWrongData",run="b",code="eos-never-learned"}', value: 1}
+          - {labels: '{alertname="ObservatoryWrongUpdates",run="c",code="ranks-drifted"}', value: 1}
+          - {labels: '{alertname="ObservatoryCheckpointAtRisk",run="d",code="weights-not-saved"}', value: 1}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []
+  - name: a logged number that stays not finite, but not for a moment or after the end
+    interval: 1m
+    input_series:
+      - {series: 'observatory_logged{run="a",rank="0",name="kl"}', values: '1 NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN'}
+      - {series: 'observatory_logged{run="a",rank="0",name="ratio"}', values: '1 Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf'}
+      - {series: 'observatory_logged{run="a",rank="0",name="reward"}', values: '-1x11 NaN NaN'}
+      - {series: 'observatory_running{run="a",rank="0"}', values: '1x12 0'}
+    promql_expr_test:
+      - expr: count by (alertname, name) (ALERTS{alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="ObservatoryLoggedNotFinite",name="kl"}', value: 1}
+          - {labels: '{alertname="ObservatoryLoggedNotFinite",name="ratio"}', value: 1}
+      - expr: *firing
+        eval_time: 13m
+        exp_samples: []

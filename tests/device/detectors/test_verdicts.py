@@ -78,6 +78,8 @@ SHOWN = {
     ("State", "ranks"): 1,
     ("Errors", "late"): 0,
     ("Warnings", "late"): 1,
+    ("Data faults", "late"): 0,
+    ("Loss faults", "late"): 1,
     ("Progress", "large"): 1,
     ("Dropped events", "large"): 0,
     ("Utilization", "large"): 0.87,
@@ -95,6 +97,8 @@ def test_every_query_of_every_panel_returns_data(nvml_stub, tmp_path):
 
         def once_scraped(step, control):
             """So that what follows is an increase."""
+            with observatory.span("scoring"):
+                observatory.log({"reward": 0.5})
             if step == 2:
                 eventually(lambda: query('observatory_gc_pause_seconds_count{run="large"}'))
 
