@@ -79,10 +79,7 @@ def report(
     record = Record(folder)
     summary = record.summary()
     if html:
-        from observatory.report.page import page_of
-
-        text = page_of(record).html
-        _write(html, lambda file: file.write(text))
+        _write_page(html, [record])
     if perfetto:
         from observatory.report.perfetto import write_trace
 
@@ -122,6 +119,8 @@ def top(
 def compare(
     before: Annotated[Path, typer.Argument(metavar="A")],
     after: Annotated[Path, typer.Argument(metavar="B")],
+    more: Annotated[list[Path] | None, typer.Argument(metavar="[MORE]...", help="Further runs for the page.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that overlays the runs.")] = None,
     threshold: Annotated[
         str | None,
         typer.Option(metavar="SHARE", help="Exit with 1 if B's time or device peak is over A's by this, such as 5%."),
@@ -129,7 +128,14 @@ def compare(
 ) -> None:
     """Show what changed from run A to run B."""
     limit = None if threshold is None else _parsed("--threshold", parsing.growth, threshold)
-    runs = [Record(path).summary() for path in (before, after)]
+    if more and (limit is not None or not html):
+        raise typer.BadParameter("More than two runs need --html, and cannot have --threshold.")
+    records = [Record(path) for path in (before, after, *(more or ()))]
+    if html:
+        _write_page(html, records)
+    if more:
+        return
+    runs = [record.summary() for record in records]
     _print(comparison.render(*runs))
     if limit is not None and (reasons := comparison.regressions(runs[0], runs[1], limit)):
         _print(printable(f"Past the threshold of {100 * limit:g}%: {'; '.join(reasons)}."), blank_line=True)
@@ -161,6 +167,13 @@ def dashboards(
         raise ObservatoryError(f"{changed[0]} is there already, and differs. Choose another folder, or pass --force.")
     for path, text in contents.items():
         _write(path, lambda file, text=text: file.write(text))  # type: ignore[misc]
+
+
+def _write_page(path: Path, records: list[Record]) -> None:
+    from observatory.report.page import page_of
+
+    text = page_of(*records).html
+    _write(path, lambda file: file.write(text))
 
 
 def _parsed(option: str, parse: Callable[[object], T], value: str) -> T:

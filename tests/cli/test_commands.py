@@ -1,19 +1,17 @@
 """report, top and compare, on the records of real runs."""
 
-import html
 import json
 import os
 import subprocess
 from pathlib import Path
 
-import matplotlib.image
 import pytest
 import torch
 
 import observatory as library
 from tests.support import processes
+from tests.support.browser import Chart, launched, opened
 from tests.support.cli import command, observatory
-from tests.support.programs import chromium
 from tests.support.servers import eventually
 from tests.support.toys import AWKWARD, AfterStep, Toy, nan_at, report, rows, slowly, trained, trainer
 
@@ -26,16 +24,15 @@ def on_a_rank(name):
 
 def test_the_page_renders_offline_and_a_name_stays_text(tmp_path):
     processes.on_ranks(on_a_rank, HOSTILE)
-    page, picture = tmp_path / "pages é/run 1.html", tmp_path / "page.png"
-    observatory("report", "--html", page)
-    shown = chromium(page, "--dump-dom")
-    assert html.escape(HOSTILE, quote=False) in shown
-    assert not any(part in shown for part in ("<script", "<img", "<link", "ran</body>"))
-    for part in (report()["verdict"], "Step time by phase", "Loss", "Host memory", "Ranks side by side", "not finite"):
-        assert part in shown
-    chromium(page, f"--screenshot={picture}", "--window-size=1200,1000")
-    pixels = (matplotlib.image.imread(picture)[..., :3] * 255).round()
-    assert (pixels == (0x00, 0x72, 0xB2)).all(axis=-1).sum() > 2000, "the forward phase is not drawn"
+    observatory("report", "--html", file := tmp_path / "pages é/run 1.html")
+    with launched() as browser, opened(browser, file) as page:
+        assert page.locator("h1 b").text_content() == HOSTILE
+        assert page.locator("#verdict").text_content() == report()["verdict"]
+        assert page.locator("img").count() == 0
+        assert {"Loss: no finite value", "step 3: nonfinite-loss"} < set(Chart(page, "Loss").at(3))
+        assert Chart(page, "Learning rate").at(1)[:2] == ["step 1", "Learning rate: 0.01"]
+        assert Chart(page, "Ranks side by side").at(1)[0] == "rank 1"
+        assert Chart(page, "Host memory").pixels("#0072b2")
 
 
 def test_a_name_stays_text_in_the_terminal_and_in_a_notebook():

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,16 +18,14 @@ def program(*names):
     return _find(names, CACHE / "usr/bin" / names[0], lambda: ["prometheus", "prometheus-pushgateway"])
 
 
-def chromium(page, *options):
-    """Opens a file headless, with no host to reach, and returns what the browser prints."""
+def chromium():
+    """Playwright's options to launch it headless, with no host to reach."""
     names = ("chromium", "chromium-browser", "google-chrome")
     browser = _find(names, CACHE / "usr/lib/chromium/chromium", lambda: _not_installed("chromium", "fonts-dejavu-core"))
-    flags = [f"--{flag}" for flag in ("headless", *_OFFLINE, "disable-sync", *["no-sandbox"] * (os.geteuid() == 0))]
-    flags += [f"--user-data-dir={tempfile.mkdtemp()}", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags = [*(f"--{flag}" for flag in _OFFLINE), "--host-resolver-rules=MAP * ~NOTFOUND"]
     libraries = {str(library.parent) for library in CACHE.glob("**/lib*.so*")}
     environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries), "XDG_DATA_HOME": f"{CACHE}/usr/share"}
-    command = [browser, *flags, *options, Path(page).as_uri()]
-    return subprocess.run(command, capture_output=True, text=True, env=environment, check=True, timeout=120).stdout
+    return {"executable_path": browser, "args": flags, "env": environment}
 
 
 def _find(names, unpacked, packages):
