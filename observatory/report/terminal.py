@@ -41,13 +41,12 @@ def _reminder(found: Mapping[str, Any], ranks: int) -> str:
 
 def render_finding(found: Mapping[str, Any], ranks: int) -> str:
     body = [_wrapped(text, "  ", "  ") for text in (found["message"], found["action"], advice_of(found)) if text]
-    return "\n".join([printable(title_of(found, ranks)), *body])
+    attempt = f"  (attempt {found['attempt']}{', superseded' * found['superseded']})" if "attempt" in found else ""
+    return "\n".join([printable(title_of(found, ranks) + attempt), *body])
 
 
 def title_of(found: Mapping[str, Any], ranks: int) -> str:
     title: str = found["code"] if found["step"] is None else f"step {found['step']}  {found['code']}"
-    if "attempt" in found:
-        title += f"  (attempt {found['attempt']}{', superseded' * found['superseded']})"
     return title + (f"  (rank {listed(list(map(str, found['ranks'])), 8)})" if len(found["ranks"]) < ranks else "")
 
 

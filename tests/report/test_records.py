@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from observatory import RecordError
+from observatory import RecordError, load
 from observatory.core.record_format import plain
-from observatory.report import comparison, terminal
+from observatory.report import comparison, listing, table, terminal
 from observatory.report.lines import MAX_DEPTH, MAX_LINE_BYTES
 from observatory.report.page import page_of
 from observatory.report.perfetto import write_trace
@@ -135,6 +135,8 @@ def read_every_way(content, folder, draws=False):
         return
     assert terminal.render(summary).startswith("Observatory: ")
     assert comparison.render(summary, summary).startswith("A: ")
+    assert len(table.render(listing.list_runs(folder)).splitlines()) == 2
+    assert len(load(folder).steps) >= len(record.curves().get("step", {}).get("loss", ()))
     write_trace(record, trace := io.StringIO())
     assert json.loads(trace.getvalue())["traceEvents"]
     assert not draws or 'id="verdict"' in page_of(record).html
