@@ -1,6 +1,5 @@
 """What held the memory at an out-of-memory error, as the bars that the page draws."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -43,7 +42,7 @@ def breakdown_of(found: Mapping[str, Any]) -> Drawing | None:
 def _amounts(given: object) -> dict[str, float]:
     """A record may hold anything."""
     items = given.items() if isinstance(given, dict) else ()
-    return {str(name): amount for name, amount in items if isinstance(amount, int | float) and 0 < amount < math.inf}
+    return {str(name): amount for name, amount in items if isinstance(amount, int | float) and 0 < amount < 2**64}
 
 
 def _grouped(layers: dict[str, float]) -> dict[str, float]:

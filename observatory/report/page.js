@@ -101,11 +101,15 @@ function place(chart, xs, at) {
 }
 
 // The index of the line's point under the pointer, or -1 outside its span. Areas have their edges for x.
-function pointAt(plot, chart, { x: xs, style }) {
+function pointAt(plot, chart, { x: xs, y: ys, style }) {
   const x = plot.posToVal(plot.cursor.left, "x");
   const next = xs.findIndex((each) => each >= x);
   if (chart.form === "areas") return next || -1;
   if (next > 0 && style !== "plain") return xs[next] === Math.round(x) ? next : next - 1;
+  // Of many in a pixel or two, the one at the pointer's height, so that a spike can be read.
+  const crowd = [...xs.keys()].filter((at) => ys[at] !== null && Math.abs(plot.valToPos(xs[at], "x") - plot.cursor.left) <= 2);
+  const height = (at) => Math.abs(plot.valToPos(ys[at], "y") - plot.cursor.top);
+  if (crowd.length > 3) return crowd.reduce((best, at) => (height(at) < height(best) ? at : best));
   if (next > 0) return xs[next] - x < x - xs[next - 1] ? next : next - 1;
   const end = next ? xs.length - 1 : 0;
   return chart.form === "bars" || Math.abs(plot.valToPos(xs[end], "x") - plot.cursor.left) <= 3 * NEAR ? end : -1;

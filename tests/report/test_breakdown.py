@@ -25,9 +25,9 @@ def test_many_equal_layers_share_a_bar():
 
 
 def test_what_is_not_an_amount_is_left_out():
-    drawing = drawn(["x"], logits_bytes="many", other_bytes=float("nan"), capacity_bytes=-1)
+    drawing = drawn({"a": 10**400}, logits_bytes="many", other_bytes=float("nan"), capacity_bytes=-1)
     assert [bar.name for bar in drawing.parts] == ["weights", "requested"]
-    assert (drawing.capacity, drawing.layers) == (None, [])
+    assert (drawing.capacity, drawing.layers, drawn(["x"]).layers) == (None, [], [])
 
 
 def test_the_page_of_a_run_that_the_host_could_not_hold_has_its_layers():

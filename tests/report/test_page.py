@@ -128,6 +128,12 @@ def test_a_resumed_job_is_one_curve_with_the_cost_of_its_restart(browser, tmp_pa
         assert "attempt 1" in page.inner_text("article.superseded")
 
 
+def test_a_spike_outlasts_thinning_and_can_be_pointed_at(browser, tmp_path):
+    steps = (Interval("step", step, loss=9.0 if step == 7777 else 1 + step % 7 / 10) for step in range(1, 10_000))
+    with opened(browser, page_file(recorded(tmp_path / "a", steps))) as page:
+        assert Chart(page, "Loss").at(7777, down=0.1) == ["step 7,777", "Loss: 9"]
+
+
 def test_a_pipeline_has_a_bar_for_each_component(browser, tmp_path):
     uses = {"text_encoder": ComponentUse(1, 0.5, None), "unet": ComponentUse(4, 2.0, None)}
     folder = recorded(tmp_path / "a", [PipelineCall("Pipeline", 0.0, 2.5, 4, "ok", uses, ())], kind="pipeline")

@@ -152,7 +152,7 @@ def test_any_value_anywhere_gives_a_report_or_a_clear_error(tmp_path, changes):
     read_every_way(altered(changes), tmp_path)
 
 
-@settings(max_examples=8, **FUZZ)
+@settings(max_examples=30, **FUZZ)
 @given(CHANGES)
 def test_and_a_page(tmp_path, changes):
     read_every_way(altered(changes), tmp_path, draws=True)

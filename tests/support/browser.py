@@ -27,7 +27,7 @@ def opened(browser, file, device=DESKTOP):
         page.goto(file.as_uri())
         yield page
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
-        assert not faults
+        assert not faults, faults
 
 
 class Chart:
@@ -43,15 +43,15 @@ class Chart:
     def span(self, scale="x"):
         return self._plot(f"[plot.scales.{scale}.min, plot.scales.{scale}.max]")
 
-    def place(self, x):
+    def place(self, x, down=0.5):
         """Where the value `x` is in the window."""
         self.area.scroll_into_view_if_needed()
         box, left = self.area.bounding_box(), self._plot(f"plot.valToPos({x}, 'x')")
-        return box["x"] + min(max(left, 1), box["width"] - 1), box["y"] + box["height"] / 2
+        return box["x"] + min(max(left, 1), box["width"] - 1), box["y"] + down * box["height"]
 
-    def at(self, x):
+    def at(self, x, down=0.5):
         """The lines of the tooltip."""
-        self.page.mouse.move(*self.place(x))
+        self.page.mouse.move(*self.place(x, down))
         self.holder.evaluate("() => new Promise(requestAnimationFrame)")  # with which the browser delivers a move
         return self.tip()
 
