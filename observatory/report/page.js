@@ -63,7 +63,8 @@ function series(chart, line) {
   if (chart.form === "bars") return { ...filled, paths: uPlot.paths.bars({ size: [0.7, 80] }) };
   if (line.style === "limit") return { ...common, width: 1, dash: [5, 4], points: { show: false } };
   if (line.style === "held") return { ...common, width: 1.5, paths: uPlot.paths.stepped({ align: 1 }), points: { show: false } };
-  return { ...common, width: 1.5, points: { show: line.x.length < 40, size: 5, fill: line.colour } };
+  const alpha = chart.lines.length > 1 && line.x.length > 500 ? 0.6 : 1; // noise makes bands, which would hide each other
+  return { ...common, alpha, width: 1.5, points: { show: line.x.length < 40, size: 5, fill: line.colour } };
 }
 
 function marksOf(chart) {
