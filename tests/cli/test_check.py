@@ -91,9 +91,10 @@ def test_a_warning_is_printed_and_fails_the_command(tmp_path):
         ),
         ("import huggingface_hub as hub; hub.upload_folder(repo_id='a/b', folder_path='.')", 0, "about to upload"),
         ("sys.exit(3)", 1, "failed after 3 steps"),
+        ("exit(3)", 1, "failed after 3 steps"),
         ("raise KeyError('secret')", 1, "failed after 3 steps: it raised KeyError at train.py:14."),
     ],
-    ids=["rotates", "saves", "uploads", "exits", "crashes"],
+    ids=["rotates", "saves", "uploads", "exits", "quits", "crashes"],
 )
 def test_a_script_is_ended_before_it_changes_anything(line, code, said, tmp_path):
     printed = checked(tmp_path, plain(line), code=code)
@@ -111,6 +112,25 @@ def test_a_script_is_ended_before_it_changes_anything(line, code, said, tmp_path
 )
 def test_a_script_that_never_trains_is_not_called_fine(script, code, said, tmp_path):
     assert said in checked(tmp_path, script, code=code)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import pathlib; (file := pathlib.Path('checkpoint-1/model.pt')).touch(); file.write_text('new')",
+        "with open('log.txt', 'r+') as log: assert log.read() == 'an old log'; log.write('!')",
+        "open('log.txt', 'a').close(); assert open('log.txt').read() == 'an old log'",
+        "import os; os.environ['HF_HOME'] = '.'; open('checkpoint-1/model.pt', 'w')",
+        "open('.cache/runs/model.pt', 'w')",
+        "import tempfile, os\nwith tempfile.TemporaryDirectory(dir='.') as own: os.system(f'echo > {own}/a')",
+        "import tempfile; tempfile.NamedTemporaryFile(dir='.').close()",
+    ],
+    ids=["touched", "r+", "appended", "in HF_HOME", "in .cache", "own folder", "own file"],
+)
+def test_files_are_kept_however_they_are_written_and_the_script_goes_on(script, tmp_path):
+    (tmp_path / ".cache/runs").mkdir(parents=True)
+    (tmp_path / ".cache/runs/model.pt").write_text("old weights")
+    assert "it never trained" in checked(tmp_path, script, code=2)
 
 
 def test_what_waits_for_a_save_an_evaluation_or_the_warmup_is_said_at_once(tmp_path):

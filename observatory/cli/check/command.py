@@ -25,7 +25,7 @@ def check(words: list[str], steps: int) -> Verdict:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # the script must not outlive us
     with tempfile.TemporaryDirectory(prefix="observatory-check-", ignore_cleanup_errors=True) as folder:
         environment |= {
-            VARIABLE: json.dumps(Order(folder, steps, time.time())),
+            VARIABLE: json.dumps(Order(folder, steps)),
             "OBSERVATORY_DIR": str(Path(folder, "records")),
             "OBSERVATORY_SUMMARY": "0",
             "WANDB_MODE": "disabled",

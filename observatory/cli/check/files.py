@@ -6,9 +6,10 @@ import hashlib
 import io
 import json
 import os
-import stat
+import re
+import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,8 +17,14 @@ from observatory.cli.check.outcome import Order
 from observatory.core.patching import Call, Patches
 
 JOURNAL = "created"
-_CACHES = ("__pycache__", ".cache", ".triton", ".nv")
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")
+_MOST_COPIED = 1 << 28  # bytes
+# Only the libraries' own: a script may keep its checkpoints in ~/.cache, or beside the Hub's cache in HF_HOME.
+_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|\.cache/(huggingface|torch|torch_extensions))/")
+_CACHES_IN = {
+    "HF_HOME": ("hub", "datasets", "modules", "xet", "metrics", "evaluate"),
+    "XDG_CACHE_HOME": ("huggingface", "torch", "torch_extensions"),
+    **dict.fromkeys(("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), ("",)),
+}
 _EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"))
 
 
@@ -58,54 +65,74 @@ class FileGuard:
 
     def _open(self, call: Call, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """A file that was there, such as a log, is written as a copy, which this process also reads from then on."""
-        writes = "w" in mode or "a" in mode
+        writes = "w" in mode or "a" in mode or ("r" in mode and "+" in mode)
         if (writes or self._shadows) and (path := self._watched(file)):
             if path in self._shadows:
                 file = self._shadows[path]
             elif writes and self._was_there(path):
-                file = self._shadow(path)
+                is_small = os.path.getsize(path) <= _MOST_COPIED
+                if "w" not in mode and is_small:
+                    with call(path, "rb") as old, call(self._shadow(path), "wb") as new:
+                        shutil.copyfileobj(old, new)
+                if "r" not in mode or is_small:  # numpy maps a dataset with "r+", also just to read it
+                    file = self._shadow(path)
         return call(file, mode, *args, **kwargs)
 
     def _shadow(self, path: str) -> str:
-        name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-        return self._shadows.setdefault(path, os.path.join(self._order.folder, f"shadow-{name}"))
+        return self._shadows.setdefault(path, self._own_file("shadow", path))
+
+    def _own_file(self, kind: str, path: str) -> str:
+        return os.path.join(self._order.folder, f"{kind}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in _EVENTS:
             return
         if event == "open":
-            changed = args[:1] if args[2] & (os.O_WRONLY | os.O_TRUNC) else ()
-        elif event in ("os.remove", "os.mkdir") and args[-1] not in (None, -1):  # within a tree that we have heard of
-            changed = ()
-        else:
-            changed = args[:2] if event == "os.rename" else args[:1]
-        for place, path in enumerate(map(self._watched, changed)):
-            if path and event != "os.mkdir" and any(map(self._was_there, _files_under(path))):
-                self._stop(f"it was about to delete or replace {path}")
-            is_made = event in ("open", "os.mkdir") or place == 1
-            if path and is_made and self.has_trained and not os.path.lexists(path):
-                self._note(path)
+            self._before_opening(args[0], args[2])
+        elif event not in ("os.remove", "os.mkdir") or args[-1] in (None, -1):  # else in a tree that we have heard of
+            for place, path in enumerate(map(self._watched, args[: 2 if event == "os.rename" else 1])):
+                if path and event != "os.mkdir":
+                    self._stop_before_losing(path, _files_under(path))
+                if path and (event == "os.mkdir" or place == 1):
+                    self._note(path, is_kept=not self.has_trained)
+
+    def _before_opening(self, file: Any, flags: int) -> None:
+        """`file` may be a folder, for a temporary file in it."""
+        if flags & (os.O_WRONLY | os.O_TRUNC | os.O_CREAT) and (path := self._watched(file)):
+            if flags & (os.O_WRONLY | os.O_TRUNC) and not flags & os.O_EXCL:
+                self._stop_before_losing(path, [path])
+            self._note(path, is_kept=not self.has_trained)
+
+    def _stop_before_losing(self, path: str, files: Iterable[str]) -> None:
+        if any(map(self._was_there, files)):
+            self._stop(f"it was about to delete or replace {path}")
 
     def _watched(self, file: Any) -> str | None:
         """Its absolute path, unless it is a descriptor, a lock or a part of a cache."""
         if not isinstance(file, str | bytes | os.PathLike):
             return None
         path = os.path.abspath(os.fsdecode(file))
-        caches = filter(None, (self._order.folder, "/dev", "/proc", *map(os.environ.get, _CACHE_VARIABLES)))
-        if path.endswith(".lock") or any(path.startswith(os.path.abspath(each) + os.sep) for each in caches):
+        caches = [
+            os.path.join(os.environ[name], part)
+            for name in _CACHES_IN
+            if os.environ.get(name)
+            for part in _CACHES_IN[name]
+        ]
+        if any(path.startswith(os.path.abspath(each) + os.sep) for each in (self._order.folder, *caches)):
             return None
-        parts = path.split(os.sep)
-        return None if any(part in _CACHES or part.startswith("torchinductor_") for part in parts) else path
+        is_stream = path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")
+        return None if is_stream or path.endswith(".lock") or _CACHES.search(path.replace(os.sep, "/")) else path
 
     def _was_there(self, path: str) -> bool:
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            return False
-        return stat.S_ISREG(status.st_mode) and status.st_ctime < self._order.began
+        """Unless the script was seen to make it, or its folder. Times prove nothing: a job beside it may be writing."""
+        places = map(str, (real := Path(os.path.realpath(path)), *real.parents))
+        return os.path.isfile(path) and not any(os.path.exists(self._own_file("made", each)) for each in places)
 
-    def _note(self, path: str) -> None:
-        if not os.path.lexists(path):
+    def _note(self, path: str, is_kept: bool = False) -> None:
+        if os.path.lexists(path):
+            return
+        Path(self._own_file("made", os.path.realpath(path))).touch()  # for each process of the script
+        if not is_kept:
             with open(os.path.join(self._order.folder, JOURNAL), "a") as journal:
                 journal.write(json.dumps(path) + "\n")
 

@@ -14,7 +14,6 @@ _LINGER = 60.0  # seconds
 class Order(NamedTuple):
     folder: str  # the command's own, for the outcomes and the records
     steps: int
-    began: float
 
     @classmethod
     def given(cls) -> "Order":

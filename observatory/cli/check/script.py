@@ -1,5 +1,7 @@
 """The part of `observatory check` that lives in each Python process of the script. It imports no library first."""
 
+import builtins
+import functools
 import os
 import sys
 import threading
@@ -29,6 +31,8 @@ class CheckedScript:
         self.files.hook(self._patches)
         self._patches.hook(sys, "excepthook", self._uncaught)
         self._patches.wrap_function(sys, "exit", self._exit)
+        if hasattr(builtins, "exit"):  # and quit
+            self._patches.wrap_class(type(builtins.exit), "__call__", self._quit)
         for library, hook in {
             "torch": lambda torch: self._hook_saving(torch, "save", "f"),
             "safetensors.torch": lambda module: self._hook_saving(module, "serialize_file", "filename"),
@@ -63,6 +67,9 @@ class CheckedScript:
         if args and args[0] not in (None, 0) and threading.current_thread() is threading.main_thread():
             self.error = "it exited with an error"
         return call(*args, **kwargs)
+
+    def _quit(self, call: Call, quitter: object, code: object = None) -> Any:
+        return self._exit(functools.partial(call, quitter), code)
 
     def _uncaught(self, call: Call, kind: type, error: BaseException, traceback: Any) -> None:
         call(kind, error, traceback)
