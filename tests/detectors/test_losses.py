@@ -26,6 +26,10 @@ def language(step, draw):
     return (2 + 3 * math.exp(-step / 30)) * draw.gauss(1, 0.04)
 
 
+def of_text(draw, loss):
+    return {"loss": loss * draw.gauss(1, 0.02), "tokens": 4096}
+
+
 HEALTHY = {
     "language": language,
     "diffusion": lambda step, draw: 1000 ** -draw.random(),
@@ -39,6 +43,9 @@ HEALTHY = {
     "distance from a reference": lambda step, draw: 1e-7 + (step / 100) ** 2,
     "a harder stage": lambda step, draw: language(step, draw) * (4 if step > 200 else 1),
     "longer rows, summed": lambda step, draw: {"loss": 2.0 * step, "tokens": step},
+    "code, then prose": lambda step, draw: of_text(draw, 0.7 if step < 200 else 3.5),
+    "a new language": lambda step, draw: of_text(draw, 2 if step < 200 else 3 + 4 * math.exp((200 - step) / 100)),
+    "a small model of text": lambda step, draw: of_text(draw, 6 + 5 * math.exp(-step / 30)),
     "warm restart": lambda step, draw: {"loss": 3 if step == 203 else 1, "learning_rate": 1 - step % 200 / 200},
     "a short last batch": lambda step, draw: {"loss": 9, "samples": 1} if step == 99 else {"loss": 1, "samples": 32},
 }
@@ -65,6 +72,11 @@ def test_a_spike_is_named_once_at_its_step(added, steps):
 )  # fmt: skip
 def test_divergence_is_named_once(curve, steps):
     assert [code for code, _ in judged(curve, steps)] == ["training-diverged"]
+
+
+@pytest.mark.parametrize("before", [lambda step: 2 + 9 * math.exp(-step / 30), lambda step: 1.5], ids=["new", "tuned"])
+def test_a_language_model_that_collapses_has_diverged(before):
+    assert judged(lambda step, draw: of_text(draw, before(step) if step <= 200 else 7)) == [("training-diverged", 264)]
 
 
 def test_a_spike_shows_in_noise_that_is_wide_but_bounded():
