@@ -17,7 +17,7 @@ _MOST_LOSSES = 32
 def rows_of(batch: object) -> int | None:
     """The batch size, by its first tensor."""
     if isinstance(batch, torch.Tensor):
-        return batch.shape[0] if batch.dim() else None
+        return batch.size(0) if batch.dim() else None
     if isinstance(batch, Mapping):
         for name in _BY_ROW:
             if name in batch and (rows := rows_of(batch[name])) is not None:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.utils.data import IterableDataset, get_worker_info
 
+from observatory.data.checks import EndToken
 from observatory.data.checks.fingerprints import fingerprints
 from tests.support.toys import Stream, Toy, bert, distance, finding, findings, llama, row, text, trained
 from tests.support.words import END, codes, packed, sentences, tokenizer, truncated
@@ -161,6 +162,21 @@ def test_workers_that_each_read_the_whole_stream_are_named(stream, repeats):
 
 
 @pytest.mark.newest_only
+def test_the_checks_are_no_wait_for_data(monkeypatch):
+    phases = []
+    monkeypatch.setattr(EndToken, "on_batch", lambda self, batch: phases.append(self.run.timeline.phase))
+    trained(small(), text(8, 16))
+    assert set(phases) == {"other"}
+
+
+@pytest.mark.newest_only
 def test_rows_that_differ_only_in_a_text_are_told_apart():
     first, second = (fingerprints({"index": torch.arange(2), "text": texts}) for texts in (["a", "b"], ["a", "c"]))
     assert (first[0] == second[0], first[1] == second[1]) == (True, False)
+
+
+@pytest.mark.newest_only
+def test_rows_that_differ_only_in_a_picture_are_told_apart():
+    pictures = torch.tensor([0.0, 0.0, 1.0])[:, None, None].expand(3, 4, 4)
+    first, second, third = fingerprints({"input_ids": torch.ones(3, 8, dtype=torch.long), "pixel_values": pictures})
+    assert first == second != third

@@ -97,6 +97,17 @@ def test_only_what_is_trained_on_is_judged(evaluated, data, expected):
     assert named(plain, llama(1, 16), DataLoader(data(48), 16), DataLoader(evaluated(48), 16)) == expected
 
 
+def test_a_batch_may_be_a_tuple_of_tokens_mask_and_labels():
+    def loop(model, loader):
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for ids, mask, labels in loader:
+            model(ids, mask, labels=labels).loss.backward()
+            optimizer.step()
+
+    data = [(each["input_ids"], torch.ones_like(each["input_ids"]), each["labels"]) for each in truncated(48)]
+    assert named(loop, llama(1, 16), DataLoader(data, 16)) == ["rows-without-labels"]
+
+
 def splits(folder):
     data, found = rows(64), []
     whole, split = DataLoader(data, 8), DataLoader(data, 8, sampler=DistributedSampler(data))

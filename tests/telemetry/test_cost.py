@@ -12,12 +12,12 @@ from tests.support.cli import ROOT
 from tests.support.toys import AfterStep, Toy, logged, recorded, rows, trained, trainer
 
 
-def our_calls_in_the_quietest_step(layers):
-    model, counts, package = Toy(), [], str(ROOT / "observatory")
+def our_calls_in_the_quietest_step(layers, within=("",), events=("call", "c_call")):
+    model, counts, package = Toy(), [], tuple(str(ROOT / "observatory" / part) for part in within)
     model.dropout = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))
 
     def count(frame, event, argument):
-        counts[-1] += event in ("call", "c_call") and frame.f_code.co_filename.startswith(package)
+        counts[-1] += event in events and frame.f_code.co_filename.startswith(package)
 
     def next_step(step, control):
         counts.append(0)
@@ -29,6 +29,12 @@ def our_calls_in_the_quietest_step(layers):
 
 def test_a_step_costs_the_same_at_any_number_of_layers():
     assert 0 < our_calls_in_the_quietest_step(1) == our_calls_in_the_quietest_step(32)
+
+
+def test_the_checks_only_note_the_rows_and_the_batch_of_a_steady_step():
+    checks = ("data/checks", "guards/checks", "engine/rows.py", "integrations/torch/rows")
+    checks += ("integrations/transformers/data_checks", "integrations/transformers/run_checks")
+    assert our_calls_in_the_quietest_step(1, checks, ("call",)) <= 8
 
 
 def test_every_step_is_measured_although_few_are_sampled():

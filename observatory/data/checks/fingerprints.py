@@ -19,6 +19,8 @@ def fingerprints(batch: object) -> list[int]:
         mask = host_matrix(batch.get("attention_mask"))
         ids = ids.long() * (mask != 0) if mask is not None and mask.shape == ids.shape else ids.long()
         parts = [ids.sum(1, True), ids.square().sum(1, True), (ids[:, 1:] * ids[:, :-1]).sum(1, True)]  # any padding
+        beside = (each for each in tensors_in(batch) if each.is_floating_point() and _is_readable(each))
+        parts += (_sample(each) for each in beside if len(each) == len(ids) and each.shape != ids.shape)  # pictures
     else:
         rows = rows_of(batch) or 0
         parts = [_sample(each) for each in tensors_in(batch) if _is_readable(each) and len(each) == rows]

@@ -29,8 +29,12 @@ class Tokens(NamedTuple):
     @classmethod
     def of(cls, batch: object) -> "Tokens | None":
         """None unless each token has a place for a label."""
-        if isinstance(batch, list | tuple) and len(batch) == 2:
-            batch = {"input_ids": batch[0], "labels": batch[1]}
+        if isinstance(batch, list | tuple) and len(batch) in (2, 3):  # a wrong guess shows in `predicted`
+            batch = {
+                "input_ids": batch[0],
+                "attention_mask": batch[1] if len(batch) == 3 else None,
+                "labels": batch[-1],
+            }
         if not isinstance(batch, Mapping):
             return None
         ids, labels, mask = (host_matrix(batch.get(name)) for name in ("input_ids", "labels", "attention_mask"))

@@ -34,8 +34,10 @@ class _Weak(weakref.ref[Any]):
 
 
 class KeptCalls:
-    def __init__(self) -> None:
-        self._calls: deque[KeptCall] = deque(maxlen=_MOST_CALLS)
+    def __init__(self, lag: int) -> None:
+        """`lag` is the number of steps, after which one may still be asked for."""
+        self._lag = lag
+        self._calls: deque[tuple[Any, ...]] = deque(maxlen=_MOST_CALLS)  # the fields of KeptCall, which is slow to make
         self._is_small, self._has_graph, self._measured, self._bytes = True, False, 0, 0
 
     def measure(self, step: int, inputs: Any, memory: DeviceMemory | None) -> None:
@@ -52,17 +54,20 @@ class KeptCalls:
             self._is_small = self._bytes <= (capacity * _DEVICE_SHARE if capacity else _HOST_BUDGET)
 
     def add(self, step: int, random: RandomState | None, function: Callable[[Any], Any], inputs: Any) -> None:
-        if self._is_small and not self._has_graph:
-            kept = inputs if type(inputs) is tuple else shallow_copy(inputs)  # a model may pop its labels
-        else:
-            kept = _mapped(inputs, _detached if self._is_small else _weakly)
-        self._calls.append(KeptCall(step, random, function, kept))
+        calls = self._calls
+        while calls and calls[0][0] < step - self._lag:
+            calls.popleft()
+        if not self._is_small or self._has_graph:
+            inputs = _mapped(inputs, _detached if self._is_small else _weakly)
+        elif type(inputs) is not tuple:  # a model may pop its labels
+            inputs = inputs.copy() if type(inputs) is dict else shallow_copy(inputs)
+        calls.append((step, random, function, inputs))
 
     def of(self, step: int) -> list[KeptCall]:
-        return [call for call in self._calls if call.step == step]
+        return [KeptCall(*call) for call in self._calls if call[0] == step]
 
-    def forget_up_to(self, step: float) -> None:
-        while self._calls and self._calls[0].step <= step:
+    def end_step(self, step: float) -> None:
+        while self._calls and self._calls[0][0] <= step - self._lag:
             self._calls.popleft()
 
 

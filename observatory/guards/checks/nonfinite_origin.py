@@ -46,13 +46,13 @@ class NonFiniteOrigin(RunCheck):
     """The step's passes are run again, but only after a skipped update: without that the run would be dead already."""
 
     title = "Tracing non-finite gradients"
+    only_when_sampled = ("on_step_end",)
 
     def on_train_start(self) -> None:
-        loop, self._calls = self.loop, KeptCalls()
+        loop, self._calls = self.loop, KeptCalls(0 if self.run.timeline.device is None else _DEVICE_LAG)
         self._ranks_answer = True
-        self._lag = 0 if self.run.timeline.device is None else _DEVICE_LAG
         self.share(Causes(functools.partial(self.guarded, self._cause)), self.train_patches)
-        self.train_patches.on_undo(functools.partial(self._calls.forget_up_to, math.inf))
+        self.train_patches.on_undo(functools.partial(self._calls.end_step, math.inf))
         is_guarded = self.settings.allows("skip-update") and not loop.step_owner
         if not is_guarded or loop.strategy.is_sharded:
             self.mute("on_step_end")
@@ -66,7 +66,7 @@ class NonFiniteOrigin(RunCheck):
             self.wrap(Stage.FORWARD, self._forward, self.train_patches)
 
     def on_step_end(self) -> None:
-        self._calls.forget_up_to(self.steps.meter.step - self._lag)
+        self._calls.end_step(self.steps.meter.step)
 
     def _micro_batch(self, call: Call, batch: Any) -> Any:
         self._keep(self.loop.training_loss, batch)

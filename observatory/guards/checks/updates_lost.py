@@ -19,7 +19,7 @@ _LOST = 0.6  # the share of the gradient, at which a run is said to lose its upd
 _ROUNDS_TO_NEAREST = ("torch.optim.", "transformers.", "bitsandbytes.")
 # Any other state of a weight's size may keep what was rounded away, as a Kahan sum or a master copy does.
 _MOMENTS = ("exp_avg", "max_exp_avg", "momentum", "square_avg", "grad_avg", "exp_inf", "state1", "state2", "sum")
-_MOMENTS_IN_SHORT = ("m", "v")
+_WHOLE_NAMES = ("m", "v", "variance")
 _SLOW_STARTS = ("RAdam", "Adadelta")
 
 
@@ -96,7 +96,7 @@ class LostUpdates(RunCheck):
         if self._may_compensate(optimizer):
             self._finish()
         elif samples := self._chosen():
-            is_known = type(optimizer).__module__.startswith(_ROUNDS_TO_NEAREST)
+            is_known = f"{type(optimizer).__module__}.".startswith(_ROUNDS_TO_NEAREST)
             self._samples, self._watched = samples, (id(optimizer), type(optimizer).__name__, is_known)
 
     def _may_compensate(self, optimizer: Any) -> bool:
@@ -111,7 +111,7 @@ class LostUpdates(RunCheck):
             key
             for weight, key, value in states
             if torch.is_tensor(value) and value.numel() == weight.numel()
-            if not (str(key).startswith(_MOMENTS) or key in _MOMENTS_IN_SHORT)
+            if not (str(key).startswith(_MOMENTS) or key in _WHOLE_NAMES)
         ]
         return bool(kept) or any(each.numel() > 1 for each in tensors_in([beside, *map(vars, weights)]))
 

@@ -52,6 +52,12 @@ def test_they_are_named_in_any_loop(loop):
 
 
 @pytest.mark.newest_only
+def test_the_variance_of_torchs_adafactor_is_no_compensation():
+    in_torch(small(), DATA, lambda parameters: torch.optim.Adafactor(parameters, 1e-5))
+    assert findings("updates-lost")
+
+
+@pytest.mark.newest_only
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan", "kahan beside the state"])
 def test_an_unknown_optimizer_is_judged_by_what_it_does(rounding):
     in_trainer(small(), DATA, lambda parameters: Signs(parameters, rounding))

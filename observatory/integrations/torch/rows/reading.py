@@ -11,14 +11,18 @@ from observatory.core.patching import Call, Patches
 from observatory.engine.rows import Source, packed
 from observatory.integrations.torch.rows.shares import splitter
 
-_MOST_BATCHES = 4096  # that the workers read ahead, or that make one step
+_MOST_BATCHES = 4096  # that the workers read ahead
+END = object()  # in place of a batch
 
 
 class Reading:
     """The hooks hold the iterator weakly, so its workers end when they would without us."""
 
-    def __init__(self, loader: Any, outer: Any, on_batch: Callable[["Reading", Any], object]) -> None:
-        """`outer` is the loop's own loader, which may be accelerate's around that one of torch's."""
+    def __init__(self, loader: Any, outer: Any, on_batch: Callable[["Reading", Any, bytes | None], object]) -> None:
+        """`outer` is the loop's own loader, which may be accelerate's around that one of torch's.
+
+        `on_batch` gets each batch as it is read, and the indices of the one that now reaches the loop.
+        """
         is_stream, in_order = isinstance(loader.dataset, IterableDataset), getattr(loader, "in_order", True)
         self._reads_ahead = compat.is_prepared(outer)
         self.source = Source(loader.num_workers, self._reads_ahead or splitter(loader) is not None)
@@ -36,22 +40,10 @@ class Reading:
         if self._names_workers and hasattr(iterator, compat.FROM_WORKER):
             patches.hook(iterator, compat.FROM_WORKER, self._from_worker)
 
-    def take(self, batches: int) -> bytes | None:
-        """The indices of the latest batches that have reached the loop. Any before those were skipped by a resume."""
-        read, ahead = self._read, self._reads_ahead and not self._has_ended
-        if len(read) < batches + ahead:
-            return None
-        while len(read) > batches + ahead:
-            read.popleft()
-        taken = b""
-        for _ in range(batches):
-            taken += read.popleft() or b""
-        return taken
-
     def _begin(self) -> None:
         self._drawn: deque[bytes | None] = deque(maxlen=_MOST_BATCHES)
-        self._read: deque[bytes | None] = deque(maxlen=_MOST_BATCHES)
-        self.position, self._has_ended = -1, False
+        self._ahead: bytes | None = None
+        self.position = -1
 
     def _reset(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._begin()
@@ -70,11 +62,13 @@ class Reading:
         try:
             batch = call()
         except StopIteration:
-            self._has_ended = True
+            last, self._ahead = self._ahead, None
+            self._on_batch(self, END, last)
             raise
         finally:  # a script may catch a bad row's error and read on
             indices = self._drawn.popleft() if self._drawn else None
-        self._read.append(indices)
+        if self._reads_ahead:
+            indices, self._ahead = self._ahead, indices
         self.position += 1
-        self._on_batch(self, batch)
+        self._on_batch(self, batch, indices)
         return batch

@@ -10,7 +10,7 @@ from observatory.core.patching import Call, Patches, Shared
 from observatory.engine.order import Stage
 from observatory.engine.rows import HostBatch, HostBatches, Source, StepRows
 from observatory.engine.training_plugin import TrainingPlugin
-from observatory.integrations.torch.rows.reading import Reading
+from observatory.integrations.torch.rows.reading import END, Reading
 from observatory.probes.batches import rows_of, shallow_copy
 
 _FIRST_BATCHES, _FIRST_ROWS = 64, 256  # the checks see each batch until there have been both
@@ -35,28 +35,33 @@ class RowTap(TrainingPlugin):
         self._batches = self.share(HostBatches())
         self._hooks: weakref.WeakKeyDictionary[compat.Iterator, Patches] = weakref.WeakKeyDictionary()
         self._held: deque[HostBatch] = deque(maxlen=2)  # the script's batch, and one that was read ahead
-        self._is_fetching, self._is_early = False, True
+        self._timeline, self._is_early = self.run.timeline, True
+        self._delivered: list[bytes] | None = None  # within `_fetch`: the indices of each batch
         self._batches_shown = self._rows_shown = self._step_shown = 0
         self.patches.on_undo(self._let_go)
 
     def on_train_start(self) -> None:
         self._rows = self.share(StepRows(), self.train_patches)
         self.run.worker.spikes.rows_of = self._rows.of
-        self._reading: Reading | None = None  # that the loop has last read from
         self._unfollowed = 0  # batches of this epoch that came by another way
         self._is_trained_on, self._epoch_began = self._batches.loader_is_known, -1
-        _taps[self] = threading.get_ident()
+        self._thread = _taps[self] = threading.get_ident()
         _ITERATORS.hold(self.train_patches)
-        self.wrap(Stage.FETCH, self._fetch, self.train_patches)
+        self._until_followed = Patches()
+        self.train_patches.on_undo(self._until_followed.undo)
+        self.wrap(Stage.FETCH, self._fetch, self._until_followed)
 
     def on_epoch_start(self) -> None:
-        self._reading, self._unfollowed, self._is_trained_on = None, 0, self._batches.loader_is_known
+        self._unfollowed, self._is_trained_on = 0, self._batches.loader_is_known
         self._held.clear()
         if self._epoch_began == self.steps.tracker.updates:  # the loader before has led to no update
             self._rows.forget(self.steps.meter.step)
         self._epoch_began = self.steps.tracker.updates
         if (kept := compat.persistent_iterator(loader := self.loop.train_loader)) is not None:
             self.follow(kept, loader)
+
+    def on_epoch_end(self) -> None:
+        self._held.clear()
 
     def follow(self, iterator: compat.Iterator, loader: Any) -> None:
         own = self.loop.train_loader
@@ -69,34 +74,38 @@ class RowTap(TrainingPlugin):
             patches.undo()
 
     def _fetch(self, call: Call, iterator: Any, count: int) -> Any:
-        self._is_fetching = True
+        """Only until a DataLoader has been read, so a steady step does without it."""
+        delivered = self._delivered = list[bytes]()
         try:
             result = call(iterator, count)
         finally:
-            self._is_fetching = False
-        if not result[0]:
-            self._held.clear()
-        elif self._reading is not None:
-            if indices := self._reading.take(len(result[0])):
-                self._rows.add(self.steps.meter.step, indices)
+            self._delivered = None
+        if delivered and result[0]:  # any before these were skipped by a resume
+            self._rows.add(self.steps.meter.step, b"".join(delivered[-len(result[0]) :]))
+            self._until_followed.undo()
         elif self._batches.loader_is_known:  # and not a DataLoader. The checks pass over what is on a device.
             for batch in result[0]:
                 self._offer(batch, self._unfollowed, Source())
                 self._unfollowed += 1
         return result
 
-    def _on_batch(self, reading: Reading, batch: Any) -> None:
-        if self._is_fetching:  # an evaluation or a callback may read the same dataset
-            self._reading = reading
-            if self._batches.listeners and (self._is_early or self.steps.is_sampled):
-                self.guarded(self._offer, batch, reading.position, reading.source, reading.worker)
+    def _on_batch(self, reading: Reading, batch: Any, indices: bytes | None) -> None:
+        if self._timeline.phase != "data" or threading.get_ident() != self._thread:
+            return  # an evaluation or a callback may read the same dataset
+        if self._delivered is not None:
+            self._delivered.append(indices or b"")
+        elif indices:
+            self._rows.add(self.steps.meter.step, indices)
+        if (self._is_early or self.steps.is_sampled) and self._batches.listeners and batch is not END:
+            self.guarded(self._offer, batch, reading.position, reading.source, reading.worker)
 
     def _offer(self, batch: Any, position: int, source: Source, worker: int | None = None) -> None:
         if not (self._is_early or (self.steps.is_sampled and self._step_shown != self.steps.meter.step)):
             return
         self._step_shown = self.steps.meter.step
         if self._is_trained_on:
-            self._show(HostBatch(batch, position, source, worker))
+            # Within the fetch, but no wait for data.
+            self._timeline.during("other", self._show, HostBatch(batch, position, source, worker))
         else:
             self._held.append(HostBatch(shallow_copy(batch), position, source, worker))
 
