@@ -119,7 +119,7 @@ def top(
 def compare(
     before: Annotated[Path, typer.Argument(metavar="A")],
     after: Annotated[Path, typer.Argument(metavar="B")],
-    more: Annotated[list[Path] | None, typer.Argument(metavar="[MORE]...", help="Further runs for the page.")] = None,
+    more: Annotated[list[Path] | None, typer.Argument(metavar="MORE", help="Further runs for the page.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that overlays the runs.")] = None,
     threshold: Annotated[
         str | None,
