@@ -37,7 +37,7 @@ QUICK_ON_CPU := $(addprefix tests/,engine guards/test_updates.py telemetry/test_
 QUICK_ON_DEVICE := $(call device,telemetry loading integrations/test_pipelines.py) \
 	$(call device,memory/test_evaluation.py memory/test_recovery.py)
 
-.PHONY: prepare demo test test-quick test-releases test-add-ons lint hooks docs site bench
+.PHONY: prepare demo test test-quick test-releases test-add-ons lint hooks docs site bench gpu-check gpu-rehearsal
 .SECONDARY:
 
 demo: .venv/installed
@@ -90,6 +90,13 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.exit_delay
 	$(BIN)/python -m benchmarks.short_calls
 	$(BIN)/python -m benchmarks.fine_tune
+
+# This one installs nothing: it is for a machine with a GPU, no network and its own torch.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+gpu-rehearsal: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_check --rehearse $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,20 +1,34 @@
 import os
+import sys
 
 import pytest
 import torch
-
-from tests.gpu.sizes import limit
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @pytest.fixture(autouse=True)
-def whole_gpu(uninstalled):
-    if not torch.cuda.is_available():
+def whole_gpu(uninstalled, request):
+    # Not at the top: pytest loads this file before the simulated device is installed.
+    from observatory.compat.dispatch import has_compiled
+    from tests.gpu.sizes import SIMULATED, limit
+    from tests.support import processes
+
+    if SIMULATED:
+        if request.node.get_closest_marker("cuda_only"):
+            pytest.skip("the simulated device cannot run it")
+        processes._CONTEXT.set_forkserver_preload(["benchmarks.simulated", "tests.support.toys"])
+    elif torch.cuda.is_available():
+        torch.cuda.init()
+    else:
         pytest.skip("needs a CUDA device")
-    torch.cuda.init()
+    for name in ("last_exc", "last_value", "last_traceback"):  # pytest keeps a failed test's frames there
+        vars(sys).pop(name, None)
+    if has_compiled():  # operator retry would stay off
+        torch.compiler.reset()
     limit(None)
     torch.use_deterministic_algorithms(True)
     yield
-    torch.cuda.set_sync_debug_mode("default")
+    if not SIMULATED:
+        torch.cuda.set_sync_debug_mode("default")
     torch.use_deterministic_algorithms(False)

@@ -8,11 +8,11 @@ import torch
 from observatory import unwatch, watch
 from observatory.memory.remedies.streaming import Streamer
 from observatory.probes.timeline import Timeline
+from tests.gpu.sizes import DEVICE, gpu, keep_busy
 from tests.support import processes
 from tests.support.pipelines import generate, image_pipeline
 
 pytestmark = pytest.mark.gpu
-DEVICE = torch.device("cuda", 0)
 
 
 def has_context_on_the_first_device(watched):
@@ -23,7 +23,7 @@ def has_context_on_the_first_device(watched):
 
 
 def test_a_pipeline_on_the_second_device_adds_no_context_on_the_first():
-    if torch.cuda.device_count() < 2:
+    if gpu.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     stock, ours = (processes.apart(has_context_on_the_first_device, watched) for watched in (False, True))
     assert ours == stock
@@ -42,7 +42,7 @@ def test_a_forked_worker_drops_our_events_without_a_cuda_error(capfd):
 
 def test_a_write_on_the_host_does_not_reach_an_upload_that_is_queued():
     def fall_behind(*hook_arguments):
-        torch.cuda._sleep(300_000_000)
+        keep_busy(0.2)
 
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(4)))
     Streamer(model, DEVICE).pin()

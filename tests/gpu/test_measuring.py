@@ -2,7 +2,6 @@
 
 import gc
 import time
-import warnings as python_warnings
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 import observatory
 from observatory import NonFiniteError
 from observatory.probes import async_scalar
-from tests.gpu.sizes import roomy, run, train
+from tests.gpu.sizes import DEVICE, LENGTH, captured, gpu, roomy, run, size, train
 from tests.support import processes
 from tests.support.toys import (
     AfterStep,
@@ -29,6 +28,7 @@ from tests.support.toys import (
     warnings,
     weights,
 )
+from tests.support.waits import LAST, Waits
 
 pytestmark = pytest.mark.gpu
 NAN = float("nan")
@@ -38,7 +38,7 @@ AHEAD = {"logging_nan_inf_filter": False, "dataloader_pin_memory": True, "accele
 
 
 def with_sdpa():
-    model = llama(2, 256, 0.1)
+    model = llama(2, size(256, 16), 0.1)
     model.config._attn_implementation = "sdpa"
     return model
 
@@ -63,9 +63,9 @@ class Busy(torch.nn.Module):
 def test_a_healthy_run_is_untouched_and_measured(options):
     assert distance(roomy(**options)[0], run(**options)) == 0
     summary = report()
-    assert (summary["steps"], summary["tokens"], warnings()) == (4, 128 * 512, [])
+    assert (summary["steps"], summary["tokens"], warnings()) == (4, 128 * LENGTH, [])
     assert sum(summary["seconds"].values()) == pytest.approx(summary["wall_seconds"], rel=0.05)
-    assert summary["device_memory"]["peak"] == torch.cuda.max_memory_allocated()
+    assert summary["device_memory"]["peak"] == gpu.max_memory_allocated()
 
 
 def test_numbers_that_are_not_waited_for_are_the_logged_ones():
@@ -91,15 +91,14 @@ def test_numbers_that_are_not_waited_for_are_the_logged_ones():
 )
 def test_only_an_optimizer_without_found_inf_costs_a_wait(options, reads_a_step):
     def waits(ours):
-        with python_warnings.catch_warnings(record=True) as caught:
-            python_warnings.simplefilter("always")
-            watch = AfterStep(lambda step, _: torch.cuda.set_sync_debug_mode("warn" if 2 <= step < 8 else "default"))
-            train(watch, ours=ours, max_steps=10, **SMALL | options)
-        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+        with Waits() as counted:
+            train(AfterStep(lambda step, _: counted.after_step(step)), ours=ours, max_steps=LAST, **SMALL | options)
+        return counted.a_step()
 
-    assert waits(True) - waits(False) == 6 * reads_a_step
+    assert waits(True) - waits(False) == reads_a_step
 
 
+@pytest.mark.cuda_only
 def test_the_host_runs_ahead_and_time_is_booked_to_where_the_device_spent_it():
     """torch's debug mode does not see every wait, such as that of a new pinned block. Being ahead shows them all."""
     ended = []
@@ -113,6 +112,7 @@ def test_the_host_runs_ahead_and_time_is_booked_to_where_the_device_spent_it():
     assert sum(step["us"][1] for step in steps) > 0.95 * sum(sum(step["us"]) for step in steps) > 0
 
 
+@pytest.mark.cuda_only
 def test_nvml_and_mfu():
     torch.use_deterministic_algorithms(False)
     options = {"model": lambda: llama(4, 2048), "bf16": True, "max_steps": 30, "accumulate": 1}
@@ -157,13 +157,11 @@ def test_a_resumed_run_draws_the_same_dropout_masks(tmp_path, options):
 def capturing_in_a_callback():
     def capture(step, control):
         if step == 2:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+            with captured():
                 time.sleep(0.9)
                 total.add_(1)
-            graph.replay()
 
-    total = torch.zeros((), device="cuda")
+    total = torch.zeros((), device=DEVICE)
     train(AfterStep(capture), **SMALL)
     return total.item()
 
@@ -182,22 +180,21 @@ def capturing_a_plain_loop(installed):
     if installed:
         observatory.install()
     torch.manual_seed(0)
-    model, x, graph = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda"), torch.cuda.CUDAGraph()
+    model, x = torch.nn.Linear(4, 4).to(DEVICE), torch.ones(2, 4, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with gpu.stream(gpu.Stream()):
         step()
     optimizer.zero_grad()
-    with torch.cuda.graph(graph):
+    with captured():
         step()
         time.sleep(0.5)
-    graph.replay()
     observatory.uninstall()
     return weights(model)
 
 
 def test_an_optimizer_step_can_be_captured_under_install():
     assert distance(*(processes.apart(capturing_a_plain_loop, installed) for installed in (False, True))) == 0
-    assert (report()["steps"], warnings()) == (1, [])
+    assert (report()["steps"], warnings()) == (size(1, 2), [])
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
@@ -206,6 +203,7 @@ def test_a_compiled_model_is_untouched_and_measured(mode):
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
         options = {"model": lambda: llama(1), "data": text(64, 16), "batch": 2, "accumulate": 1, "max_steps": 6}
+        options["torch_compile_backend"] = size("inductor", "eager")
         built = train(ours=ours, torch_compile=True, torch_compile_mode=mode, logging_steps=1, **options)
         return built, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
@@ -217,7 +215,7 @@ def test_a_compiled_model_is_untouched_and_measured(mode):
 def with_a_token_out_of_range():
     data = text(8, 16)
     data[5]["input_ids"][0] = 10_000
-    with pytest.raises(RuntimeError, match=r"CUDA|CUBLAS"):
+    with pytest.raises(size(RuntimeError, IndexError), match=size("CUDA|CUBLAS", "out of range")):
         train(model=llama, data=data, batch=1, accumulate=1, max_steps=8)
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import observatory
-from tests.gpu.sizes import HEAVY, deep, heavy, limit, roomy, run, train
+from tests.gpu.sizes import DEVICE, HEAVY, LENGTH, WEIGHTS, deep, gpu, heavy, limit, roomy, run, size, train
 from tests.support import processes
 from tests.support.short_of_memory import in_accelerate, in_trainer
 from tests.support.toys import (
@@ -32,7 +32,6 @@ pytestmark = pytest.mark.gpu
 RUNGS = {"checkpointing", "offload-activations", "offload-optimizer", "offload-weights", "split"}
 RUNGS |= {"retry-operator", "sliced-loss", "fused-loss"}
 RETRIED = ["retry-operator", "offload-activations"]
-WEIGHTS = 642 * MIB
 
 
 def only(*rungs):
@@ -58,7 +57,7 @@ def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
     limit(0.6 * peak)
     assert distance(run(ours=only(rung), **options), right) == 0
     evidence = finding("oom-recovered")["evidence"]
-    assert (remedies(), evidence["exact"], evidence["requested_bytes"] > MIB) == ([rung], True, True)
+    assert (remedies(), evidence["exact"], evidence["requested_bytes"] > size(MIB, 0)) == ([rung], True, True)
     assert evidence["capacity_bytes"] == pytest.approx(0.6 * peak, rel=0.01)
 
 
@@ -67,15 +66,15 @@ def test_a_step_that_does_not_fit_ends_bit_identical(options, rung):
 def test_operator_retry_and_the_side_stream_end_bit_identical(loop, share):
     """From the second step on, activations go through pinned memory while the next layer computes."""
     limit(None)
-    right = loop(deep(), text(96, 512), 16, False)
-    limit(share * torch.cuda.max_memory_allocated())
-    assert (distance(loop(deep(), text(96, 512), 16, {}), right), remedies()) == (0, RETRIED)
+    right = loop(deep(), text(96, LENGTH), 16, False)
+    limit(share * gpu.max_memory_allocated())
+    assert (distance(loop(deep(), text(96, LENGTH), 16, {}), right), remedies()) == (0, RETRIED)
 
 
 def convolutions(rung, share):
     """In a process of its own, which keeps whatever algorithm cuDNN falls back to."""
     torch.use_deterministic_algorithms(True)
-    options = {"model": lambda: Normed(8, 64), "data": pictures(128, 128)}
+    options = {"model": lambda: Normed(8, size(64, 8)), "data": pictures(128, size(128, 16))}
     right, peak = roomy(**options)
     limit(share * peak)
     return distance(run(ours=only(rung), **options), right)
@@ -97,7 +96,7 @@ def test_optimizer_state_is_paged_through_the_device(optim):
 
 
 def test_a_split_batch_gives_the_same_weights_but_for_rounding():
-    options = {"model": lambda: llama(8, 256), "optim": "sgd", "learning_rate": 0.1}
+    options = {"model": lambda: llama(size(8, 4), size(256, 16)), "optim": "sgd", "learning_rate": 0.1}
     right, peak = roomy(**options)
     limit(0.3 * peak)
     assert distance(run(ours=only("split"), **options), right) < 1e-6
@@ -107,11 +106,13 @@ def test_an_evaluation_that_does_not_fit_gives_the_same_metrics():
     def evaluate(ours):
         init = {"compute_metrics": lambda result: {"sum": int(result.predictions.sum())}}
         init["preprocess_logits_for_metrics"] = lambda logits, labels: logits.argmax(-1)
-        built = trainer(llama(vocab=32768), None, per_device_eval_batch_size=64, init=init, ours=ours, use_cpu=False)
-        return [built.evaluate(text(100, 128))[key] for key in ("eval_loss", "eval_sum")]
+        built = trainer(
+            llama(vocab=size(32768, 1024)), None, per_device_eval_batch_size=64, init=init, ours=ours, use_cpu=False
+        )
+        return [built.evaluate(text(100, size(128, 16)))[key] for key in ("eval_loss", "eval_sum")]
 
     right = evaluate(False)
-    limit(0.4 * torch.cuda.max_memory_allocated())
+    limit(0.4 * gpu.max_memory_allocated())
     assert evaluate(True) == pytest.approx(right, rel=1e-4)
     assert finding("oom-recovered")["evidence"]["phase"] == "evaluate"
 
@@ -119,8 +120,8 @@ def test_an_evaluation_that_does_not_fit_gives_the_same_metrics():
 def test_garbage_is_reclaimed_before_it_causes_an_error():
     def validate(step, control):
         if step == 1:
-            torch.cuda.empty_cache()
-            cycle = [torch.empty(peak // 2, dtype=torch.uint8, device="cuda")]
+            gpu.empty_cache()
+            cycle = [torch.empty(peak // 2, dtype=torch.uint8, device=DEVICE)]
             cycle.append(cycle)
             gc.collect()
 
@@ -133,7 +134,7 @@ def test_garbage_is_reclaimed_before_it_causes_an_error():
 
 def test_a_leak_is_named_with_its_rate():
     held = []
-    leak = AfterStep(lambda *_: held.append(torch.empty(4 * MIB, dtype=torch.uint8, device="cuda")))
+    leak = AfterStep(lambda *_: held.append(torch.empty(4 * MIB, dtype=torch.uint8, device=DEVICE)))
     train(leak, model=llama, data=text(64, 8), batch=2, max_steps=60)
     assert finding("memory-leak")["evidence"]["bytes_per_step"] == pytest.approx(4 * MIB, rel=0.05)
 
@@ -155,7 +156,7 @@ def test_a_fatal_error_leaves_a_checkpoint_of_the_last_whole_step(tmp_path):
         {"fp16": True, "optim": "adamw_torch"},
         {"bf16": True, "gradient_checkpointing": True},
         {"optim": "adafactor"},
-        {"model": lambda: llama(32, 1024, 0.1).bfloat16()},
+        {"model": lambda: llama(size(32, 16), size(1024, 128), 0.1).bfloat16()},
     ],
     ids=["fp32", "bf16", "fp16", "checkpointing", "adafactor", "16-bit weights"],
 )
@@ -175,7 +176,7 @@ def test_what_device_map_offloads_trains(tmp_path):
     right, _ = roomy(**HEAVY | {"model": load})
     observatory.install()
     limit(WEIGHTS)
-    offloaded = load(device_map="auto", max_memory={0: WEIGHTS // 2, "cpu": 4 * WEIGHTS})
+    offloaded = load(device_map="auto", max_memory={0: int(WEIGHTS / 2), "cpu": int(4 * WEIGHTS)})
     assert distance(run(ours=False, **HEAVY | {"model": lambda: offloaded}), right) == 0
     assert "device_map left" in finding("offload-fallback")["message"]
     assert {move["kind"] for move in report()["moves"]} >= {"load", "warmup", "dispatch"}
@@ -186,7 +187,7 @@ def test_a_refused_warmup_is_explained(tmp_path):
     observatory.install()
     limit(WEIGHTS / 2)
     with pytest.raises(torch.OutOfMemoryError):
-        AutoModelForCausalLM.from_pretrained(tmp_path / "model", device_map={"": 0})
+        AutoModelForCausalLM.from_pretrained(tmp_path / "model", device_map={"": DEVICE})
     assert finding("warmup-failed")["evidence"]["cause"] == "device-full"
 
 
@@ -211,6 +212,7 @@ def one_rank_is_short():
     return distance(run(**processes.DDP), right)
 
 
+@pytest.mark.cuda_only
 def test_one_of_two_ranks_recovers_alone():
     assert processes.on_ranks(one_rank_is_short) == [0, 0]
     assert (finding("oom-recovered")["ranks"], report()["ranks"]) == ([1], [0, 1])

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from observatory import NonFiniteError
 from tests.distributed.test_ranks import failing
-from tests.gpu.sizes import limit, roomy, run, train
+from tests.gpu.sizes import ON_DEVICE, gpu, limit, roomy, run, size, train
 from tests.support import processes
 from tests.support.toys import Toy, distance, finding, findings, llama, report, rows, stop_at, text, trainer, warnings
 
 pytestmark = pytest.mark.gpu
-on_ranks = functools.partial(processes.on_ranks, backend="nccl")
+on_ranks = functools.partial(processes.on_ranks, backend=size("nccl", "hccl"))
 SMALL = {"model": lambda: llama(dropout=0.1), "data": text(64, 16), "batch": 2}
 
 
@@ -50,7 +50,7 @@ def one_shard_is_short(version):
     torch.use_deterministic_algorithms(True)
     limit(None)
     right = shards(False)
-    limit(0.6 * torch.cuda.max_memory_allocated() if dist.get_rank() else None)
+    limit(0.6 * gpu.max_memory_allocated() if dist.get_rank() else None)
     return torch.equal(shards(True), right)
 
 
@@ -76,7 +76,7 @@ def test_a_resume_is_bit_identical(tmp_path):
 
 def nan_on_one_rank():
     model = Toy(lambda model, x, loss: loss * float("nan") if dist.get_rank() == 1 and len(model.seen) >= 4 else loss)
-    built = trainer(model, rows(80), use_cpu=False, optim="adamw_torch_fused")
+    built = trainer(model, rows(80), optim="adamw_torch_fused", **ON_DEVICE)
     with pytest.raises(NonFiniteError):
         built.train()
     return built.state.global_step, all(weight.isfinite().all() for weight in model.parameters())

@@ -5,18 +5,18 @@ import pytest
 import torch
 
 from observatory import watch
-from tests.gpu.sizes import limit
+from tests.gpu.sizes import DEVICE, gpu, limit, size
 from tests.support import processes
 from tests.support.pipelines import PIPELINES, generate, image_pipeline
 from tests.support.toys import findings, report
 
 pytestmark = pytest.mark.gpu
-DEVICE = torch.device("cuda", 0)
 
 
 def large():
     pipe = image_pipeline()
-    pipe.unet = diffusers.UNet2DConditionModel.from_config(pipe.unet.config, block_out_channels=(512, 1024)).eval()
+    widths = size((512, 1024), (64, 128))
+    pipe.unet = diffusers.UNet2DConditionModel.from_config(pipe.unet.config, block_out_channels=widths).eval()
     return pipe
 
 
@@ -30,7 +30,7 @@ def test_a_healthy_call_is_untouched_and_measured(build):
 def difference_on_a_small_device(share):
     torch.use_deterministic_algorithms(True)
     right = generate(large().to(DEVICE), DEVICE)
-    limit(share * torch.cuda.max_memory_allocated())
+    limit(share * gpu.max_memory_allocated())
     return (generate(watch(large()).to(DEVICE), DEVICE) - right).abs().max().item()
 
 
@@ -44,6 +44,7 @@ def test_a_pipeline_larger_than_the_device_gives_the_same_image_or_names_the_cha
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.cuda_only
 def test_group_offload_on_a_second_stream_is_counted(tmp_path, on_disk):
     right, pipe = generate(image_pipeline().to(DEVICE), DEVICE), watch(image_pipeline().to(DEVICE))
     folder = str(tmp_path / "disk") if on_disk else None

@@ -40,7 +40,7 @@ def _main(work, args, environment, folder, rank, world, backend):
     if world > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
         os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-        if backend == "nccl":
+        if backend != "gloo":
             _as_a_node(rank)
         torch.distributed.init_process_group(backend, init_method=f"file://{folder}/meet", rank=rank, world_size=world)
     torch.save(work(*args), f"{folder}/{rank}.result")

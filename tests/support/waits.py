@@ -20,6 +20,17 @@ OPTIMIZERS = FUSED | {"AdamW": functools.partial(torch.optim.AdamW, lr=0.01)}
 _ROWS = [row | {"attention_mask": torch.tensor([1] * 15 + [0])} for row in toys.text(2 * (LAST + 1), 16)]
 
 
+def is_supported(optimizer, device):
+    """Not every torch has each fused kernel for each device."""
+    weight = torch.zeros(1, device=device, requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    try:
+        OPTIMIZERS[optimizer]([weight]).step()
+    except RuntimeError:
+        return False
+    return True
+
+
 class Waits(warnings.catch_warnings):
     """On CUDA it counts what torch's debug mode warns of, which leaves out the waits for an event."""
 

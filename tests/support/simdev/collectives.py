@@ -35,6 +35,13 @@ class ThroughTheHost(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def reduce_scatter_single(self, output, tensor, options):
+        self._gloo.allreduce([total := tensor.cpu()]).wait()
+        part = total.chunk(self.size())[self.rank()]
+        return self._done([output], [part / self.size() if options.reduceOp == dist.ReduceOp.AVG else part])
+
+    _reduce_scatter_base = reduce_scatter_single
+
     def barrier(self, options=None):
         self._gloo.barrier().wait()
         return self._done([], [])

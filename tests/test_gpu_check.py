@@ -1,0 +1,68 @@
+"""The plumbing of `make gpu-check`. `make gpu-rehearsal` runs all of its groups."""
+
+import dataclasses
+import math
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.gpu_check import runner
+from benchmarks.gpu_check.plan import GROUPS, ROOT, Group
+from benchmarks.gpu_check.results import Results
+
+pytestmark = pytest.mark.newest_only
+
+
+def check(out, *arguments, python=()):
+    command = [sys.executable, *python, "-m", "benchmarks.gpu_check", "--out", out, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True), out.read_text()
+
+
+def test_a_rehearsal_runs_its_tests_and_claims_nothing(tmp_path):
+    done, text = check(tmp_path / "results.md", "--rehearse", "--only", "driver")
+    assert done.returncode == 0, text
+    assert text.startswith("# A rehearsal: this is no GPU result")
+    assert "In all: 1 not run, 2 rehearsed." in text
+    assert "| not run | Skipped: needs two CUDA devices |" in text
+
+
+def test_a_bare_python_is_told_what_it_lacks(tmp_path):
+    done, text = check(tmp_path / "results.md", python=["-S", "-E"])
+    assert (done.returncode, done.stdout.startswith("Needed and missing: torch, transformers, ")) == (2, True)
+    assert (f"In all: {len(GROUPS)} not run." in text, "No module named 'torch'" in text) == (True, True)
+
+
+def test_every_gpu_test_has_a_group():
+    """A file's last group takes all that the others leave."""
+    last = {group.file: group.pattern for group in GROUPS if group.file}
+    assert last == {path.name: "" for path in ROOT.glob("tests/gpu/test_*.py")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Script(Group):
+    code: str = ""
+
+    def command(self, lines):
+        start = "import os, sys, time; from benchmarks.gpu_check.results import tell; lines = sys.argv[1]"
+        return [sys.executable, "-c", f"{start}; {self.code}", lines]
+
+
+def test_a_hang_or_a_crash_loses_nothing_else(tmp_path):
+    groups = [
+        Script("hangs", seconds=0.5, code="time.sleep(600)"),
+        Script("dies", code="tell(lines, 'a', 'met'); tell(lines, 'b', 'running'); sys.exit('its last words')"),
+        Script("lacks", packages=("no-such-package",)),
+        Script("ends", code="tell(lines, 'c', 'missed', '2%')"),
+    ]
+    results = Results(tmp_path / "results.md", groups, is_rehearsal=False)
+    runner.run(groups, results, side_by_side=1, end=math.inf)
+    text = results.path.read_text()
+    for part in (
+        "| The group's process | failed | The group was ended at its limit",
+        "| a | met |  |\n| b | failed | The process ended with code 1. |",
+        "its last words",
+        "| The whole group | not run | It needs no-such-package. |",
+        "| c | missed | 2% |",
+    ):
+        assert part in text
