@@ -4,6 +4,7 @@ import dataclasses
 import math
 import subprocess
 import sys
+import venv
 
 import pytest
 
@@ -14,8 +15,8 @@ from benchmarks.gpu_check.results import Results
 pytestmark = pytest.mark.newest_only
 
 
-def check(out, *arguments, python=()):
-    command = [sys.executable, *python, "-m", "benchmarks.gpu_check", "--out", out, *arguments]
+def check(out, *arguments, python=sys.executable):
+    command = [python, "-m", "benchmarks.gpu_check", "--out", out, *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True), out.read_text()
 
 
@@ -28,7 +29,8 @@ def test_a_rehearsal_runs_its_tests_and_claims_nothing(tmp_path):
 
 
 def test_a_bare_python_is_told_what_it_lacks(tmp_path):
-    done, text = check(tmp_path / "results.md", python=["-S", "-E"])
+    venv.create(tmp_path / "bare", symlinks=True)
+    done, text = check(tmp_path / "results.md", python=tmp_path / "bare/bin/python")
     assert (done.returncode, done.stdout.startswith("Needed and missing: torch, transformers, ")) == (2, True)
     assert (f"In all: {len(GROUPS)} not run." in text, "No module named 'torch'" in text) == (True, True)
 

@@ -51,7 +51,7 @@ def one_shard_is_short(version):
     limit(None)
     right = shards(False)
     limit(0.6 * gpu.max_memory_allocated() if dist.get_rank() else None)
-    return torch.equal(shards(True), right)
+    return torch.equal(shards({"disable": "sliced-loss"}), right)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -92,6 +92,7 @@ def one_is_slow():
     train(model=lambda: model, data=rows(160), batch=2, accumulate=1, max_steps=40)
 
 
+@pytest.mark.cuda_only  # the simulated all-reduce blocks inside the backward pass
 def test_a_straggler_is_named():
     on_ranks(one_is_slow)
     assert finding("straggler")["evidence"]["rank"] == 1

@@ -35,14 +35,14 @@ class ThroughTheHost(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
-    def reduce_scatter_single(self, output, tensor, options):
+    def reduce_scatter_single(self, output, tensor, opts):
         self._gloo.allreduce([total := tensor.cpu()]).wait()
         part = total.chunk(self.size())[self.rank()]
-        return self._done([output], [part / self.size() if options.reduceOp == dist.ReduceOp.AVG else part])
+        return self._done([output], [part / self.size() if opts.reduceOp == dist.ReduceOp.AVG else part])
 
     _reduce_scatter_base = reduce_scatter_single
 
-    def barrier(self, options=None):
+    def barrier(self, opts=None):
         self._gloo.barrier().wait()
         return self._done([], [])
 
@@ -51,6 +51,10 @@ class ThroughTheHost(dist.ProcessGroup):
 
     def _set_sequence_number_for_group(self):
         pass
+
+    @property
+    def group_name(self):
+        return dist.distributed_c10d._world.pg_names[self]
 
     def getBackendName(self):
         return "hccl"
