@@ -31,6 +31,7 @@ def test_a_gpu_at_its_power_cap_is_healthy(nvml_stub):
     assert costliest() is None
 
 
+@pytest.mark.usefixtures("replay_alone")
 def test_replays_are_the_first_verdict():
     def fail_once_a_step(model, x, loss):
         if len(model.seen) not in failed:

@@ -178,6 +178,7 @@ def test_paging_goes_on_through_changes_of_the_optimizer(plan):
     assert (distance(*on_both(work, 0.6)), remedies()[-1]) == (0, "offload-optimizer")
 
 
+@pytest.mark.usefixtures("replay_alone")
 def test_a_layer_that_is_added_to_a_checkpointed_block_counts_each_batch_once():
     def work(ours):
         def grow(step, control):

@@ -134,6 +134,6 @@ def test_the_steps_of_a_plain_loop_are_measured(accelerated):
         "finished",
         7,
         0.25,
-        None,
+        12,  # with no loader, the first forward pass comes before the run
     )
     assert (summary["seconds"]["optimizer"] > 0, len(moves("move")), summary["device"]) == (True, 1, "npu:0")
