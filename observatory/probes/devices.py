@@ -15,3 +15,10 @@ def free_bytes(device: torch.device) -> int:
     if is_metal(device):
         return max(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), 0)
     return torch.accelerator.get_memory_info(device)[0]
+
+
+def with_index(named: torch.device | str | int) -> torch.device:
+    device = torch.device(named)
+    if device.index is None and device.type not in ("cpu", "meta"):
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device

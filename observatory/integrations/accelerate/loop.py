@@ -20,6 +20,7 @@ from observatory.integrations.accelerate.preemption import AccelerateSaveOnSigna
 from observatory.integrations.accelerate.stages import AccelerateStage
 from observatory.integrations.torch.loop import TorchLoop
 from observatory.integrations.torch.optimizers import steps_taken
+from observatory.probes.devices import with_index
 from observatory.runtime.identity import RankInfo
 
 
@@ -50,8 +51,7 @@ class AccelerateLoop(TorchLoop):
         return super()._strategy(rank, world_size)
 
     def _device(self, weights: Sequence[torch.Tensor]) -> torch.device:
-        device: torch.device = self.accelerator.device
-        return device
+        return with_index(self.accelerator.device)
 
     def _batch_config(self, loader: Any) -> BatchConfig:
         world = self.strategy.world_size

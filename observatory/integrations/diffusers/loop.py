@@ -23,6 +23,7 @@ from observatory.engine.plugin import Plugin
 from observatory.integrations.diffusers import components
 from observatory.integrations.hooks import isolated_hooks
 from observatory.probes.allocator import AllocatorProbe
+from observatory.probes.devices import with_index
 from observatory.probes.interval_stats import IntervalStats
 from observatory.runtime import ambient
 from observatory.runtime.identity import RankInfo, open_run
@@ -182,7 +183,7 @@ class PipelineLoop:
 
     def _call(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            device = _with_index(execution_device(self.pipe))
+            device = with_index(execution_device(self.pipe))
         except Exception as error:  # a pipeline of the user's own making need not have one
             reraise_if_signalled(error)
             self._turn_off("Watching a pipeline's calls", {PipelineStage.CALL}, error)
@@ -207,7 +208,7 @@ class PipelineLoop:
                 else call(*args, **kwargs)
             )
         try:
-            device = _with_index(device)
+            device = with_index(device)
         except RuntimeError:  # there is no such device, which the pipeline's own to() will say
             return call(*args, **kwargs)
         with self._working(device):
@@ -343,10 +344,3 @@ def _around_scheduler_step(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or (loop := _calling.loop) is None:
         return call(*args, **kwargs)
     return loop.compute(PipelineStage.SCHEDULER_STEP, Component(SCHEDULER, SCHEDULER), call, *args, **kwargs)
-
-
-def _with_index(named: torch.device | str | int) -> torch.device:
-    device = torch.device(named)
-    if device.index is None and device.type not in ("cpu", "meta"):
-        return torch.device(device.type, torch.accelerator.current_device_index())
-    return device

@@ -31,7 +31,6 @@ def test_a_gpu_at_its_power_cap_is_healthy(nvml_stub):
     assert costliest() is None
 
 
-@pytest.mark.usefixtures("replay_alone")
 def test_replays_are_the_first_verdict():
     def fail_once_a_step(model, x, loss):
         if len(model.seen) not in failed:
@@ -41,7 +40,7 @@ def test_replays_are_the_first_verdict():
         return loss * 1
 
     failed = set()
-    trained(Toy(fail_once_a_step), rows(40), ours={"disable": "checkpointing offload-activations split"})
+    trained(Toy(fail_once_a_step), rows(40), ours={"disable": "retry-operator checkpointing offload-activations split"})
     assert costliest() == "replay-bound"
 
 
