@@ -6,11 +6,12 @@ from typing import Any, cast
 
 import torch
 
-from observatory.compat.torch import version_of
+from observatory.compat.torch import active_saved_tensors_hooks, version_of
 
 Node = Any
 Slot = Any  # a torch._C._autograd.SavedTensor: it has `data` and `register_hooks`
 _RAW = "_raw"
+_CHECKPOINTING = "torch.utils.checkpoint"
 
 
 def running_node() -> Node | None:
@@ -26,6 +27,12 @@ def age_of(node: Node) -> int:
 def is_held_elsewhere(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor views it."""
     return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def is_in_checkpoint() -> bool:
+    """Whether this code runs, or runs again, within a checkpoint that is not reentrant."""
+    hooks = active_saved_tensors_hooks()
+    return hooks is not None and getattr(hooks[1], "__module__", None) == _CHECKPOINTING
 
 
 def open_slots(node: Node) -> Iterator[Slot]:
@@ -62,7 +69,7 @@ def _unpacks(node: Node, name: str) -> bool:
 
 
 def _checkpoint_inputs(unpack_hook: Any) -> Iterator[Slot]:
-    if getattr(unpack_hook, "__module__", None) != "torch.utils.checkpoint":
+    if getattr(unpack_hook, "__module__", None) != _CHECKPOINTING:
         return
     cells = dict(zip(unpack_hook.__code__.co_freevars, unpack_hook.__closure__ or (), strict=True))
     frame = cells["frame"].cell_contents if "frame" in cells else None

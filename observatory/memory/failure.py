@@ -44,6 +44,7 @@ class Failure:
     gradients: int = 0  # bytes
     rows: int = 0
     breakdown: Breakdown | None = None
+    step: int | None = None  # a hand-written loop hears of an error in the script's own lines only after its epoch
 
     @property
     def shortfall(self) -> int | None:

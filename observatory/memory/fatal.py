@@ -74,7 +74,8 @@ class FatalOom(MemoryPlugin):
         handled = sys.exc_info()[1]  # a hand-written loop keeps only a copy, without the frames
         is_copy = error.__traceback__ is None and handled is not None and handled.args == error.args
         breakdown = explainer.measure(handled if is_copy else error) if explainer else None
-        failure = failure or self.failure_of(error, (breakdown.phase if breakdown else None) or "other")
+        phase = (breakdown and breakdown.phase) or self.run.timeline.failed_in
+        failure = failure or self.failure_of(error, phase or "other")
         noted_failure(error)
         return replace(failure, breakdown=breakdown)
 
@@ -93,6 +94,7 @@ class FatalOom(MemoryPlugin):
             " ".join(filter(None, sentences)),
             f"{self._why_not(failure)} {self._save_last_step()}".strip(),
             advice=advice.text,
+            step=failure.step,
             phase=failure.phase,
             rank=strategy.rank,
             requested_bytes=failure.requested,

@@ -44,10 +44,12 @@ class Headroom:
     def measure(self, batches: list[object]) -> tuple[int, bool]:
         """The elements of the largest, and whether one exceeds all before. Attention grows with a side's square."""
         elements = side = 0
-        for batch in batches:
-            shapes = [tensor.shape for tensor in tensors_in(batch) if not tensor.is_nested]
-            elements = max(elements, sum(shape.numel() for shape in shapes))
-            side = max(side, max((extent for shape in shapes for extent in shape[1:]), default=0))
+        for batch in batches:  # in every step, so without generators
+            count = 0
+            for tensor in tensors_in(batch):
+                if not tensor.is_nested:
+                    count, side = count + tensor.numel(), max(side, 0, *tensor.shape[1:])
+            elements = max(elements, count)
         if is_larger := elements > self._most_elements or side > self._longest_side:
             self._most_elements, self._longest_side = max(elements, self._most_elements), max(side, self._longest_side)
         return elements, is_larger

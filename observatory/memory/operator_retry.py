@@ -99,9 +99,6 @@ class OperatorRetry(MemoryPlugin):
     def on_train_end(self) -> None:
         self._finish()
 
-    def on_exception(self, error: BaseException) -> None:
-        self._while_on.undo()
-
     def _finish(self) -> None:
         self._while_on.undo()
         self._report()
@@ -227,7 +224,8 @@ class OperatorRetry(MemoryPlugin):
             rescue.freed = max(rescue.freed, freed)
             return True
         state.unreported, state.offloaded = None, 0  # whoever catches the error will need less, or more
-        note_failure(error, replace(failure, breakdown=attempts.breakdown or self.breakdown_of(error)))
+        breakdown = attempts.breakdown or self.breakdown_of(error)
+        note_failure(error, replace(failure, breakdown=breakdown, step=self.steps.number))
         return False
 
     def _offload(self, attempts: _Attempts, failure: Failure, rescue: Rescue) -> bool:

@@ -36,7 +36,7 @@ class Denoiser(torch.nn.Module):
 
 
 @contextlib.contextmanager
-def _installed(ours):
+def installed(ours):
     torch.manual_seed(3)
     if ours is not False:
         observatory.install(**{"summary": False} | ours)
@@ -66,7 +66,7 @@ def in_trainer(model, data, batch, ours, after_step=_no_hook, optimizer=None, **
 def in_accelerate(model, data, batch, ours, after_step=_no_hook, optimizer=_adamw):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    with _installed(ours), mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no"):
+    with installed(ours), mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no"):
         accelerator = Accelerator()
         optimizer = optimizer(model.to(accelerator.device).parameters())
         model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, batch))
@@ -81,7 +81,7 @@ def in_accelerate(model, data, batch, ours, after_step=_no_hook, optimizer=_adam
 
 def in_torch(model, data, batch, ours, after_step=_no_hook, optimizer=_adamw):
     device = torch.accelerator.current_accelerator()
-    with _installed(ours):
+    with installed(ours):
         optimizer = optimizer(model.to(device).parameters())
         for step, inputs in enumerate(DataLoader(data, batch), 1):
             model(**{name: value.to(device) for name, value in inputs.items()})["loss"].backward()
@@ -117,7 +117,7 @@ def in_lightning(model, data, batch, ours, after_step=_no_hook, optimizer=_adamw
 
     strategy = SingleDeviceStrategy(torch.device(torch.accelerator.current_accelerator().type, 0), AnyDevice())
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    with _installed(ours):
+    with installed(ours):
         trainer = lightning.Trainer(strategy=strategy, max_epochs=1, gradient_clip_val=1.0, **quiet)
         trainer.fit(Module(), DataLoader(data, batch))
     return toys.weights(model)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from observatory.compat.losses import LANGUAGE_LOSSES, is_only_holder, is_transformed, loss_table, retains_graph
+from observatory.compat.saved_tensors import is_in_checkpoint
 from observatory.compat.torch import version_of
 from observatory.core.oom import is_oom
 from observatory.core.patching import Call, Patches
@@ -115,7 +116,9 @@ class SlicedLoss(Remedy):
         if not (is_asked and type(logits) is Tensor and logits.requires_grad and logits.dim() > 1):
             return False
         self._has_sliced = False
-        return (self._is_engaged or logits.numel() > self._roomy_count) and logits.is_contiguous()
+        if not self._is_engaged and (logits.numel() <= self._roomy_count or is_in_checkpoint()):
+            return False  # a checkpoint must take the same path both times, whatever the room is then
+        return logits.is_contiguous()
 
     def _loss(self, compute: Callable[[Tensor], Any], logits: Tensor, itemsize: int) -> Any:
         self._needed = needed = _COPIES * itemsize * logits.numel()
@@ -127,7 +130,9 @@ class SlicedLoss(Remedy):
                 if not (has_failed := is_oom(error)):
                     raise
         before_backward = functools.partial(self._judge, needed, logits.nbytes, has_failed)
-        source = _Formed(logits.view(-1, logits.shape[-1]), self, None if self._is_engaged else before_backward)
+        might_fit = not (self._is_engaged or has_failed) and self.gauges.room() + logits.nbytes >= needed
+        rows = logits.view(-1, logits.shape[-1])
+        source = _Formed(rows, self, None if self._is_engaged else before_backward, is_copied=might_fit)
         self._has_sliced, self.saved_bytes = True, max(needed - 2 * logits.nbytes, 0)
         return compute(LazyLogits.of(source, logits.shape, logits.dtype, logits.device))
 
@@ -158,6 +163,7 @@ class _Formed(NamedTuple):
     logits: Tensor
     remedy: Remedy
     before_backward: Callable[[], None] | None
+    is_copied: bool  # where stock might fit, since it lets a script write to the logits before the backward pass
 
     def whole(self) -> Tensor:
         return self.logits
@@ -165,7 +171,8 @@ class _Formed(NamedTuple):
     def losses(self, rows: Rows) -> Tensor:
         link: Call = _Link.apply
         apply: Call = _LossOfEachRow.apply
-        losses: Tensor = apply(link(self.logits), self.logits.detach(), rows, self.remedy, self.before_backward)
+        kept = self.logits.detach().clone() if self.is_copied else self.logits.detach()
+        losses: Tensor = apply(link(self.logits), kept, rows, self.remedy, self.before_backward)
         return losses
 
 
@@ -196,7 +203,10 @@ class _LossOfEachRow(torch.autograd.Function):
         if logits is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         if version_of(logits) != ctx.version:
-            raise RuntimeError("The logits were modified by an inplace operation after their loss was computed.")
+            raise RuntimeError(
+                "The logits were modified by an inplace operation after their loss was computed. Memory is short, so "
+                "Observatory computes that loss in slices, which needs them again. Write `logits = logits / 2`, say."
+            )
         if is_last:
             ctx.logits = None
         if ctx.before_backward:

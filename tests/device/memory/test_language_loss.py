@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 from tests.support import simdev
 from tests.support.language_models import bart, decoder, gpt2, lora, t5
-from tests.support.short_of_memory import LOOPS
-from tests.support.toys import distance, finding, findings, logged, text, trained, warnings, weights
+from tests.support.short_of_memory import LOOPS, installed
+from tests.support.toys import MIB, distance, finding, findings, logged, text, trained, warnings, weights
 
 SIZES = {"layers": 1, "width": 16, "vocab": 4099}
 PLAN = {"batch": 1, "max_steps": 2, "logging_steps": 1, "optim": "adamw_torch_fused"}
@@ -113,3 +115,43 @@ def test_a_mean_that_trainer_does_not_divide_is_still_proven_when_it_is_sliced()
     assert distance(run(model, accumulate=2)[0], right) == 0
     assert findings("oom-recovered")
     assert finding("gradient-inflated")["evidence"]["proven"]
+
+
+def by_hand(loss_of, ours):
+    with installed(ours):
+        model = decoder(**SIZES).to("npu")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in DataLoader(text(4, 64), 2):
+            loss_of(model, {name: value.to("npu") for name, value in batch.items()}).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights(model)
+
+
+@pytest.mark.newest_only
+def test_a_script_that_just_fits_may_write_to_its_logits():
+    def cooled(model, batch):
+        output = model(**batch)
+        output.logits.detach().div_(2)
+        return output.loss
+
+    right = by_hand(cooled, False)
+    simdev.reset(1.1 * torch.accelerator.max_memory_allocated())
+    assert (distance(by_hand(cooled, {}), right), warnings()) == (0, [])
+    assert "in slices" in finding("memory-pressure")["action"]
+
+
+@pytest.mark.newest_only
+def test_a_checkpointed_loss_takes_the_same_path_when_there_is_more_room_the_second_time():
+    def checkpointed(model, batch):
+        def loss_of(hidden):
+            return torch.nn.CrossEntropyLoss()(model.lm_head(hidden), batch["labels"].flatten())
+
+        hidden = model.model(batch["input_ids"])[0].flatten(0, 1)
+        _teacher = torch.empty(8 * MIB, dtype=torch.uint8, device="npu")
+        return checkpoint(loss_of, hidden, use_reentrant=False)
+
+    simdev.reset(17 * MIB)
+    right = by_hand(checkpointed, False)
+    simdev.reset(17 * MIB)
+    assert distance(by_hand(checkpointed, {}), right) == 0

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 import observatory
@@ -11,7 +11,7 @@ from observatory.compat.dispatch import is_intercepting
 from observatory.compat.torch import active_saved_tensors_hooks
 from tests.device.memory.test_recovery import DEVICE, decoder, hold, only, roomy, run
 from tests.support import simdev
-from tests.support.short_of_memory import LOOPS
+from tests.support.short_of_memory import LOOPS, installed
 from tests.support.sweep import sweep_loop
 from tests.support.toys import (
     AfterStep,
@@ -231,3 +231,39 @@ def test_a_script_without_a_loader_is_covered_at_its_largest_batch_and_in_its_ev
 def test_a_sample_of_the_allocations_of_a_step_may_fail_in_each_loop(loop):
     outcomes = sweep_loop(loop, "batchnorm", 2, every=11) + sweep_loop(loop, "decoder", 2, every=59)
     assert outcomes.keys() == {"exact"}
+
+
+def test_a_dispatch_mode_of_the_scripts_sees_neither_the_retry_nor_the_offloading():
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    class Own(Normed):
+        def forward(self, x, labels=None):
+            with Noting():
+                return super().forward(x, labels)
+
+    seen, options = [], {"model": lambda: Own(8), "data": pictures(16, 16), "accumulate": 1, "max_steps": 1}
+    right, peak = roomy(**options)
+    stocks, seen = seen, []
+    simdev.reset(0.6 * peak)
+    assert (distance(run(ours=RETRY, **options), right), seen) == (0, stocks)
+
+
+@pytest.mark.parametrize(("step", "is_in_model"), [(2, False), (5, True)])
+def test_a_fatal_error_in_a_script_has_its_step_and_its_phase(step, is_in_model):
+    def too_much(is_due):
+        return torch.empty(1 << 40 if is_due and number == step else 1, device=DEVICE)
+
+    model = Toy(lambda model, x, loss: loss + too_much(is_in_model).numel()).to(DEVICE)
+    with pytest.raises(torch.OutOfMemoryError), installed({}):
+        optimizer = torch.optim.SGD(model.parameters())
+        for number, batch in enumerate(torch.utils.data.DataLoader(rows(12), 2), 1):  # noqa: B007
+            loss = model(batch["x"].to(DEVICE), batch["labels"].to(DEVICE))["loss"]
+            too_much(not is_in_model)
+            loss.backward()
+            optimizer.step()
+    found = finding("oom-fatal")
+    assert (found["step"], found["evidence"]["phase"]) == (step, "forward")
+    assert found["evidence"].get("module") == ("Toy" if is_in_model else None)
