@@ -117,7 +117,9 @@ class FatalOom(MemoryPlugin):
         if rescues and not recovery:  # a loop that has no replay
             if rescues.obstacle:
                 return f"The operator was not retried: {rescues.obstacle}."
-            return "Offloading activations did not make enough room, or it struck where no retry can reach."
+            if failure.step is None:  # operator retry has not seen it
+                return "It was not retried: it struck in a step that was expected to fit, or outside any operator."
+            return "Offloading activations did not make enough room."
         if recovery and recovery.obstacle:
             return f"The step was not replayed, because {recovery.obstacle}."
         if not (recovery and recovery.retry) or failure.phase in ("other", "data"):

@@ -72,7 +72,8 @@ class Explainer:
         stack = read_stack(error, layout.names, self._thread)
         census = self._take_census(stack, self._loop.device if memory else _HOST)
         parts, outgrows = census.parts, False
-        phase = "backward" if stack.in_backward else "forward" if stack.modules else None
+        is_forward = stack.modules or census.saved.total()  # a graph is alive in the script's own loss too
+        phase = "backward" if stack.in_backward else "forward" if is_forward else None
         if memory:
             resting = parts["weights"] + parts["optimizer_state"]
             parts["other"] = max(memory.allocated - sum(parts.values()), 0)

@@ -31,7 +31,7 @@ def read_stack(error: BaseException | None, names: Mapping[int, str], training_t
     stack.in_backward = stack.node is not None
     for frame in _frames(error, training_thread):
         found = _locals_of(frame)
-        if frame.f_code is MODULE_CALL_CODE and (name := names.get(id(found.get("self")))) is not None:
+        if frame.f_code is MODULE_CALL_CODE and (name := _name_of(found, names)) is not None:
             if not stack.modules:
                 given = {**dict(enumerate(found["args"])), **found["kwargs"]}
                 stack.inputs = {str(key): value for key, value in given.items() if _is_tensor(value)}
@@ -48,9 +48,14 @@ def running_module(names: Mapping[int, str]) -> str | None:
     """The innermost of these modules that this thread is calling."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code is MODULE_CALL_CODE and (name := names.get(id(_locals_of(frame).get("self")))) is not None:
+        if frame.f_code is MODULE_CALL_CODE and (name := _name_of(_locals_of(frame), names)) is not None:
             return name
     return None
+
+
+def _name_of(variables: dict[str, Any], names: Mapping[int, str]) -> str | None:
+    """A frame that was cleared has no variables."""
+    return names.get(id(vars(variables["self"]))) if "self" in variables else None
 
 
 def _frames(error: BaseException | None, training_thread: int) -> list[FrameType]:

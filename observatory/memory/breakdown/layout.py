@@ -15,7 +15,8 @@ class Layout:
     def __init__(self, model: nn.Module) -> None:
         modules = dict(uncompiled(model).named_modules())
         self.title = type(modules[""]).__name__
-        self.names = {id(module): name for name, module in modules.items()}
+        # By their attributes, since a hand-written loop has a stand-in for its model, which shares those.
+        self.names = {id(vars(module)): name for name, module in modules.items()}
         self._lists = {name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)}
         self._never_called = {name for name, module in modules.items() if isinstance(module, nn.ModuleList)}
         self.owners: dict[int, list[str]] = defaultdict(list)  # by a weight's id. A tied weight has several.
