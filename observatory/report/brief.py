@@ -8,7 +8,8 @@ from typing import Any
 
 from observatory.core.record_format import plain
 from observatory.core.version import VERSION
-from observatory.detectors.summary import Summary
+from observatory.detectors.summary import Summary, summarize
+from observatory.detectors.totals import RankTotals
 from observatory.report.job import standing, whole
 from observatory.report.search import rank_files
 
@@ -46,6 +47,14 @@ def keep(folder: Path, brief: Brief, size: int, namesakes: int | None = None) ->
     if size >= _WORTH_KEEPING:
         with contextlib.suppress(OSError):  # a folder that is read-only is read in full each time
             (folder / FILE).write_text(json.dumps({"of": _stamp(brief, size), "namesakes": namesakes, "brief": brief}))
+
+
+def keep_at_end(folder: Path, run: RankTotals) -> None:
+    """Spares the first listing the reading of a run that is a whole job: one rank, from step 1."""
+    if run.info.world_size == 1 and run.plan and run.plan.first_step == 1 and not run.dropped:
+        with contextlib.suppress(OSError):
+            if (size := record_size(folder)) >= _WORTH_KEEPING:
+                keep(folder, brief_of(summarize([run])), size)
 
 
 def kept(folder: Path, run: str, size: int, namesakes: int) -> Brief | None:

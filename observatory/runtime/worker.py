@@ -23,6 +23,7 @@ from observatory.detectors.totals import RankTotals
 from observatory.probes import nvml, streams
 from observatory.probes.host import HostProbe
 from observatory.probes.timeline import Timeline
+from observatory.report.brief import keep_at_end
 from observatory.report.terminal import render_finding
 from observatory.runtime.delivery import EXPORT_WAIT, Delivery
 from observatory.runtime.extensions import Extensions
@@ -68,6 +69,7 @@ class Worker:
         self.spikes, self._bottlenecks = LossSpikes(), BottleneckDetector(self.totals)
         self.slow_steps = SlowSteps(timeline)
         self.profile_requests: deque[ProfileRequest] = deque(maxlen=8)
+        self._folder = folder
         self._request_file = request_file(folder, info.rank) if info.kind == "train" else None
         self._of_steps = {
             "Watching for a non-finite loss": NonFiniteLosses().detect,
@@ -146,6 +148,7 @@ class Worker:
         self._accumulate(detected)
         self._deliver([*events, *detected])
         self._write([*self._diagnose(end), end])  # not logged, since the summary follows
+        self._probe("The summary", keep_at_end, self._folder, self.totals)
         self.recorded.set()
         if self._nvml:
             self._nvml.close()

@@ -10,6 +10,7 @@ from observatory.core.record_format import encode
 from observatory.report import brief, comparison, listing, table
 from observatory.report.listing import list_runs
 from observatory.report.reader import Record
+from tests.support import toys
 from tests.support.cli import observatory
 from tests.support.records import attempt, recorded
 
@@ -107,3 +108,15 @@ def test_several_processes_give_the_same_rows(sweep, monkeypatch):
     alone = list_runs(sweep)
     monkeypatch.setattr(listing, "_WORTH_PROCESSES", 0)
     assert list_runs(sweep) == alone
+
+
+def test_a_long_run_leaves_the_row_that_reading_it_gives(tmp_path):
+    toys.trained(toys.Toy(toys.nan_at(3)), toys.rows(400), num_train_epochs=1)
+    [file] = tmp_path.glob(f"records/*/{brief.FILE}")
+    written = file.read_text()
+    [left] = list_runs(tmp_path / "records")
+    assert file.read_text() == written
+    file.unlink()
+    [read] = list_runs(tmp_path / "records")
+    assert [left[key] for key in ("status", "global_step", "attempts")] == ["finished", 200, read["attempts"]]
+    assert (left["loss"], "nonfinite-loss" in left["faults"]) == (pytest.approx(read["loss"]), True)
