@@ -7,12 +7,13 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from itertools import islice
 from typing import Any
 
 from observatory.core.privacy import HIDDEN, redacted, shown_address
+from observatory.core.signals import reraise_if_signalled
 from observatory.core.text import name_of
 
 _MOST_CHARACTERS, _LONGEST_TEXT, _LONGEST_NAME, _MOST_ITEMS, _DEEPEST = 16_000, 200, 100, 32, 4
@@ -22,11 +23,11 @@ _SECRET_WORD = re.compile(
     r".*(token|secrets?|passwords?|passwd|passphrase|credentials?|apikeys?|accesskey|privatekey|webhook)"
     r"|key|pass|pwd|pw|pat|auth|authorization|bearer|cookies?|creds|dsn|headers|signature|env|environ|environment"
 )
-# Tokens whose issuers mark them, and secrets within an option string or a header.
+# Tokens whose issuers mark them, secrets within an option string or a header, and addresses without a scheme.
 _SECRET_TEXT = re.compile(
     r"\b(hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v\d_|eyJ|AKIA|AIza)(?=[\w-]*[A-Z\d])[\w-]{16}"
     r"|(?i:(token|secret|password|passwd|pwd|api.?key|access.?key|account.?key)[\"']?\s*[=:]|--\S*(token|key|password) "
-    r"|\b(bearer|basic) \S{8}|PRIVATE KEY)"
+    r"|\b(bearer|basic) \S{8}|PRIVATE KEY)|^[^\s:/]+:[^\s/]+@|^hooks\.slack\.com/|^[\w.-]+/api/webhooks/"
 )
 _WEB_ADDRESS = re.compile(r"https?://\S+", re.IGNORECASE)
 
@@ -45,8 +46,7 @@ class _Copier:
     def members(self, members: Mapping[Any, object], depth: int) -> dict[str, Any]:
         copy = {}
         # Numbers and flags first, so that no large table crowds out the learning rate.
-        items = list(islice(members.items(), _MOST_NAMES))
-        for key, value in sorted(items, key=lambda item: not isinstance(item[1], numbers.Real)):
+        for key, value in sorted(_readable(members), key=lambda item: not isinstance(item[1], numbers.Real)):
             name = key if isinstance(key, str) else str(self._value(key, _DEEPEST))
             if self._room > 0 and not name.startswith("_"):
                 shown = self._text(name)[:_LONGEST_NAME]
@@ -94,6 +94,15 @@ def _members(value: object) -> Mapping[Any, object] | None:
     return vars(value) if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace" else None
 
 
+def _readable(members: Mapping[Any, object]) -> Iterator[tuple[Any, object]]:
+    """A lazy config, such as Hydra's, raises for a value that the script has never set and never reads."""
+    for key in islice(members, _MOST_NAMES):
+        try:
+            yield key, members[key]
+        except Exception as error:
+            reraise_if_signalled(error)
+
+
 def _without_option_secrets(items: Collection[object]) -> list[object]:
     """As in a command line, or a pair, where the name comes before its value."""
     before = [None, *items]
@@ -104,11 +113,13 @@ def _without_option_secrets(items: Collection[object]) -> list[object]:
 
 
 def _is_secret(name: str, value: object) -> bool:
-    """A number is one only under a name that ends so: `pad_token_id` is none."""
+    """A number is one only under a name that ends so, in the singular: `pad_token_id` and `max_tokens` are none."""
     words = _secret_words(name[-_LONGEST_NAME:])
     if value is None or isinstance(value, bool):
         return False
-    return any(words[-1:] if isinstance(value, numbers.Real) else words)
+    if isinstance(value, numbers.Real):
+        return any(words[-1:])
+    return any(words) or name.lower().endswith(("keys", "tokens"))
 
 
 @functools.lru_cache(1024)

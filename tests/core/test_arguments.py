@@ -38,6 +38,10 @@ def test_another_loops_arguments_are_what_can_be_known(loop):
         {"wandbApiKey": SECRET},
         {"HF_TOKEN": SECRET},
         {"storage": {"options": [{"db-password": SECRET}]}},
+        {"api_keys": [SECRET]},
+        {"hf_tokens": SECRET},
+        {"database": f"me:{SECRET}@host:5432/x"},
+        {"notify": f"hooks.slack.com/services/{SECRET}"},
         {"credentials": {"mine": SECRET}},
         {"tracking": f"https://me:{SECRET}@host/x"},
         {"notify": f"https://hooks.example/services/{SECRET}"},
@@ -65,6 +69,15 @@ def test_look_alikes_of_secrets_are_kept():
         "dtype": "torch.bfloat16",
         "limit": "inf",
     }
+
+
+@pytest.mark.newest_only
+def test_a_value_that_a_lazy_config_cannot_give_is_left_out():
+    class Lazy(dict):
+        def __getitem__(self, key):
+            return self.get(key)()
+
+    assert recordable({"config": Lazy(unset=lambda: 1 / 0, rank=lambda: 8)}) == {"config": {"rank": 8}}
 
 
 @pytest.mark.newest_only
