@@ -69,7 +69,7 @@ def neighbours_of(folder: Path) -> Neighbours:
 
 
 def resumed_by(run: RankTotals, neighbours: Neighbours) -> list[Attempt]:
-    """The earlier runs of its name, back to the one that began at step 1. The oldest comes first."""
+    """The earlier runs of its job, back to the one that began at step 1. The oldest comes first."""
     kept_through, chain = run.plan.first_step - 1 if run.plan else 0, list[Attempt]()
     for file in _namesakes(run.info, neighbours) if kept_through else ():
         with contextlib.suppress(RecordError):
@@ -85,14 +85,20 @@ def resumed_by(run: RankTotals, neighbours: Neighbours) -> list[Attempt]:
 
 
 def _namesakes(run: RunInfo, neighbours: Neighbours) -> list[Path]:
-    """The newest first. The runs of a sweep can share a name, and then their `output_dir` tells them apart."""
-    alike = {
-        info.id: (info.started, file, info.arguments.get("output_dir"))
-        for file, info in neighbours
-        if (info.name, info.kind) == (run.name, "train") and info.started < run.started
-    }.values()
-    own = [entry for entry in alike if entry[2] in (run.arguments.get("output_dir"), None)]
-    return [file for _, file, _ in sorted(own or alike, key=lambda entry: entry[:2], reverse=True)]
+    """The newest first. `output_dir` tells apart runs of one name, and stands in for a name that has the time in it."""
+    earlier = {
+        info.id: (file, info) for file, info in neighbours if info.kind == "train" and info.started < run.started
+    }
+    out, newest_first = output_dir(run), sorted(earlier.values(), key=lambda each: (each[1].started, each[0]))[::-1]
+    return (
+        [file for file, info in newest_first if info.name == run.name and output_dir(info) in (out, None)]
+        or [file for file, info in newest_first if info.name == run.name]
+        or [file for file, info in newest_first if out and output_dir(info) == out]
+    )
+
+
+def output_dir(run: RunInfo) -> str | None:
+    return None if (out := run.arguments.get("output_dir")) is None else str(out)
 
 
 def _one_for_each_rank(opened: Iterable[RankFile | None]) -> list[RankFile]:

@@ -64,6 +64,7 @@ def _job(summaries: Sequence[Summary], runs: Sequence[RankTotals], attempts: lis
     last = summaries[-1]
     death = last["death"] and last["death"] | {"step": last["death"]["step"] or _resumed_at(runs[-1])}
     told = last | {"findings": standing(findings), "time_lost": dict(time_lost.most_common()), "death": death}
+    told["unchecked"] = latest["unchecked"]  # an attempt with no step left to do has seen nothing
     return {
         "verdict": verdict(told, len(runs)),
         "kept_steps": sum(attempt["kept_steps"] for attempt in attempts),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from observatory.core.errors import RecordError
 from observatory.core.events import RunInfo
-from observatory.report.attempt import reading
+from observatory.report.attempt import output_dir, reading
 from observatory.report.brief import Brief, brief_of, keep, kept, record_size
 from observatory.report.rank_file import RankFile
 from observatory.report.reader import Record, as_typed
@@ -52,16 +52,20 @@ def _briefs(heads: dict[Path, RankFile], whole_folder: bool) -> dict[Path, Brief
     if not whole_folder:  # one run, whose earlier attempts lie outside what was searched
         return {file: brief_of(Record(file).summary()) for file in heads}
     briefs, unread = {}, []
-    namesakes: dict[tuple[Path, str], list[tuple[Path, RunInfo]]] = defaultdict(list)
+    namesakes: dict[tuple[object, ...], list[tuple[Path, RunInfo]]] = defaultdict(list)
     for file, head in heads.items():
-        size, earlier = 0, namesakes[Path(os.path.realpath(file.parent)).parent, head.info.name]
+        size, parent, out = 0, Path(os.path.realpath(file.parent)).parent, output_dir(head.info)
+        of_name, of_output = namesakes[parent, "name", head.info.name], namesakes[parent, "out", out] if out else []
+        earlier = of_name or of_output
         with contextlib.suppress(OSError):
             size = record_size(file.parent)
         if brief := kept(file.parent, head.info.id, size, len(earlier)):
             briefs[file] = brief
         else:
             unread.append(_Unread(file, size, earlier[:]))
-        earlier.append((file, head.info))
+        if head.info.kind == "train":
+            of_name.append((file, head.info))
+            of_output.append(of_name[-1])
     return briefs | dict(zip((each.file for each in unread), _read_all(unread), strict=True))
 
 

@@ -118,6 +118,22 @@ def test_runs_of_one_name_are_joined_by_their_output_dir(tmp_path):
     assert [each["run"] for each in Record(tmp_path).summary()["attempts"]] == ["a", "c"]
 
 
+def test_a_name_that_changes_with_each_start_does_not_part_a_job(tmp_path):
+    for index, (name, out) in enumerate([("a", "out"), ("b", "another")]):
+        recorded(
+            tmp_path / name, attempt(1, 12, status="killed"), name=name, started=index, arguments={"output_dir": out}
+        )
+    recorded(tmp_path / "c", attempt(11, 20), name="c", started=50.0, arguments={"output_dir": "out"})
+    assert [row["attempts"] for row in list_runs(tmp_path)] == [["b"], ["a", "c"]]
+    assert [step["step"] for step in observatory.load(tmp_path).steps] == list(range(1, 21))
+
+
+def test_a_finished_job_that_is_started_again_is_still_healthy(tmp_path):
+    for resume in (None, True):
+        trained(Toy(), rows(8), out=tmp_path / "out", save_steps=4, resume=resume)
+    assert observatory.load().summary["job"]["verdict"] == "Finished in attempt 2, healthy."
+
+
 def test_a_thinned_curve_keeps_its_ends_its_spikes_and_its_nan():
     curve, odd = Curve(100), {12_345: 50.0, 20_001: -50.0, 33_333: math.inf}
     for step in range(1, 50_001):
