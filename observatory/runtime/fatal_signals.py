@@ -10,13 +10,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Any
+
+from observatory.core.crash_file import OFFSETS
 
 Before = Callable[[int, bool], None]  # is told the signal, and whether the process is about to end
 
 _LONGEST_DELAY = 3.0
-_SENT_TO_JOBS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+_SENT_TO_JOBS = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", *OFFSETS)
 _heard = 0.0
 _forking = threading.local()
 _listeners: list["_Listener"] = []
@@ -46,18 +49,22 @@ class _Listener:
 
     A Python handler would not do. It never runs while the main thread hangs in a collective, and a handler that the
     script sets later would chain to it, where without us it finds `SIG_DFL`.
+
+    That thread needs the GIL. So a signal that is meant for a stuck process only marks `crashes`, and ends it at once.
     """
 
-    def __init__(self, numbers: Sequence[int], before: Before) -> None:
+    def __init__(self, numbers: Sequence[int], before: Before, crashes: Path | None) -> None:
         self._before, self._is_stopped = before, False
         self._pipes = {number: os.pipe() for number in numbers}
         self.registered: dict[int, tuple[weakref.ref[File], int | None]] = {}  # with the handler's address
         threading.Thread(target=self._listen, name="observatory-signal", daemon=True).start()
         for number, (_, writer) in self._pipes.items():
             os.set_blocking(writer, False)
-            file = File(writer)
-            faulthandler.register(number, file, all_threads=True)  # or it writes nothing on a native thread
-            self.registered[number] = weakref.ref(file), action_of(number)[0]
+            offset = OFFSETS.get(signal.Signals(number).name)
+            if file := File.opened(crashes, offset) if crashes and offset else File(writer):
+                # Without all_threads it writes nothing on a native thread.
+                faulthandler.register(number, file, all_threads=True, chain=bool(offset))
+                self.registered[number] = weakref.ref(file), action_of(number)[0]
 
     def arrived(self, timeout: int | None = 0) -> int | None:
         poll = select.poll()
@@ -102,19 +109,29 @@ class File:
     def __init__(self, descriptor: int) -> None:
         self.fileno = lambda: descriptor
 
+    @classmethod
+    def opened(cls, path: Path, offset: int = 0) -> "File | None":
+        try:
+            file = cls(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+            weakref.finalize(file, os.close, descriptor).atexit = False
+            os.lseek(descriptor, offset, os.SEEK_SET)
+        except OSError:  # the record's own failure is reported
+            return None
+        return file
 
-def listen(before: Before, only_sigterm: bool) -> None:
-    """May be called again, to cover a handler that the script has set since."""
+
+def listen(before: Before, crashes: Path | None) -> None:
+    """Without a file for crashes, only for SIGTERM. Calling it again covers a handler that the script has set since."""
     if sys.platform == "win32":
         return
     handler = signal.getsignal(signal.SIGTERM)
     if callable(handler) and not isinstance(handler, OwnHandler):
         _swap_handler(_Wrapper(handler, before))
-    numbers = [signal.SIGTERM, *(() if only_sigterm else (signal.Signals[name] for name in _SENT_TO_JOBS))]
+    numbers = [signal.SIGTERM, *(signal.Signals[name] for name in _SENT_TO_JOBS if crashes)]
     free = [number for number in numbers if action_of(number)[0] is None]  # native code has no handler either
     if free and os.getpid() != 1:  # which has no default
         leave(*free)
-        _listeners.append(_Listener(free, before))
+        _listeners.append(_Listener(free, before, crashes))
 
 
 def leave(*numbers: int) -> None:

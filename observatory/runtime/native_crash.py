@@ -18,22 +18,17 @@ _enabled: tuple[weakref.ref[File], list[int | None]] | None = None  # with the h
 def note_in(path: Path, patches: Patches) -> None:
     """Not where the script, or native code such as a JVM, handles one of those signals."""
     global _enabled
-    if sys.platform == "win32" or faulthandler.is_enabled() or any(_handlers()):
+    patches.on_undo(lambda: _remove(path))  # also if only `fatal_signals` has opened it
+    if sys.platform == "win32" or faulthandler.is_enabled() or any(_handlers()) or not (file := File.opened(path)):
         return
-    try:
-        file = File(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
-    except OSError:  # the record's own failure is reported
-        return
-    weakref.finalize(file, os.close, descriptor).atexit = False
     faulthandler.enable(file, all_threads=False)
     _enabled = weakref.ref(file), _handlers()
+    patches.on_undo(_disable)
 
-    def undo() -> None:
-        _disable()
-        with contextlib.suppress(OSError):
-            path.unlink()
 
-    patches.on_undo(undo)
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _handlers() -> list[int | None]:

@@ -64,13 +64,13 @@ class Run:
             raise
         self._patches = Patches(functools.partial(inbox.turn_off, "Listening for the exit"))
         self.on_end = self._patches.on_undo
+        self._crashes = crash_file(folder / file_name(info.rank)) if info.kind == "train" else None
         _open.append(self)
         inbox.probe("Listening for the exit", child_process.on_exit, _exit_with, self._patches)
         if info.kind != "load":  # which is flushed as it goes, and lasts while the script sets up its own handlers
             self.listen_for_sigterm()
-        if info.kind == "train":
-            crashes = crash_file(folder / file_name(info.rank))
-            inbox.probe("Listening for a crash", native_crash.note_in, crashes, self._patches)
+        if self._crashes:
+            inbox.probe("Listening for a crash", native_crash.note_in, self._crashes, self._patches)
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +78,7 @@ class Run:
 
     def listen_for_sigterm(self) -> None:
         """Calling it again covers a handler that the script has set since, as in its own `on_train_begin`."""
-        self.probe("Listening for signals", fatal_signals.listen, before_signal, self.info.kind != "train")
+        self.probe("Listening for signals", fatal_signals.listen, before_signal, self._crashes)
 
     def until_exit(self) -> "Run":
         """For a run that no call spans, so that the end of the process is its normal end."""

@@ -20,6 +20,7 @@ import observatory
 from observatory.core.settings import Settings
 from tests.support import processes
 from tests.support.any_loop import with_accelerate, with_lightning, with_torch, with_trainer
+from tests.support.patience import be_patient
 from tests.support.servers import eventually
 from tests.support.toys import AfterStep, Toy, distance, finding, findings, report, rows, trained, warnings, weights
 
@@ -64,6 +65,7 @@ class Upload(TrainerCallback):
 
 
 def preempted(out, step, number):
+    be_patient()
     job(AfterStep(at(step, number)), Upload(), out=out, ours={"save_on_signal": "USR1, TERM"})
 
 
@@ -76,6 +78,7 @@ def test_trainer_saves_and_ends_by_the_signal_and_resumes_exactly(tmp_path, step
 
 
 def on_a_rank(out, steps, resume=None):
+    be_patient()
     step = steps[torch.distributed.get_rank()]
     settings = steps != (None, None) and {"save_on_signal": "USR1"}
     return weights(job(AfterStep(at(step)), out=out, ours=resume or settings, resume=resume, **processes.DDP))
@@ -255,6 +258,7 @@ def test_where_it_cannot_save_it_says_so_at_the_start_and_leaves_the_signal_alon
 
 
 def killed_by(*numbers):
+    be_patient()
     with_trainer(lambda step: step == 2 and [signal.raise_signal(number) for number in numbers])
 
 
@@ -263,6 +267,23 @@ def killed_by(*numbers):
 def test_a_death_by_another_signal_is_named(number):
     assert (exit_codes(killed_by, number), report()["death"]["cause"]) == ([-number], number.name.lower())
     assert f"({number.name})" in report()["verdict"]
+
+
+def stuck_with_the_gil(number):
+    def after(step):
+        if step == 2:
+            libc = ctypes.PyDLL(None)  # whose calls keep the GIL
+            libc.kill(os.getpid(), int(number))
+            libc.sleep(120)
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with_trainer(after)
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("number", [signal.SIGQUIT, signal.SIGALRM])
+def test_a_signal_for_a_stuck_process_ends_it_and_is_named(number):
+    assert (exit_codes(stuck_with_the_gil, number), report()["death"]["detail"]) == ([-number], number.name)
 
 
 def read_address_zero():

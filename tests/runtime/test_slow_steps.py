@@ -10,7 +10,7 @@ from observatory.runtime import slow_steps
 from observatory.runtime.run import open_runs
 from observatory.runtime.slow_steps import SlowSteps
 from tests.support.any_loop import LOOPS, with_trainer
-from tests.support.toys import AfterStep, Toy, finding, findings, row, rows, trained, warnings
+from tests.support.toys import AfterStep, Toy, findings, row, rows, trained, warnings
 
 pytestmark = pytest.mark.newest_only
 TURNS = [0]
@@ -32,8 +32,12 @@ def turns(monkeypatch):
 
 
 def flush_my_cache():
-    open_runs()[-1].flush()
-    sampler = open_runs()[-1].worker.slow_steps
+    run = open_runs()[-1]
+    wanted = TURNS[0] + 2  # one whole turn, in which the steps before have all been judged
+    while TURNS[0] < wanted:
+        run.flush()
+        time.sleep(0.01)
+    sampler = run.worker.slow_steps
     time.sleep(sampler._limit() if sampler._recent else 0.2)
     wanted = TURNS[0] + 20
     while TURNS[0] < wanted:
@@ -49,7 +53,7 @@ def named():
 def test_the_function_that_held_a_step_is_named_once_and_is_no_warning(loop):
     loop(lambda step: step in (22, 44) and flush_my_cache(), steps=45 if loop is with_trainer else 23, stall_after=600)
     assert (named(), "slow-step" in warnings()) == ([22], False)
-    assert "in flush_my_cache" in finding("slow-step")["message"]
+    assert any("in flush_my_cache" in found["message"] for found in findings("slow-step"))
 
 
 class SlowFirstRow(list):

@@ -10,6 +10,7 @@ import pytest
 
 import observatory
 from tests.support.any_loop import with_trainer
+from tests.support.patience import be_patient
 from tests.support.processes import apart
 from tests.support.servers import Collector, eventually, free_port
 from tests.support.toys import warnings
@@ -37,6 +38,7 @@ def train_and_log():
         with observatory.span("rollout"):
             observatory.log({"reward": step / 2})
 
+    be_patient()
     with_trainer(after)
 
 

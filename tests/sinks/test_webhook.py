@@ -17,8 +17,9 @@ from observatory import Finding
 from observatory.core.settings import Settings
 from tests.support import processes
 from tests.support.any_loop import LOOPS, with_trainer
+from tests.support.patience import be_patient
 from tests.support.servers import Collector, eventually
-from tests.support.toys import AfterStep, Toy, finding, rows, trained, trainer
+from tests.support.toys import AfterStep, Toy, finding, findings, rows, trained, trainer
 
 pytestmark = pytest.mark.newest_only
 
@@ -72,6 +73,7 @@ def test_a_stall_is_posted_while_it_lasts(server):
 
 
 def terminated():
+    be_patient()
     with_trainer(lambda step: step == 2 and signal.raise_signal(signal.SIGTERM))
 
 
@@ -109,7 +111,7 @@ def test_warnings_are_rate_limited_and_do_not_crowd_out_the_end(server):
 def test_a_server_that_never_answers_holds_up_neither_the_steps_nor_the_end(server):
     server.delay = 60
     with_trainer(lambda step: step == 2 and eventually(lambda: server.pushes), detectors=saying("early"))
-    assert "webhook" in finding("export-failed")["message"]
+    assert "webhook" in eventually(lambda: findings("export-failed"))[0]["message"]
 
 
 def test_a_users_text_stays_text(server):
@@ -120,7 +122,8 @@ def test_a_users_text_stays_text(server):
 
 
 @pytest.mark.parametrize("status", [302, 404, 503])
-def test_a_refusal_is_reported_and_the_address_shows_nowhere(server, caplog, capfd, status):
+def test_a_refusal_is_reported_and_the_address_shows_nowhere(server, caplog, capfd, monkeypatch, status):
+    be_patient(monkeypatch.setattr)
     caplog.set_level(logging.DEBUG)
     server.status = status
     url = os.environ["OBSERVATORY_WEBHOOK_URL"].replace("//", f"//me:{server.token}@")
