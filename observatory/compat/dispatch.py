@@ -93,9 +93,6 @@ unintercepted: Callable[[], contextlib.AbstractContextManager[None]] = functools
 )
 
 
-count_modes: Callable[[], int] = _C._len_torch_dispatch_stack  # the dispatch modes that an operator has yet to pass
-
-
 def tracking_versions() -> contextlib.AbstractContextManager[None]:
     """Within an operator: makes `detach()` share its tensor's version again."""
     guard: contextlib.AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(

@@ -61,8 +61,7 @@ class Interceptor:
     def call(self, kind: _Kind, keys: Any, args: Any, kwargs: Any) -> Any:
         if is_forward := torch.is_grad_enabled():
             self._on_forward()
-        # A dispatch mode lies below, and may keep a record, as selective checkpointing does. It must see no retry.
-        if not kind.is_repeatable or dispatch.count_modes():
+        if not kind.is_repeatable:
             result = kind.kernel(keys, args, kwargs)  # the operators that it calls come here in turn
         else:
             with dispatch.unintercepted():

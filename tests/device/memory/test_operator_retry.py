@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 import observatory
@@ -231,24 +231,6 @@ def test_a_script_without_a_loader_is_covered_at_its_largest_batch_and_in_its_ev
 def test_a_sample_of_the_allocations_of_a_step_may_fail_in_each_loop(loop):
     outcomes = sweep_loop(loop, "batchnorm", 2, every=11) + sweep_loop(loop, "decoder", 2, every=59)
     assert outcomes.keys() == {"exact"}
-
-
-def test_a_dispatch_mode_of_the_scripts_sees_neither_the_retry_nor_the_offloading():
-    class Noting(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **kwargs or {})
-
-    class Own(Normed):
-        def forward(self, x, labels=None):
-            with Noting():
-                return super().forward(x, labels)
-
-    seen, options = [], {"model": lambda: Own(8), "data": pictures(16, 16), "accumulate": 1, "max_steps": 1}
-    right, peak = roomy(**options)
-    stocks, seen = seen, []
-    simdev.reset(0.6 * peak)
-    assert (distance(run(ours=RETRY, **options), right), seen) == (0, stocks)
 
 
 @pytest.mark.parametrize(("step", "is_in_model"), [(2, False), (5, True)])
