@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from observatory.compat.torch import parameter_table, uncompiled
 from observatory.memory.head import output_head
@@ -25,7 +26,8 @@ class Layout:
             for _, weight in parameter_table(module).items():  # TorchScript's has no values()
                 self.owners[id(weight)].append(name)
             if self.layer_of(name) == name and self.is_in_layer(name):
-                alike[_parent(name), type(module), sum(weight.numel() for weight in module.parameters())].append(name)
+                elements = sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))
+                alike[_parent(name), type(module), elements].append(name)
         self.alike_layers = list(alike.values())
         self.vocabulary = getattr(output_head(model), "out_features", None)
 

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
+from torch.utils.data import default_collate
 
 from tests.support import simdev
-from tests.support.scripts import accelerate_loop, installed, is_finite, spoiled_row
+from tests.support.scripts import accelerate_loop, installed, is_finite, spoiled_row, torch_loop
 from tests.support.toys import Toy, distance, finding, llama, report, rows, text, warnings, weights
 
 pytestmark = [pytest.mark.newest_only, pytest.mark.usefixtures("uninstalled")]
@@ -45,3 +47,11 @@ def test_an_error_that_nothing_helps_is_explained(is_caught):
         accelerate_loop(model, rows(16), shuffle=False)
     assert (report()["status"], finding("oom-fatal")["step"]) == ("failed", 3)
     assert report()["death"]["phase"] == "forward"
+
+
+def test_a_lazy_layer_raises_no_warning():
+    model = Toy()
+    model.hidden = torch.nn.Sequential(torch.nn.LazyLinear(4))
+    with installed():
+        torch_loop(model.to("npu"), rows(8), collate_fn=lambda batch: send_to_device(default_collate(batch), "npu"))
+    assert (report()["steps"], warnings()) == (4, [])
