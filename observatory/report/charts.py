@@ -25,7 +25,7 @@ _COLOURS = {
 }
 _MARKS = {"info": "#8a94a3", "warning": "#c98300", "error": "#c8431b", "restart": "#6b4c9a"}
 _SPEEDS = {"samples_per_second": "Samples a second", "tokens_per_second": "Tokens a second"}
-_TRAINERS_OWN = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
+_TRAINERS_OWN = ("_runtime", "_samples_per_second", "_steps_per_second", "model_preparation_time")
 _MOST_RANKS = 32
 _MOST_AREAS = 600
 _MOST_POINTS = 120_000  # of all lines of a page, at 25 bytes each at most

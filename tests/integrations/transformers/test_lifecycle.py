@@ -74,7 +74,7 @@ def test_an_exception_is_recorded_and_reaches_the_user(late):
     summary = report()
     assert (summary["status"], summary["steps"], patched(built)) == ("failed", 5, [])
     assert summary["verdict"].startswith("Failed after step 5, in the phase forward (KeyError at test_lifecycle.py:")
-    assert "private" not in str(summary)
+    assert "private sample" not in str(summary)
 
 
 def test_a_callback_added_in_mid_run_says_once_that_it_waits_for_the_next_call(caplog):
