@@ -86,6 +86,7 @@ site: .venv/installed-dev
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.hot_path
+	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.real_jobs
 	$(BIN)/python -m benchmarks.exit_delay
 	$(BIN)/python -m benchmarks.short_calls
