@@ -49,7 +49,14 @@ class Interceptor:
         _interceptors[thread := threading.get_ident()] = self
         dispatch.set_intercepting(True)
         patches.on_undo(functools.partial(self._turn_off, thread))
+        patches.wrap_function(torch.utils, "swap_tensors", self._swap)
         return True
+
+    def _swap(self, call: Call, t1: torch.Tensor, t2: torch.Tensor) -> Any:
+        """torch refuses to swap a tensor that has a weak reference."""
+        self._results.pop(id(t1), None)
+        self._results.pop(id(t2), None)
+        return call(t1, t2)
 
     def _turn_off(self, thread: int) -> None:
         if _interceptors.get(thread) is self:

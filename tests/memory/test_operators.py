@@ -26,3 +26,11 @@ def test_fake_tensors_and_numbers_that_autograd_has_wrapped_pass():
         doubled = torch.ones(2, requires_grad=True) * 2.5
         assert doubled.grad_fn._saved_other.clone().item() == 2.5
     assert torch.equal(exported.module()(doubled), doubled.tanh())
+
+
+def test_tensors_that_were_computed_meanwhile_can_be_swapped():
+    with Patches() as patches:
+        assert operators.Interceptor(torch.device("cpu"), None, lambda: None).turn_on(patches)
+        first, second = torch.ones(2) * 2, torch.ones(1) * 3
+        torch.utils.swap_tensors(first, t2=second)
+    assert (first.tolist(), second.tolist()) == ([3], [2, 2])
