@@ -32,7 +32,7 @@ groups:
     annotations:
       summary: Run {{ $labels.run }} had a NaN or infinite loss.
       description: The report says at which step, and whether the update was skipped. A single one is harmless.
-        If they recur, look for bad rows at that step, or resume with a lower learning_rate.
+        If they recur, look for bad rows at that step, or resume with a lower learning rate.
   - alert: ObservatoryMemoryRunningOut
     expr: max by (run, rank) (((observatory_host_memory_used_bytes > 0.95 * observatory_host_memory_limit_bytes
       or (predict_linear(observatory_host_memory_used_bytes[30m], 3600) > observatory_host_memory_limit_bytes and
@@ -47,7 +47,7 @@ groups:
     annotations:
       summary: Rank {{ $labels.rank }} of run {{ $labels.run }} is nearly out of memory, or will be within an hour.
       description: Look for `memory-leak` in the report. The host's limit kills without an error, so make sure of
-        a recent checkpoint, then lower dataloader_num_workers or raise the job's limit.
+        a recent checkpoint, then use fewer loader workers or raise the job's limit.
   - alert: ObservatoryRepeatedOom
     expr: max by (run) (increase(observatory_findings_total{code=~"oom-recovered"}[30m]) >= 3 or ((last_over_time(observatory_findings_total{code=~"oom-fatal"}[10m])
       > 0 unless last_over_time(observatory_findings_total{code=~"oom-fatal"}[10m]) == last_over_time(observatory_findings_total{code=~"oom-fatal"}[5m]
@@ -103,7 +103,7 @@ groups:
       severity: critical
     annotations:
       summary: Run {{ $labels.run }} has diverged.
-      description: The report says from which step. Resume from a checkpoint before it, with a lower learning_rate
+      description: The report says from which step. Resume from a checkpoint before it, with a lower learning rate
         or without the rows of that step.
   - alert: ObservatoryWrongData
     expr: max by (run, code) ((last_over_time(observatory_findings_total{code=~"eos-never-learned|rows-without-labels|labels-not-shifted|packed-rows-attend|rows-repeated|rows-dropped|new-tokens-frozen",

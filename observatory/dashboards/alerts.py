@@ -62,7 +62,7 @@ ALERTS = (
         "warning",
         "Run {{ $labels.run }} had a NaN or infinite loss.",
         "The report says at which step, and whether the update was skipped. A single one is harmless. If they recur, "
-        "look for bad rows at that step, or resume with a lower learning_rate.",
+        "look for bad rows at that step, or resume with a lower learning rate.",
     ),
     Alert(
         "ObservatoryMemoryRunningOut",
@@ -71,7 +71,7 @@ ALERTS = (
         "critical",
         "Rank {{ $labels.rank }} of run {{ $labels.run }} is nearly out of memory, or will be within an hour.",
         "Look for `memory-leak` in the report. The host's limit kills without an error, so make sure of a recent "
-        "checkpoint, then lower dataloader_num_workers or raise the job's limit.",
+        "checkpoint, then use fewer loader workers or raise the job's limit.",
     ),
     Alert(
         "ObservatoryRepeatedOom",
@@ -106,7 +106,7 @@ ALERTS = (
         "0m",
         "critical",
         "Run {{ $labels.run }} has diverged.",
-        "The report says from which step. Resume from a checkpoint before it, with a lower learning_rate or without "
+        "The report says from which step. Resume from a checkpoint before it, with a lower learning rate or without "
         "the rows of that step.",
     ),
     Alert(

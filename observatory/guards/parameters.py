@@ -192,7 +192,7 @@ class ParameterWatch(TrainingPlugin):
                 "stopped training, wholly or in part,",
                 stopped,
                 " A huge gradient made the optimizer's second moment infinite, so that their updates are 0.",
-                advice="Set max_grad_norm, and keep the weights in float32.",
+                advice="Clip the gradients, and keep the weights in float32.",
             )
 
     def _largest(self, weight: nn.Parameter, moment: str) -> float | None:

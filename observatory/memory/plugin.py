@@ -64,7 +64,7 @@ class MemoryPlugin(TrainingPlugin):
         if failure.phase == "evaluate":
             return self.loop.evaluation.smaller_batch(parts)
         if failure.phase == "optimizer":
-            return 'An optimizer with less state, such as optim="adafactor", or fewer trained parameters, as with LoRA.'
+            return "Use an optimizer with less state, such as Adafactor, or train fewer parameters, as with LoRA."
         return self.loop.smaller_batch(parts)
 
 

@@ -241,4 +241,4 @@ class PressureWatch(MemoryPlugin):
         return f"{text}, and a step needs {size(memory.demand.transient)} more" if memory.demand.transient else text
 
 
-_HOST_ADVICE = "Lower dataloader_num_workers, keep the dataset memory-mapped, or raise the job's memory limit."
+_HOST_ADVICE = "Use fewer DataLoader workers, keep the dataset memory-mapped, or raise the job's memory limit."

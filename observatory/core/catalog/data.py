@@ -51,6 +51,6 @@ FINDINGS = {
     "loss-spike": Kind(
         "warning",
         "The loss of a step was far above those before it, and then fell again.",
-        "Look at the rows of that step. If they are sound, lower learning_rate or max_grad_norm.",
+        "Look at the rows of that step. If they are sound, lower the learning rate, or clip the gradients harder.",
     ),
 }

@@ -12,3 +12,8 @@ class Kind:
     meaning: str
     advice: str
     on_every_rank: bool = False  # then only rank 0 logs it
+
+
+SMALLER_BATCH = (
+    "Lower the batch size (per_device_train_batch_size in Trainer), and raise gradient accumulation by the same factor."
+)

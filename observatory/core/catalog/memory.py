@@ -1,12 +1,12 @@
 """Memory that runs short."""
 
-from observatory.core.catalog.kind import Kind
+from observatory.core.catalog.kind import SMALLER_BATCH, Kind
 
 FINDINGS = {
     "memory-pressure": Kind(
         "warning",
         "Memory in use, plus what a step needs on top, is near the capacity.",
-        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+        SMALLER_BATCH,
     ),
     "memory-reclaimed": Kind(
         "info",
@@ -26,7 +26,7 @@ FINDINGS = {
     "oom-recovered": Kind(
         "warning",
         "Memory ran out, and the work was retried in a way that needs less.",
-        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+        SMALLER_BATCH,
     ),
     "oom-fatal": Kind(
         "error",
@@ -41,7 +41,7 @@ FINDINGS = {
     "remedy-cost": Kind(
         "info",
         "The time and memory that a remedy such as offload trades. A warning if it more than doubles the step time.",
-        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+        SMALLER_BATCH,
     ),
     "remedy-lifted": Kind("info", "The memory pressure is gone, so a remedy was removed.", "Nothing needs to change."),
     "slowdown-limit": Kind(

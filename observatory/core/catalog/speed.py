@@ -1,20 +1,22 @@
 """Where the time goes."""
 
-from observatory.core.catalog.kind import Kind
+from observatory.core.catalog.kind import SMALLER_BATCH, Kind
 
 FINDINGS = {
     "input-bound": Kind(
         "warning",
         "Steps wait for the data loader.",
-        "Raise dataloader_num_workers, and tokenize or decode ahead of time.",
+        "Give the DataLoader more workers (dataloader_num_workers in Trainer), and tokenize or decode ahead of time.",
     ),
     "slow-logging": Kind(
-        "warning", "Logging takes much of the time.", "Raise logging_steps, or move slow work out of on_log."
+        "warning",
+        "Logging takes much of the time.",
+        "Log less often (logging_steps in Trainer), or move slow work out of logging.",
     ),
     "slow-checkpointing": Kind(
         "warning",
         "Saving checkpoints takes much of the time.",
-        "Raise save_steps, or put output_dir on a faster disk.",
+        "Save less often (save_steps in Trainer), or to a faster disk.",
     ),
     "gc-bound": Kind(
         "warning",
@@ -29,7 +31,7 @@ FINDINGS = {
     "replay-bound": Kind(
         "warning",
         "Out-of-memory retries and reclaiming memory take much of the time.",
-        "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor.",
+        SMALLER_BATCH,
     ),
     "slowdown": Kind(
         "warning",

@@ -6,26 +6,26 @@ FINDINGS = {
     "nonfinite-loss": Kind(
         "warning",
         "A training loss was NaN or infinite.",
-        "Look for rows whose labels are all masked, and for bad inputs; else lower learning_rate or use bf16=True.",
+        "Look for rows whose labels are all masked, and for bad inputs; else lower the learning rate, or use bf16.",
     ),
     "nonfinite-gradients": Kind(
         "warning",
         "The gradients of an optimizer step were NaN or infinite. `module` is the first whose output or gradient was, "
         "and `rows` are the step's indices in the dataset.",
-        "Look for bad inputs at this step; else lower learning_rate or max_grad_norm.",
+        "Look for bad inputs at this step; else lower the learning rate, or clip the gradients harder.",
         True,
     ),
     "training-diverged": Kind(
         "error",
         "The loss rose far above where it had been and stayed there, or `max_skips` optimizer steps in a row had "
         "non-finite gradients.",
-        "Resume from a checkpoint before it with a lower learning_rate, or with the bad rows removed.",
+        "Resume from a checkpoint before it with a lower learning rate, or with the bad rows removed.",
         True,
     ),
     "nonfinite-weights": Kind(
         "error",
         "Weights were NaN or infinite at a checkpoint or at the end of the run.",
-        "Resume from the last good checkpoint with a lower learning_rate, or a larger adam_epsilon in fp16.",
+        "Resume from the last good checkpoint with a lower learning rate, or a larger epsilon for Adam in fp16.",
         True,
     ),
     "nonfinite-eval-loss": Kind(
@@ -48,14 +48,14 @@ FINDINGS = {
     "parameters-unchanged": Kind(
         "warning",
         "Trainable parameters got gradients and never changed.",
-        "Pass them to the optimizer, keep them in float32 with bf16=True, or raise learning_rate. If grad_norm is 0, "
-        "the loss is flat, as with equal rewards.",
+        "Pass them to the optimizer, keep them in float32 under autocast, or raise the learning rate. "
+        "If grad_norm is 0, the loss is flat, as with equal rewards.",
         True,
     ),
     "updates-lost": Kind(
         "warning",
         "Most updates of 16-bit weights are too small to change them, and are rounded away.",
-        "Keep the trained weights in float32, with bf16=True or autocast for speed. Or use an optimizer with "
+        "Keep the trained weights in float32, with autocast for speed (bf16=True in Trainer). Or use an optimizer with "
         "stochastic rounding or Kahan summation.",
         True,
     ),
