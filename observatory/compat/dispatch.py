@@ -2,13 +2,14 @@
 
 Under any `TorchDispatchMode`, torch takes its paths for tensor subclasses, and some of those round differently: the
 gradients of `prod` and `cumprod`, or `svdvals`. A mode also lives on a stack, which the script's `with` blocks share.
-Kernels on an idle dispatch key have neither fault. They are switched by a thread-local flag, which autograd passes
+Kernels on idle dispatch keys have neither fault. They are switched by a thread-local flag, which autograd passes
 on to its own threads.
 """
 
 import atexit
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,11 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
-_NAME = "Fake"  # reserved for fake tensors in C++, which torch does not have yet
-_KEY = _C._dispatch_key_parse(_NAME)
-_KEYS, _BELOW = _C.DispatchKeySet(_KEY), _C._dispatch_keyset_full_after(_KEY)
+# Keys that torch reserves for extensions. The first lies just above the devices' own kernels. A factory, which takes no
+# tensor, goes from `BackendSelect` straight to its device, so the second takes it before that.
+_NAMES = "FPGA", "DeferredInit"
+_KEYS = [key for name in _NAMES if (key := _C._parse_dispatch_key(name)) is not None]
+_KEY_SET = functools.reduce(_C.DispatchKeySet.add, _KEYS, _C.DispatchKeySet(_C.DispatchKey.Undefined))
 _PASSED = ("aten::record_stream", "aten::set_", "aten::_local_scalar_dense")  # they allocate nothing
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -31,42 +34,68 @@ class _Libraries(dict[str, torch.library.Library]):
 
 
 _libraries = _Libraries()
+_known: set[str] = set()
 
 
 def install(kernel: Callable[..., Any]) -> bool:
-    """Registers `kernel(name, keys, *args, **kwargs)`, once a process. False if the key is another's.
+    """Registers `kernel(name, keys, *args, **kwargs)` for the operators that are new. False if a key is another's.
 
     It gets torch's own operators and collectives. Any other passes, and what that calls is intercepted in turn.
     It stays, since a thread whose flag is set could run no operator without it. Other threads never reach it.
     """
-    if not (_libraries or _C._dispatch_has_backend_fallback(_KEY)):
+    if not _libraries:
+        if len(_KEYS) < len(_NAMES) or any(map(_is_taken, _KEYS, _NAMES)):
+            return False
         from torch._dynamo.eval_frame import skip_code  # slow, but each optimizer has imported it
 
         skip_code(kernel.__code__)
-        # Not as the key's fallback: one that is written in Python fails beside fake tensors.
-        _libraries["_"].fallback(torch.library.fallthrough_kernel, _NAME)
-        for name in filter(_is_intercepted, _C._dispatch_get_all_op_names()):
-            library: Any = _libraries[name.partition("::")[0]]
-            library.m.impl(name, _KEY, functools.partial(kernel, name), True)
+        for name in _NAMES:  # the kernel is not the fallback: one that is written in Python fails beside fake tensors
+            _libraries["_"].fallback(torch.library.fallthrough_kernel, name)
         atexit.register(set_intercepting, False)  # before torch unregisters them
-    for operator in torch._ops._higher_order_ops.values():  # these are dispatched in Python, which has no fallbacks
-        operator.fallthrough(_KEY)
-    return bool(_libraries)
+    for name in set(_C._dispatch_get_all_op_names()) - _known:
+        _known.add(name)
+        _register(name, kernel)
+    for operator, key in itertools.product(torch._ops._higher_order_ops.values(), _KEYS):
+        operator.fallthrough(key)  # these are dispatched in Python, which has no fallbacks
+    return True
 
 
-def _is_intercepted(name: str) -> bool:
+def _is_taken(key: Any, name: str) -> bool:
+    return bool(_C._dispatch_has_backend_fallback(key) or _C._dispatch_get_registrations_for_dispatch_key(name))
+
+
+def _register(name: str, kernel: Callable[..., Any]) -> None:
+    base, _, overload = name.partition(".")
+    try:
+        schema = _C._dispatch_find_schema_or_throw(base, overload).schema()
+    except RuntimeError:  # a kernel that was registered for no operator
+        return
+    library: Any = _libraries[name.partition("::")[0]]
+    if _is_intercepted(name, schema):
+        library.m.impl(name, _key_of(name, schema), functools.partial(kernel, name), True)
+    elif _C._dispatch_has_kernel_for_any_dispatch_key(name, _below(_KEYS[0])):
+        # Its generic kernel, if it has one too, would otherwise serve our key and hide that of the device.
+        library.m.impl(name, _KEYS[0], torch.library.fallthrough_kernel, False)
+
+
+def _is_intercepted(name: str, schema: Any) -> bool:
     """No view: a result that Python has seen as a Tensor cannot become a Parameter, as that of `detach` must."""
     if not name.startswith("aten::"):
         return is_collective(name)
-    base, _, overload = name.partition(".")
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    if base in _PASSED or (has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")):  # it only calls others
-        return False
-    try:
-        results = _C._dispatch_find_schema_or_throw(base, overload).schema().returns
-    except RuntimeError:  # a kernel that was registered for no operator
-        return False
-    return not any(each.alias_info and not each.alias_info.is_write for each in results)
+    only_calls_others = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    is_view = any(each.alias_info and not each.alias_info.is_write for each in schema.returns)
+    return not (schema.name in _PASSED or only_calls_others or is_view)
+
+
+def _key_of(name: str, schema: Any) -> Any:
+    takes_tensor = any("Tensor" in str(each.type) for each in schema.arguments)
+    is_factory = not takes_tensor and _C._dispatch_has_kernel_for_dispatch_key(name, "BackendSelect")
+    return _KEYS[is_factory]
+
+
+def _below(key: Any) -> Any:
+    return _C._dispatch_keyset_full_after(key) - _KEY_SET
 
 
 def is_collective(name: str) -> bool:
@@ -81,15 +110,16 @@ def operator_named(name: str) -> Operator:
 
 
 def set_intercepting(is_on: bool) -> None:
-    _C._dispatch_tls_set_dispatch_key_included(_KEY, is_on)
+    for key in _KEYS:
+        _C._dispatch_tls_set_dispatch_key_included(key, is_on)
 
 
 def is_intercepting() -> bool:
-    return bool(_C._dispatch_tls_is_dispatch_key_included(_KEY))
+    return any(map(_C._dispatch_tls_is_dispatch_key_included, _KEYS))
 
 
 unintercepted: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(
-    _C._ExcludeDispatchKeyGuard, _KEYS
+    _C._ExcludeDispatchKeyGuard, _KEY_SET
 )
 
 
@@ -107,6 +137,7 @@ def kernel_of(operator: Operator) -> Callable[[Any, Any, Any], Any]:
         operator._handle.redispatch_boxed,
         _C._should_allow_numbers_as_tensors(name_of(operator)),
     )
+    below = _below(_key_of(operator.name(), operator._schema))
     positional = (each.type for each in operator._schema.arguments if not each.kwarg_only)
     tensors = [index for index, kind in enumerate(positional) if isinstance(kind, torch.TensorType)]
 
@@ -119,7 +150,7 @@ def kernel_of(operator: Operator) -> Callable[[Any, Any, Any], Any]:
                 args = list(args)
                 for index in numbers:
                     args[index] = torch.tensor(args[index], dtype=_NUMBERS[type(args[index])], device="cpu")
-        return redispatch(keys & _BELOW, *args, **kwargs)
+        return redispatch(keys & below, *args, **kwargs)
 
     return kernel
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -40,12 +41,14 @@ class Interceptor:
     def __init__(self, device: torch.device, new_attempts: Callable[[list[Any]], MakeRoom], on_forward: Call) -> None:
         self._device, self._new_attempts, self._on_forward = device, new_attempts, on_forward
         self._results = weakref.WeakValueDictionary[int, torch.Tensor]()  # by which the graphs can be found
-        self._lock = threading.RLock()
+        self._lock, self._modules = threading.RLock(), 0
 
     def turn_on(self, patches: Patches) -> bool:
         """Until `patches` is undone. False if this torch does not allow it."""
-        if not dispatch.install(_kernel):
-            return False
+        if self._modules != len(sys.modules):  # an import may bring operators, and listing them takes milliseconds
+            if not dispatch.install(_kernel):
+                return False
+            self._modules = len(sys.modules)
         _interceptors[thread := threading.get_ident()] = self
         dispatch.set_intercepting(True)
         patches.on_undo(functools.partial(self._turn_off, thread))
