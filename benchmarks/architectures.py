@@ -73,6 +73,7 @@ class Job:
     def __init__(self, head, name, folder):
         self._auto, self._name, self._folder = getattr(transformers, f"AutoModelFor{head}"), name, folder
         self.warnings = set()  # of the watched runs, but for those whose fault was corrected
+        self._without_gradient = set()  # in the plain loop
         torch.manual_seed(1)
         self._batches = [HEADS[head]() for _ in range(ACCUMULATION)]
 
@@ -84,42 +85,50 @@ class Job:
                 module.p = 0.0
         return model
 
+    def is_small(self):
+        with torch.device("meta"):
+            return self.model().num_parameters() <= MOST_WEIGHTS
+
     def right_update(self):
         """Its length, by a plain loop."""
         model = self.model().train()
         for batch in self._batches:
             (model(**batch).loss / ACCUMULATION).backward()
+        self._without_gradient = {name for name, weight in model.named_parameters() if weight.grad is None}
         return RATE * torch.nn.utils.get_total_norm([w.grad for w in model.parameters() if w.grad is not None]).item()
 
     def faults(self, ours, right):
         model = self.model()
         before = [weight.detach().clone() for weight in model.parameters()]
-        self._train(model, ours, max_steps=1)
+        self.train(model, ours, max_steps=1)
         update = torch.nn.utils.get_total_norm([a - b for a, b in zip(model.parameters(), before, strict=True)])
         faults = ["update"] if abs(update.item() / right - 1) > 0.05 else []
-        whole = self._train(self.model(), ours, max_steps=2, save_steps=1)
+        whole = self.train(self.model(), ours, max_steps=2, save_steps=1)
         try:
-            resumed = self._train(self.model(), ours, max_steps=2, resume=f"{self._folder}/checkpoint-1")
+            resumed = self.train(self.model(), ours, max_steps=2, resume=f"{self._folder}/checkpoint-1")
         except CheckpointError:
             return [*faults, "refused"]
         return faults + ["resume"] * bool(distance(whole, resumed))
 
-    def _train(self, model, ours, **options):
+    def train(self, model, ours, **options):
         plan = {"batch": 1, "accumulate": ACCUMULATION, "optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0.0}
         given = {"init": {"data_collator": lambda rows: dict(rows[0])}, "out": self._folder}
         built = trained(model, self._batches, ours=ours and {"summary": False}, **plan | given | options)
         if ours:
-            found = report()["findings"]
-            self.warnings |= {each["code"] for each in found if each["severity"] != "info" and not each["corrected"]}
+            found = [each for each in report()["findings"] if each["severity"] != "info" and not each["corrected"]]
+            self.warnings |= {f"{each['code']}, {'true' if self._is_true(each) else 'unproven'}" for each in found}
         return {name: tensor for name, tensor in weights(built).items() if tensor.numel()}
+
+    def _is_true(self, found):
+        named = set(found["evidence"].get("parameters", ()))
+        return found["code"] == "parameters-without-gradient" and named <= self._without_gradient
 
 
 def faults_of(job):
     """Stock's and ours. None where the sizes or the batch do not suit the model, or it is large or slow."""
     try:
-        with torch.device("meta"):
-            if job.model().num_parameters() > MOST_WEIGHTS:
-                return None
+        if not job.is_small():
+            return None
         began, right = time.process_time(), job.right_update()
         if not 1e-6 < right < 1e3 or time.process_time() - began > MOST_SECONDS:
             return None
@@ -127,6 +136,10 @@ def faults_of(job):
     except Exception:
         return None
     return stock, job.faults(True, right)
+
+
+def names_of(head):
+    return list(getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping)
 
 
 def main():
@@ -140,7 +153,7 @@ def main():
     print("| Head | Models | Update wrong: stock | ours | Resume wrong: stock | ours | Refused |\n" + "|---" * 7 + "|")
     for head in given.heads:
         counts = collections.Counter()
-        for name in list(getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping)[:: given.every]:
+        for name in names_of(head)[:: given.every]:
             with tempfile.TemporaryDirectory() as os.environ["OBSERVATORY_DIR"]:
                 faults = faults_of(job := Job(head, name, os.environ["OBSERVATORY_DIR"]))
             tests.support.quiet.freeze_new_modules()
