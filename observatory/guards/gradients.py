@@ -265,7 +265,7 @@ class GradientGuard(TrainingPlugin):
         self.report("training-diverged", message, action, step=step, steps=self._in_a_row)
         if raises:
             raise NonFiniteError(
-                f"{message} {action} Lower learning_rate or look for bad rows; to try for longer, raise max_skips."
+                f"{message} {action} Lower the learning rate or look for bad rows; to try for longer, raise max_skips."
             )
 
     def _out_of_reach(self, cause: str) -> None:

@@ -17,7 +17,7 @@ from observatory.engine.training_plugin import TrainingPlugin
 from observatory.probes.shards import is_dtensor, whole_size
 
 # An expert, or a layer under LayerDrop, may rightly wait some steps for its first gradient.
-_PATIENCE = 50
+PATIENCE = 50
 # A LoRA matrix moves only after its partner has, and the first step of a warmup has a rate of 0.
 _LEAST_STEPS = 3
 _LOOK_EVERY = 8  # steps, for those that have become trainable
@@ -59,10 +59,10 @@ class ParameterWatch(TrainingPlugin):
             self._waiting = {name: weight for name, weight in trained.items() if is_dtensor(weight)}
         else:
             self._waiting = trained
-            self._before = {name: (weight, _fingerprint(weight)) for name, weight in trained.items()}
+            self._before = {name: (w, _fingerprint(w)) for name, w in trained.items() if not is_lazy(w)}
             self._known = dict(trained)
         self.wrap(Stage.LOAD_BEST_MODEL, self._load_best_model, self.train_patches)
-        self._due = self.loop.warmup_steps + _PATIENCE
+        self._due = self.loop.warmup_steps + PATIENCE
 
     def on_optimizer_change(self) -> None:
         if (self._waiting or self._before) and not self.loop.strategy.steps_in_backward:
@@ -90,11 +90,11 @@ class ParameterWatch(TrainingPlugin):
         for name, weight in self.loop.model.named_parameters():
             if self._known.get(name) is not weight and _can_learn(weight) and not is_lazy(weight):
                 self._known[name], self._thawed[name] = weight, _Thawed(weight, _fingerprint(weight), updates)
-        self._name_thawed(_PATIENCE)
+        self._name_thawed(PATIENCE)
 
     def on_step_end(self) -> None:
         updates = self.steps.tracker.updates
-        if self._waiting and updates >= _PATIENCE:
+        if self._waiting and updates >= PATIENCE:
             self._name_without_gradient()
         if self._before and updates >= self._due:
             self._name_unchanged()
@@ -129,7 +129,7 @@ class ParameterWatch(TrainingPlugin):
                 "never changed",
                 {name: each.weight for name, each in left_out.items()},
                 " They were unfrozen or added in mid-run, and the optimizer does not hold them.",
-                advice="Build the optimizer with all parameters that will be trained, and pass it as `optimizers`.",
+                advice="Build the optimizer with all parameters that will be trained (`optimizers` in Trainer).",
             )
 
     def _name_without_gradient(self) -> None:
@@ -147,12 +147,18 @@ class ParameterWatch(TrainingPlugin):
                 advice='Load the model without device_map="auto" offload, or train fewer layers.' if on_meta else None,
             )
 
+    def _unchanged(self) -> dict[str, nn.Parameter]:
+        before = self._before.items()
+        return {name: w for name, (w, old) in before if w.requires_grad and torch.equal(_fingerprint(w), old)}
+
+    def _name_left_out(self, weights: dict[str, nn.Parameter]) -> None:
+        self._name("parameters-unchanged", "never changed", weights, " The optimizer does not hold them.")
+
     def _name_unchanged(self) -> None:
-        before, self._before = self._before, {}
-        same = {name: w for name, (w, old) in before.items() if w.requires_grad and torch.equal(_fingerprint(w), old)}
+        same, before, self._before = self._unchanged(), self._before, {}
         optimized = set(optimized_parameters(self.loop))
         if left_out := {name: weight for name, weight in same.items() if weight not in optimized}:
-            self._name("parameters-unchanged", "never changed", left_out, " The optimizer does not hold them.")
+            self._name_left_out(left_out)
         if self._real_steps >= _LEAST_STEPS:
             self._name_only_decayed({name: weight for name, (weight, _) in before.items() if name not in same})
         stuck = {name: weight for name, weight in same.items() if weight in optimized}

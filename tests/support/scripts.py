@@ -62,6 +62,8 @@ def accelerate_loop(model, data, *, epochs=1, accumulate=1, after_step=None, sca
             with accelerator.accumulate(model):
                 accelerator.backward(model(**inputs)["loss"])
                 if accelerator.sync_gradients:
+                    if scaler:  # accelerate does this only in fp16
+                        scaler.unscale_(optimizer.optimizer)
                     accelerator.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 schedule.step()

@@ -6,6 +6,7 @@ from observatory.guards import checks as weight_checks
 from observatory.guards.gradients import GradientGuard
 from observatory.guards.weights import WeightGuard
 from observatory.integrations.torch import rows
+from observatory.integrations.torch.parameters import ScriptParameterWatch
 from observatory.integrations.torch.timer import ScriptTimer
 from observatory.memory.gc_pacing import GcPacing
 from observatory.memory.plugins import IN_ANY_LOOP
@@ -14,7 +15,7 @@ from observatory.telemetry.profiler import Profiler
 from observatory.telemetry.rank_wait import RankWait
 
 IN_EVERY_LOOP: Plugins = (
-    *(ScriptTimer, RankWait, GradientGuard, WeightGuard, GcPacing, Profiler, EpochPauses),
+    *(ScriptTimer, RankWait, GradientGuard, WeightGuard, ScriptParameterWatch, GcPacing, Profiler, EpochPauses),
     *IN_ANY_LOOP,
     *rows.PLUGINS,
     *batch_checks.PLUGINS,
