@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.cli import observatory
+from tests.support.servers import Collector
 
 pytestmark = pytest.mark.newest_only
 
@@ -153,3 +154,13 @@ def test_all_ranks_are_ended_together(tmp_path):
     torchrun = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     printed = checked(tmp_path, RANKS, *torchrun, "--local-addr=127.0.0.1", "train.py", code=1)
     assert "1 warning (ranks-drifted) in 20 steps" in printed
+
+
+def test_nothing_is_posted_or_exported(tmp_path):
+    with Collector() as collector:
+        os.environ.update(OBSERVATORY_PUSHGATEWAY_URL=collector.url, OTEL_EXPORTER_OTLP_ENDPOINT=collector.url)
+        script = f"import observatory; observatory.install(webhook_url={collector.url!r})" + plain(
+            dtype="torch.bfloat16"
+        )
+        assert "updates-lost" in checked(tmp_path, script, code=1)
+    assert collector.headers == []

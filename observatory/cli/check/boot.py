@@ -14,6 +14,13 @@ def begin() -> None:
     script = CheckedScript(Order.given())
     script.hook()
     wrapt.register_post_import_hook(functools.partial(_hook_engine, script), "observatory.engine.engine")
+    wrapt.register_post_import_hook(_export_nothing, "observatory.runtime.delivery")
+
+
+def _export_nothing(module: Any) -> None:
+    """A channel or a dashboard would take the check for the training, and say that it has finished."""
+    for name in ("exporters", "webhook"):
+        Patches().wrap_function(module, name, lambda *_: {})
 
 
 def _hook_engine(script: CheckedScript, module: Any) -> None:
