@@ -116,7 +116,7 @@ def factor(value: object) -> float:
 
 
 def seconds(value: object) -> float:
-    number, unit = _split_unit(value)
+    number, unit = (0.0, ":") if ":" in str(value) else _split_unit(value)  # 1:30 can be hours or minutes
     scale = next((scale for scale, names in _TIME_UNITS.items() if (unit or "s") in names.split()), None)
     if scale is None:
         raise BadValue("expected a time, such as 5, 500ms, 5s, 2 min or 1h")

@@ -68,6 +68,7 @@ class RankTotals:
         self.counts: dict[str, int] = {}
         self.epochs: float | None = None
         self.plan: Plan | None = None
+        self.first_step: int | None = None  # by the plan, or else the first that was taken
         self.last_step: Interval | None = None
         self.evaluation: dict[str, float] = {}
         self.logged: dict[str, float] = {}
@@ -92,7 +93,7 @@ class RankTotals:
         elif isinstance(event, Finding):
             self.findings.append(event)
         elif isinstance(event, Plan):
-            self.plan = event
+            self.plan, self.first_step = event, event.first_step
         elif isinstance(event, Reading):
             self._reading(event)
         elif isinstance(event, Move):
@@ -142,7 +143,7 @@ class RankTotals:
             for phase, seconds in step.waited.items():
                 self.steady.waited[phase] += seconds
         else:
-            self.startup = step.start
+            self.startup, self.first_step = step.start, self.first_step or step.step - step.count + 1
         self.history.add(step)
         self.last_step = step
         self.step_seconds += step.duration

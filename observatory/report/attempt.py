@@ -70,14 +70,14 @@ def neighbours_of(folder: Path) -> Neighbours:
 
 def resumed_by(run: RankTotals, neighbours: Neighbours) -> list[Attempt]:
     """The earlier runs of its job, back to the one that began at step 1. The oldest comes first."""
-    kept_through, chain = run.plan.first_step - 1 if run.plan else 0, list[Attempt]()
+    kept_through, chain = (run.first_step or 1) - 1, list[Attempt]()
     for file in _namesakes(run.info, neighbours) if kept_through else ():
         with contextlib.suppress(RecordError):
             totals = (attempt := Attempt(file, kept_through)).catch_up()
             if _ended_before(totals, kept_through):  # so the checkpoint is an older run's, and no step of it was kept
                 (attempt := Attempt(file, 0)).catch_up()
-            elif totals.plan:
-                kept_through = min(kept_through, totals.plan.first_step - 1)
+            elif totals.first_step:
+                kept_through = min(kept_through, totals.first_step - 1)
             chain.insert(0, attempt)
         if not kept_through:
             break

@@ -51,7 +51,7 @@ def keep(folder: Path, brief: Brief, size: int, namesakes: int | None = None) ->
 
 def keep_at_end(folder: Path, run: RankTotals) -> None:
     """Spares the first listing the reading of a run that is a whole job: one rank, from step 1."""
-    if run.info.world_size == 1 and run.plan and run.plan.first_step == 1 and not run.dropped:
+    if run.info.world_size == 1 and run.first_step == 1 and not run.dropped:
         with contextlib.suppress(OSError):
             if (size := record_size(folder)) >= _WORTH_KEEPING:
                 keep(folder, brief_of(summarize([run])), size)

@@ -18,7 +18,7 @@ def joined(summaries: Sequence[Summary], runs: Sequence[RankTotals]) -> Summary:
         {"attempt": index + 1}
         | {key: summary[key] for key in ("run", "path", "started", "status", "verdict", "death", "wall_seconds")}
         | {
-            "first_step": run.plan and run.plan.first_step,
+            "first_step": run.first_step,
             "last_step": summary["global_step"],
             "kept_steps": run.intervals["step"] - run.redone,
             "restart": _restart(runs[index - 1], run) if index else None,
@@ -77,7 +77,7 @@ def _job(summaries: Sequence[Summary], runs: Sequence[RankTotals], attempts: lis
 
 
 def _resumed_at(run: RankTotals) -> int | None:
-    return run.plan.first_step - 1 if run.plan else None
+    return run.first_step and run.first_step - 1
 
 
 def _is_superseded(found: dict[str, Any], run: RankTotals, kept_steps: int) -> bool:

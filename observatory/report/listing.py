@@ -37,14 +37,16 @@ def list_runs(top: Path) -> list[Row]:
     briefs = _briefs(readable, whole_folder=top.is_dir() and any(file.parent != top for file in heads))
     resumed = {(file.parent.parent, run) for file, brief in briefs.items() for run in brief.get("continues", ())}
     training = {(head.writer.machine, head.writer.pid) for head in readable.values() if head.info.kind == "train"}
-    rows = []
+    given, rows = {head.info.id: head.info.arguments for head in readable.values()}, []
     for file, head in readable.items():
         info, brief = head.info, briefs[file]
         is_aside = (info.is_evaluation or info.kind == "load") and (head.writer.machine, head.writer.pid) in training
         is_quiet = brief["status"] == "finished" and not brief["faults"]
         if (file.parent.parent, info.id) not in resumed and not (is_aside and is_quiet):
             names = {"run": info.id, "name": info.name, "kind": info.kind, "started": info.started}
-            rows.append(names | {"path": str(file.parent)} | brief | {"arguments": info.arguments})
+            # A loop that resumes begins its record before it reads a loader, and so lacks the batch size.
+            earlier = {name: value for run in brief.get("attempts", ()) for name, value in given.get(run, {}).items()}
+            rows.append(names | {"path": str(file.parent)} | brief | {"arguments": earlier | info.arguments})
     return rows + [_without_header(file) for file, head in heads.items() if not head]
 
 

@@ -66,7 +66,7 @@ class Record:
 
     def _catch_up(self) -> None:
         run = self._last.catch_up()
-        if self._earlier is None and run.plan:
+        if self._earlier is None and run.first_step:
             self._earlier = resumed_by(run, self._neighbours)
 
 

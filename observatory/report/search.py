@@ -30,7 +30,7 @@ def all_runs(path: Path) -> dict[Path, RankFile | None]:
     if not heads:
         raise RecordError(
             f"No Observatory record under {path}, down to {_SEARCH_DEPTH} folders deep. "
-            "Records go to _observatory in a run's output_dir."
+            "Records go to _observatory: in Trainer's output_dir, and for any other loop in its working folder."
         )
     # Scripts write files of this name too. One of ours that cannot be read is told by the name of its folder.
     return {file: head for file, head in heads.items() if head or _RUN_ID.fullmatch(file.parent.name)} or heads
@@ -40,6 +40,10 @@ def find_run(path: Path) -> Path:
     """Returns a file of the run."""
     if path.match(FILE_PATTERN) and path.is_file():
         return path
+    if _RUN_ID.fullmatch(str(path)) and not path.exists():  # as `list` prints it
+        path = next(
+            (file.parent for file, _ in runs_under(Path(), _SEARCH_DEPTH) if file.parent.name == path.name), path
+        )
     heads = all_runs(path)
 
     def started(file: Path) -> float:

@@ -92,3 +92,12 @@ def test_a_notebook_takes_the_variable_as_it_was_typed(tmp_path):
 def test_a_path_that_cannot_be_is_named(typed, cause):
     with pytest.raises(RecordError, match=cause):
         show(typed)
+
+
+def test_a_run_is_found_by_the_id_that_a_listing_prints(tmp_path, monkeypatch):
+    written(tmp_path / "_observatory", older := "20260101-120000-train-c633ab")
+    written(tmp_path / "_observatory", "20260101-130000-train-0f0f0f", started=2)
+    monkeypatch.chdir(tmp_path)
+    assert Record(Path(older)).summary()["run"] == older
+    with pytest.raises(RecordError, match="does not exist"):
+        Record(Path("20260101-140000-train-aaaaaa"))

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.utils.data import Sampler
 
 import observatory
 from observatory.integrations.accelerate.resume import plugin
+from observatory.report.listing import list_runs
 from tests.support import resumable as scripts
 from tests.support.processes import on_ranks
 from tests.support.resumable import Job, Rows, RowStream, StatefulStream
@@ -87,6 +90,16 @@ def test_each_kind_of_loader_goes_on_in_its_order(options, script, step, tmp_pat
 )
 def test_other_ways_to_step_and_to_save(options, tmp_path):
     assert_resumes_exactly(scripts.begins_again, tmp_path, 7, **options)
+
+
+def test_the_attempts_read_as_one_job(tmp_path):
+    run(scripts.begins_again, tmp_path, saves=[MID_EPOCH], stop=MID_EPOCH)
+    run(scripts.begins_again, tmp_path, MID_EPOCH)
+    job = observatory.load(folder := Path(os.environ["OBSERVATORY_DIR"]))
+    assert [row["step"] for row in job.steps] == list(range(1, job.summary["global_step"] + 1))
+    assert [(each["first_step"], each["kept_steps"]) for each in job.summary["attempts"]] == [(1, 8), (9, 10)]
+    (row,) = list_runs(folder)
+    assert "batch_size" in row["arguments"]
 
 
 def test_an_update_may_span_two_epochs(tmp_path):
