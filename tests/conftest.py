@@ -3,6 +3,7 @@ import gc
 import multiprocessing.util
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(items):
     cases = collections.Counter()
     for item in items:
+        if item.get_closest_marker("torchscript") and not hasattr(sys.modules["torch"].jit, "script"):
+            item.add_marker(pytest.mark.skip("this torch has no TorchScript"))
         if item.get_closest_marker("thinned"):
             if cases[item.function] % 3:
                 item.add_marker("newest_only")

@@ -7,6 +7,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import ClassMethodDescriptorType
 from typing import Any, cast
 
 from observatory.core import signatures
@@ -134,7 +135,7 @@ class Patches:
         is_property = isinstance(original, property)
         if takes > 1 and inspect.isfunction(original):  # it reads more than `self`
             around = signatures.fitted(owner, name, around, takes)
-        elif not is_property:
+        elif not (is_property or isinstance(original, ClassMethodDescriptorType)):  # one in C has no signature
             signatures.check(owner, name, takes)
         self._replace(owner, name, around)
 
@@ -152,7 +153,9 @@ class Patches:
         def hooked(*args: Any, **kwargs: Any) -> Any:
             return active[0](function, *args, **kwargs) if active else function(*args, **kwargs)
 
-        kept = type(original)(hooked) if isinstance(original, classmethod | staticmethod) else hooked
+        kept: object = staticmethod(hooked) if isinstance(original, staticmethod) else hooked
+        if isinstance(original, classmethod | ClassMethodDescriptorType):
+            kept = classmethod(hooked)
         replacement = original.getter(hooked) if isinstance(original, property) else kept
         setattr(owner, name, replacement)
 

@@ -47,3 +47,16 @@ def test_a_hook_does_not_keep_its_owner_alive():
 def test_a_target_that_is_not_as_expected_is_refused(name, takes):
     with pytest.raises(UnexpectedTarget, match=f"Counter.{name}"):
         Patches().wrap(Counter(), name, doubled, takes=takes)
+
+
+def test_a_class_method_that_is_written_in_c_is_hooked_for_subclasses_too():
+    class Table(dict):
+        fromkeys = vars(dict)["fromkeys"]
+
+    class Child(Table):
+        pass
+
+    with Patches() as patches:
+        patches.wrap_class(Table, "fromkeys", lambda call, kind, keys: call(kind, keys, "hooked"))
+        assert (type(made := Child.fromkeys("a")), made) == (Child, {"a": "hooked"})
+    assert Child.fromkeys("a") == {"a": None}

@@ -54,6 +54,7 @@ def test_values_as_people_type_them(name, typed, value):
         ({"host_memory_limit": 8}, "a unit is missing"),
         ({"max_slowdown": "50%"}, "a percentage can mean"),
         ({"prometheus_port": 70000}, "1 to 65535"),
+        ({"stall_after": "00:10:00"}, "expected a time, such as"),
         ({"exact": "maybe"}, "true or false"),
         ({"max_skips": float("nan")}, "above 0"),
         ({"pushgateway_url": "9091"}, "write localhost:9091"),

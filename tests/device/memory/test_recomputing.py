@@ -110,6 +110,7 @@ def test_neither_an_earlier_result_nor_a_copy_of_a_constant_is_held_until_the_ba
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.torchscript
 def test_torchscript_is_not_checkpointed():
     model = Residual(lambda: nn.Sequential(torch.jit.script(plain())))
     assert Checkpointing(None, model, None).obstacle(None) == "the model has no repeated blocks"

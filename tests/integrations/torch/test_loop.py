@@ -300,6 +300,7 @@ def test_a_look_at_the_data_before_a_trainer_leaves_no_run():
     assert (runs(), report()["steps"], report()["verdict"]) == (1, 4, "Finished, healthy.")
 
 
+@pytest.mark.torchscript
 def test_the_model_can_be_copied_scripted_and_saved_in_mid_run():
     with installed():
         optimizer = sgd(model := torch.nn.Sequential(torch.nn.Linear(1, 1)))
@@ -408,6 +409,7 @@ def test_a_replica_of_data_parallel_computes_with_its_own_weights():
         assert replica(torch.ones(2)).item() == 0
 
 
+@pytest.mark.torchscript
 def test_tracing_the_model_for_an_export_is_no_forward_pass():
     with installed():
         optimizer = sgd(model := torch.nn.Linear(2, 1))

@@ -171,7 +171,7 @@ def with_other_dtypes():
         lambda: preparing(masking, mask=None),
         lambda: preparing(lambda *_: None, coo=torch.eye(2).to_sparse(), csr=torch.eye(2).to_sparse_csr()),
         with_a_sentinel,
-        with_scripted_batch_norm,
+        pytest.param(with_scripted_batch_norm, marks=pytest.mark.torchscript),
         with_other_dtypes,
     ],
     ids=["a cached mask", "sparse buffers", "a sentinel", "scripted", "complex and double"],

@@ -192,6 +192,7 @@ def test_a_callback_that_is_mixed_with_ours_hears_its_events():
 
 @pytest.mark.newest_only
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.torchscript
 def test_a_model_may_have_a_torchscript_layer():
     def run(ours):
         model = Toy()
