@@ -33,7 +33,8 @@ def _arguments():
 def _set_environment(is_rehearsal):
     for name in [name for name in os.environ if name.startswith(("OBSERVATORY_", "OTEL_"))]:
         del os.environ[name]  # no test run is to reach the user's sinks
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    stand_ins = None if machine.version("orjson") else str(machine.STAND_INS)
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), stand_ins]))
     os.environ.update(PYTHONPATH=path, HF_HUB_OFFLINE="1", GPU_CHECK_REHEARSAL=str(int(is_rehearsal)))
     # On several devices Trainer would use nn.DataParallel.
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]

@@ -10,6 +10,8 @@ from importlib import metadata
 from benchmarks.gpu_check.plan import ROOT, TEST_TOOLS
 
 OPTIONAL = ("peft", "bitsandbytes", "diffusers", "lightning")
+STAND_INS = ROOT / "benchmarks/gpu_check/stand_ins"
+_NOT_NEEDED = ("opentelemetry", "orjson")  # no run exports, and json stands in
 
 
 def is_rehearsal():
@@ -18,7 +20,8 @@ def is_rehearsal():
 
 def needed():
     listed = re.search(r"(?ms)^dependencies = (\[.*?^\])", (ROOT / "pyproject.toml").read_text())[1]
-    return [re.match(r"[\w.-]+", each)[0] for each in ast.literal_eval(listed)] + list(TEST_TOOLS)
+    names = [re.match(r"[\w.-]+", each)[0] for each in ast.literal_eval(listed)]
+    return [name for name in names if not name.startswith(_NOT_NEEDED)] + list(TEST_TOOLS)
 
 
 def version(package):
