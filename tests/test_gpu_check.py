@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from benchmarks.gpu_check import runner
+from benchmarks.gpu_check import machine, runner
 from benchmarks.gpu_check.plan import GROUPS, ROOT, Group
 from benchmarks.gpu_check.results import Results
 
@@ -33,6 +33,15 @@ def test_a_bare_python_is_told_what_it_lacks(tmp_path):
     done, text = check(tmp_path / "results.md", python=tmp_path / "bare/bin/python")
     assert (done.returncode, done.stdout.startswith("Needed and missing: torch, transformers, ")) == (2, True)
     assert (f"In all: {len(GROUPS)} not run." in text, "No module named 'torch'" in text) == (True, True)
+
+
+def test_groups_import_no_package_that_they_do_not_name():
+    absent = [*machine.OPTIONAL, "datasets", "opentelemetry", "optuna", "pydantic", "trl", "wandb"]
+    modules = {group.module or f"tests.gpu.{group.file[:-3]}" for group in GROUPS if not group.packages}
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); sys.path.insert(0, {str(machine.STAND_INS)!r})"
+    command = [sys.executable, "-c", f"{code}; import {', '.join(sorted(modules))}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_every_gpu_test_has_a_group():

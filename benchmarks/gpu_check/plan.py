@@ -46,7 +46,7 @@ GROUPS = [  # the riskiest first
     Group("clocks", "test_measuring.py", "runs_ahead|nvml", seconds=50, is_timed=True),
     Group("measuring", "test_measuring.py"),
     Group("pipelines", "test_pipelines.py", packages=("diffusers",)),
-    Group("driver", "test_driver.py", packages=("diffusers",)),
+    Group("driver", "test_driver.py"),
     Group("step-cost", module="benchmarks.gpu_check.step_cost", seconds=150, is_timed=True),
     Group("shortfall", module="benchmarks.gpu_check.shortfall", seconds=270, is_timed=True),
 ]

@@ -10,12 +10,13 @@ from observatory.memory.remedies.streaming import Streamer
 from observatory.probes.timeline import Timeline
 from tests.gpu.sizes import DEVICE, gpu, keep_busy
 from tests.support import processes
-from tests.support.pipelines import generate, image_pipeline
 
 pytestmark = pytest.mark.gpu
 
 
 def has_context_on_the_first_device(watched):
+    from tests.support.pipelines import generate, image_pipeline
+
     second, pipe = torch.device("cuda", 1), image_pipeline()
     generate((watch(pipe) if watched else pipe).to(second), second)
     unwatch(pipe)
@@ -25,6 +26,7 @@ def has_context_on_the_first_device(watched):
 def test_a_pipeline_on_the_second_device_adds_no_context_on_the_first():
     if gpu.device_count() < 2:
         pytest.skip("needs two CUDA devices")
+    pytest.importorskip("diffusers")
     stock, ours = (processes.apart(has_context_on_the_first_device, watched) for watched in (False, True))
     assert ours == stock
 

@@ -1,6 +1,7 @@
 """Two ranks over NCCL, as two nodes that share the one GPU."""
 
 import functools
+import itertools
 import time
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from observatory import NonFiniteError
-from tests.distributed.test_ranks import failing
 from tests.gpu.sizes import ON_DEVICE, gpu, limit, roomy, run, size, train
 from tests.support import processes
 from tests.support.toys import Toy, distance, finding, findings, llama, report, rows, stop_at, text, trainer, warnings
@@ -99,7 +99,15 @@ def test_a_straggler_is_named():
 
 
 def late_oom():
-    model = failing(llama(), "model.embed_tokens", "backward", (3,))
+    def fail(gradient):
+        if dist.get_rank() == 1 and next(calls) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def on_output(module, inputs, output):
+        output.register_hook(fail)
+
+    model, calls = llama(), itertools.count(1)
+    model.model.embed_tokens.register_forward_hook(on_output)
     options = {"ddp_bucket_cap_mb": 1e-6, "ddp_find_unused_parameters": False, "use_cpu": False}
     with pytest.raises(RuntimeError) as raised:
         trainer(model, text(32, 16), **options).train()
