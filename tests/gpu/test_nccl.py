@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import signal
 import time
 
 import pytest
@@ -14,7 +15,8 @@ from tests.support import processes
 from tests.support.toys import Toy, distance, finding, findings, llama, report, rows, stop_at, text, trainer, warnings
 
 pytestmark = pytest.mark.gpu
-on_ranks = functools.partial(processes.on_ranks, backend=size("nccl", "hccl"))
+BACKEND = size("nccl", "hccl")
+on_ranks = functools.partial(processes.on_ranks, backend=BACKEND)
 SMALL = {"model": lambda: llama(dropout=0.1), "data": text(64, 16), "batch": 2}
 
 
@@ -109,13 +111,16 @@ def late_oom():
     model, calls = llama(), itertools.count(1)
     model.model.embed_tokens.register_forward_hook(on_output)
     options = {"ddp_bucket_cap_mb": 1e-6, "ddp_find_unused_parameters": False, "use_cpu": False}
-    with pytest.raises(RuntimeError) as raised:
+    with pytest.raises(torch.OutOfMemoryError if dist.get_rank() else RuntimeError):
         trainer(model, text(32, 16), **options).train()
-    return raised.type
 
 
 def test_an_oom_after_the_first_all_reduce_ends_both_ranks():
-    assert on_ranks(late_oom)[1] is torch.OutOfMemoryError
+    """NCCL's watchdog may abort the rank that has lost its peer. A rank that hangs ends with code 1."""
+    _, ranks = processes.start(late_oom, world=2, backend=BACKEND)
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] in ([0, 0], [size(-signal.SIGABRT, 0), 0])
     assert {found["evidence"]["rank"] for found in findings("oom-fatal")} == {1}
 
 
