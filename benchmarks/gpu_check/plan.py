@@ -41,6 +41,7 @@ GROUPS = [  # the riskiest first
     Group("recovery", "test_memory.py", "does_not_fit|operator_retry|convolutions"),
     Group("streaming", "test_memory.py", "larger_than"),
     Group("placement", "test_memory.py", "device_map|warmup|paged"),
+    Group("allocators", "test_memory.py", "another_allocator"),
     Group("memory", "test_memory.py"),
     Group("compile", "test_measuring.py", "compiled"),
     Group("clocks", "test_measuring.py", "runs_ahead|nvml", seconds=50, is_timed=True),

@@ -3,6 +3,8 @@
 import functools
 import gc
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import observatory
-from tests.gpu.sizes import DEVICE, HEAVY, LENGTH, WEIGHTS, deep, gpu, heavy, limit, roomy, run, size, train
+from tests.gpu.sizes import DEVICE, HEAVY, LENGTH, SIMULATED, WEIGHTS, deep, gpu, heavy, limit, roomy, run, size, train
 from tests.support import processes
 from tests.support.short_of_memory import in_accelerate, in_trainer
 from tests.support.toys import (
@@ -192,16 +194,26 @@ def test_a_refused_warmup_is_explained(tmp_path):
 
 
 def under_another_allocator(configuration):
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = configuration
     torch.use_deterministic_algorithms(True)
     right, peak = roomy()
     limit(0.6 * peak)
-    return distance(run(), right)
+    assert distance(run(), right) == 0
+    if SIMULATED:
+        return
+    if configuration.startswith("backend"):
+        assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    else:
+        assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
 @pytest.mark.parametrize("configuration", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_under_another_allocator(configuration):
-    assert (processes.apart(under_another_allocator, configuration), remedies()) == (0, RETRIED)
+    """In a new interpreter, since torch chooses its allocator as it is imported."""
+    first = size("import tests.support.quiet", "from tests.support import simdev; simdev.install()")
+    code = f"{first}; import {__name__} as tests; tests.under_another_allocator({configuration!r})"
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": configuration}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert remedies() == RETRIED
 
 
 def one_rank_is_short():
