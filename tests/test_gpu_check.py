@@ -4,6 +4,7 @@ import dataclasses
 import math
 import subprocess
 import sys
+import time
 import venv
 
 import pytest
@@ -77,3 +78,18 @@ def test_a_hang_or_a_crash_loses_nothing_else(tmp_path):
         "| c | missed | 2% |",
     ):
         assert part in text
+
+
+@pytest.mark.parametrize(
+    ("groups", "has_passed"), [(["ends", "lacks"], True), (["lacks"], False), (["ends", "hangs"], False)]
+)
+def test_a_check_passes_only_if_something_ran_and_its_time_sufficed(tmp_path, groups, has_passed):
+    known = [
+        Script("ends", code="tell(lines, 'a', 'met')"),
+        Script("lacks", packages=("no-such-package",)),
+        Script("hangs", code="time.sleep(600)"),
+    ]
+    groups = [group for group in known if group.name in groups]
+    results = Results(tmp_path / "results.md", groups, is_rehearsal=False)
+    runner.run(groups, results, side_by_side=2, end=time.monotonic() + (2 if known[2] in groups else 60))
+    assert results.has_passed() == has_passed

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check import machine, runner
 from benchmarks.gpu_check.plan import BY_NAME, GROUPS, ROOT
-from benchmarks.gpu_check.results import FAILED, MISSED, Results
+from benchmarks.gpu_check.results import Results
 
 _SHARE_OF_TESTS = 0.5  # of the time, so that slow tests leave the benchmarks theirs
 _GIB_A_GROUP, _CORES_A_GROUP = 6, 2
@@ -90,7 +90,7 @@ def main():
     runner.run(others, results, side_by_side, start + seconds * (_SHARE_OF_TESTS if timed else 1))
     runner.run(timed, results, 1, start + seconds)
     print(f"{'A rehearsal, and no GPU result' if given.rehearse else 'In all'}: {results.tally()}. See {results.path}.")
-    return int(bool(results.counts().keys() & {FAILED, MISSED}))
+    return 0 if results.has_passed() else 1
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import re
 
 MET, MISSED, FAILED, NOT_RUN, REHEARSED, RUNNING = "met", "missed", "failed", "not run", "rehearsed", "running"
+OUT_OF_TIME = "out of time"
 _REHEARSAL = """# A rehearsal: this is no GPU result
 
 It ran on the simulated device, at small sizes. It shows that the check's code runs, and nothing about any GPU."""
@@ -38,6 +39,10 @@ class Results:
 
     def counts(self, *group_names):
         return collections.Counter(row[0] for name in group_names or self.rows for row in self.of(name).values())
+
+    def has_passed(self):
+        found = self.counts().keys()
+        return bool(found & {MET, REHEARSED}) and found <= {MET, REHEARSED, NOT_RUN}
 
     def tally(self, *group_names):
         return ", ".join(f"{count} {status}" for status, count in sorted(self.counts(*group_names).items()))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check import machine
 from benchmarks.gpu_check.plan import ROOT
-from benchmarks.gpu_check.results import FAILED, NOT_RUN, RUNNING
+from benchmarks.gpu_check.results import FAILED, NOT_RUN, OUT_OF_TIME, RUNNING
 
 
 class _Process:
@@ -41,7 +41,7 @@ class _Process:
         if code is not None:
             status, why = FAILED, f"The process ended with code {code}."
         elif self.is_cut_short or time.monotonic() < self.end:
-            status, why = NOT_RUN, "The check's time was over, or it was stopped."
+            status, why = OUT_OF_TIME, "The check's time was over, or it was stopped."
         else:
             status, why = FAILED, f"The group was ended at its limit of {self.group.seconds:.0f} s."
         names = [name for name, row in results.rows[self.group.name].items() if row[0] == RUNNING]
@@ -60,7 +60,7 @@ def run(groups, results, side_by_side, end):
                     if missing := [package for package in group.needs if not machine.version(package)]:
                         results.note(group, "The whole group", NOT_RUN, f"It needs {', '.join(missing)}.")
                     elif time.monotonic() >= end:
-                        results.note(group, "The whole group", NOT_RUN, "The check's time was over.")
+                        results.note(group, "The whole group", OUT_OF_TIME, "The check's time was over.")
                     else:
                         running.append(_Process(group, folder, end))
                 for process in list(running):
