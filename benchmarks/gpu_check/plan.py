@@ -18,7 +18,7 @@ class Group:
     pattern: str = ""
     module: str = ""
     packages: tuple[str, ...] = ()
-    seconds: float = 120
+    seconds: float = 200
     is_timed: bool = False  # so it has the GPU to itself
 
     @property
