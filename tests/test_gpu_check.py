@@ -12,6 +12,9 @@ import pytest
 from benchmarks.gpu_check import machine, runner
 from benchmarks.gpu_check.plan import GROUPS, ROOT, Group
 from benchmarks.gpu_check.results import Results
+from benchmarks.gpu_check.watched import watched
+from observatory.core.errors import RecordError
+from tests.support.toys import Toy, rows, trained
 
 pytestmark = pytest.mark.newest_only
 
@@ -93,3 +96,10 @@ def test_a_check_passes_only_if_something_ran_and_its_time_sufficed(tmp_path, gr
     results = Results(tmp_path / "results.md", groups, is_rehearsal=False)
     runner.run(groups, results, side_by_side=2, end=time.monotonic() + (2 if known[2] in groups else 60))
     assert results.has_passed() == has_passed
+
+
+def test_a_benchmark_refuses_a_run_that_was_not_watched_whole():
+    with pytest.raises(RuntimeError, match="recorded 2 of 3 steps"), watched({}, 3):
+        trained(Toy(), rows(4))
+    with pytest.raises(RecordError), watched({}, 2):
+        trained(Toy(), rows(4), ours=False)

@@ -7,6 +7,7 @@ import statistics
 import time
 
 from benchmarks.gpu_check.results import MET, MISSED, REHEARSED
+from benchmarks.gpu_check.watched import watched
 from tests.gpu.sizes import ON_DEVICE, SIMULATED, gpu, limit, size
 from tests.support import toys
 from tests.support.short_of_memory import Denoiser, in_trainer
@@ -37,7 +38,8 @@ def _step_seconds(job, capacity, ours=False, **options):
     model, batch, times = copy.deepcopy(_model(job)), JOBS[job][1](), []
     steps = TIMED + (WARM_UP if ours is False else OUR_WARM_UP)
     limit(capacity)
-    in_trainer(model, batch * steps, len(batch), ours, note, bf16=True, learning_rate=1e-5, **ON_DEVICE | options)
+    with watched(ours, steps):
+        in_trainer(model, batch * steps, len(batch), ours, note, bf16=True, learning_rate=1e-5, **ON_DEVICE | options)
     return statistics.median(after - before for before, after in itertools.pairwise(times[-TIMED:]))
 
 

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.gpu_check.results import MET, MISSED, REHEARSED
 from benchmarks.gpu_check.waits import LOOPS
+from benchmarks.gpu_check.watched import watched
 from tests.gpu.sizes import DEVICE, SIMULATED, gpu, size
 from tests.support import toys
 
@@ -34,7 +35,8 @@ def _step_seconds(loop, batch, ours, steps=TIMED):
 
     first, times = WARM_UP if ours is False else OUR_WARM_UP, []
     optimizer = functools.partial(torch.optim.AdamW, lr=1e-5, fused=True)
-    LOOPS[loop](copy.deepcopy(_model()), toys.text(batch * (first + steps), LENGTH), batch, ours, note, optimizer)
+    with watched(ours, first + steps):
+        LOOPS[loop](copy.deepcopy(_model()), toys.text(batch * (first + steps), LENGTH), batch, ours, note, optimizer)
     return (times[1] - times[0]) / steps
 
 

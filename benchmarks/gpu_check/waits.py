@@ -3,9 +3,10 @@
 import functools
 
 from benchmarks.gpu_check.results import FAILED, MET, MISSED, NOT_RUN
+from benchmarks.gpu_check.watched import watched
 from tests.gpu.sizes import DEVICE, ON_DEVICE
 from tests.support import short_of_memory
-from tests.support.waits import FUSED, OPTIMIZERS, is_supported, waits_a_step
+from tests.support.waits import FUSED, LAST, OPTIMIZERS, is_supported, waits_a_step
 
 LOOPS = short_of_memory.LOOPS | {"Trainer": functools.partial(short_of_memory.in_trainer, **ON_DEVICE)}
 
@@ -13,7 +14,9 @@ LOOPS = short_of_memory.LOOPS | {"Trainer": functools.partial(short_of_memory.in
 def _added(loop, optimizer):
     if not is_supported(optimizer, DEVICE):
         return NOT_RUN, "This torch lacks that optimizer on this device."
-    stock, ours = (waits_a_step(LOOPS[loop], optimizer, ours)[0] for ours in (False, {}))
+    stock = waits_a_step(LOOPS[loop], optimizer, False)[0]
+    with watched({}, LAST + 1):
+        ours = waits_a_step(LOOPS[loop], optimizer, {})[0]
     return MET if ours - stock <= (optimizer not in FUSED) else MISSED, f"{ours} a step, and stock {stock}"
 
 

@@ -53,7 +53,6 @@ def _test(group, say):
 def _measure(group, say):
     """A benchmark's `targets()` maps each target to a function that returns its status and its figures."""
     importlib.import_module("benchmarks.simulated" if is_rehearsal() else "tests.support.quiet")
-    os.environ.update(OBSERVATORY_DIR=tempfile.mkdtemp())
     targets = importlib.import_module(group.module).targets()
     for name in targets:
         say(name, NOT_RUN, _NOT_REACHED)
