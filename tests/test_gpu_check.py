@@ -12,6 +12,7 @@ import pytest
 from benchmarks.gpu_check import machine, runner
 from benchmarks.gpu_check.plan import GROUPS, ROOT, Group
 from benchmarks.gpu_check.results import Results
+from benchmarks.gpu_check.step_cost import rows_for_a_step
 from benchmarks.gpu_check.watched import watched
 from observatory.core.errors import RecordError
 from tests.support.toys import Toy, rows, trained
@@ -103,3 +104,8 @@ def test_a_benchmark_refuses_a_run_that_was_not_watched_whole():
         trained(Toy(), rows(4))
     with pytest.raises(RecordError), watched({}, 2):
         trained(Toy(), rows(4), ours=False)
+
+
+@pytest.mark.parametrize("host_seconds", [0.005, 0.025, 0.045])
+def test_the_step_is_brought_to_50_ms_however_slow_the_host(host_seconds):
+    assert rows_for_a_step(lambda rows: max(host_seconds, rows / 1000), most=256) == 50

@@ -40,10 +40,16 @@ def _step_seconds(loop, batch, ours, steps=TIMED):
     return (times[1] - times[0]) / steps
 
 
+def rows_for_a_step(seconds_of, most):
+    """The time grows with the rows only once the device is slower than the host, so this doubles them first."""
+    rows = 1
+    while (seconds := seconds_of(rows)) < STEP and rows < most:
+        rows *= 2
+    return max(1, min(most, round(rows * STEP / seconds)))
+
+
 def _cost(loop):
-    batch = 2
-    for _ in range(3):  # the time is not proportional to the rows
-        batch = max(1, min(size(256, 2), round(batch * STEP / _step_seconds(loop, batch, False, size(5, 1)))))
+    batch = rows_for_a_step(lambda rows: _step_seconds(loop, rows, False, size(5, 1)), size(256, 2))
     stock, shares = [], []
     for pair in range(PAIRS):
         order = (False, True) if pair % 2 else (True, False)
