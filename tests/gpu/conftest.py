@@ -22,13 +22,14 @@ def whole_gpu(uninstalled, request):
         torch.cuda.init()
     else:
         pytest.skip("needs a CUDA device")
-    for name in ("last_exc", "last_value", "last_traceback"):  # pytest keeps a failed test's frames there
-        vars(sys).pop(name, None)
     if has_compiled():  # operator retry would stay off
         torch.compiler.reset()
     limit(None)
     torch.use_deterministic_algorithms(True)
     yield
+    # Before the next test's set-up freezes them, and with them their device memory.
+    for name in ("last_exc", "last_value", "last_traceback"):  # pytest keeps a failed test's frames there
+        vars(sys).pop(name, None)
     if not SIMULATED:
         torch.cuda.set_sync_debug_mode("default")
     torch.use_deterministic_algorithms(False)
