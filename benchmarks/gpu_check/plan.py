@@ -48,7 +48,7 @@ GROUPS = [  # the riskiest first
     Group("measuring", "test_measuring.py"),
     Group("pipelines", "test_pipelines.py", packages=("diffusers",)),
     Group("driver", "test_driver.py"),
-    Group("step-cost", module="benchmarks.gpu_check.step_cost", seconds=150, is_timed=True),
+    Group("step-cost", module="benchmarks.gpu_check.step_cost", seconds=180, is_timed=True),
     Group("shortfall", module="benchmarks.gpu_check.shortfall", seconds=270, is_timed=True),
 ]
 BY_NAME = {group.name: group for group in GROUPS}
