@@ -11,17 +11,18 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 def whole_gpu(uninstalled, request):
     # Not at the top: pytest loads this file before the simulated device is installed.
     from observatory.compat.dispatch import has_compiled
-    from tests.gpu.sizes import SIMULATED, limit
+    from tests.gpu.sizes import SIMULATED, limit, size
     from tests.support import processes
 
     if SIMULATED:
         if request.node.get_closest_marker("cuda_only"):
             pytest.skip("the simulated device cannot run it")
-        processes._CONTEXT.set_forkserver_preload(["benchmarks.simulated", "tests.support.toys"])
     elif torch.cuda.is_available():
         torch.cuda.init()
     else:
         pytest.skip("needs a CUDA device")
+    libraries = size("tests.support.quiet", "benchmarks.simulated")
+    processes._CONTEXT.set_forkserver_preload(["tests.gpu.forkable", libraries, "tests.support.toys"])
     if has_compiled():  # operator retry would stay off
         torch.compiler.reset()
     limit(None)
