@@ -70,7 +70,7 @@ def test_operator_retry_and_the_side_stream_end_bit_identical(loop, share):
     limit(None)
     right = loop(deep(), text(96, LENGTH), 16, False)
     limit(share * gpu.max_memory_allocated())
-    assert (distance(loop(deep(), text(96, LENGTH), 16, {}), right), remedies()) == (0, RETRIED)
+    assert (distance(loop(deep(), text(96, LENGTH), 16, only(*RETRIED)), right), remedies()) == (0, RETRIED)
 
 
 def convolutions(rung, share):
@@ -197,7 +197,7 @@ def under_another_allocator(configuration):
     torch.use_deterministic_algorithms(True)
     right, peak = roomy()
     limit(0.6 * peak)
-    assert distance(run(), right) == 0
+    assert distance(run(ours=only(*RETRIED)), right) == 0
     if SIMULATED:
         return
     if configuration.startswith("backend"):
