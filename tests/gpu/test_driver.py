@@ -5,7 +5,6 @@ import os
 import pytest
 import torch
 
-from observatory import unwatch, watch
 from observatory.memory.remedies.streaming import Streamer
 from observatory.probes.timeline import Timeline
 from tests.gpu.sizes import DEVICE, gpu, keep_busy
@@ -15,6 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 def has_context_on_the_first_device(watched):
+    from observatory import unwatch, watch
     from tests.support.pipelines import generate, image_pipeline
 
     second, pipe = torch.device("cuda", 1), image_pipeline()
