@@ -16,6 +16,9 @@ from typing import Any
 
 import torch
 
+from observatory.core.isolation import log_fault
+from observatory.core.patching import Patches
+
 _C: Any = torch._C
 # Keys that torch reserves for extensions. The first lies just above the devices' own kernels. A factory, which takes no
 # tensor, goes from `BackendSelect` straight to its device, so the second takes it before that.
@@ -52,8 +55,9 @@ def install(kernel: Callable[..., Any]) -> bool:
         for name in _NAMES:  # the kernel is not the fallback: one that is written in Python fails beside fake tensors
             _libraries["_"].fallback(torch.library.fallthrough_kernel, name)
         atexit.register(set_intercepting, False)  # before torch unregisters them
+        for_good = Patches(functools.partial(log_fault, "Following a new operator"))
+        for_good.wrap_function(torch._ops, "_get_packet", functools.partial(_look_up, kernel))
     for name in set(_C._dispatch_get_all_op_names()) - _known:
-        _known.add(name)
         _register(name, kernel)
     for operator, key in itertools.product(torch._ops._higher_order_ops.values(), _KEYS):
         operator.fallthrough(key)  # these are dispatched in Python, which has no fallbacks
@@ -64,17 +68,26 @@ def _is_taken(key: Any, name: str) -> bool:
     return bool(_C._dispatch_has_backend_fallback(key) or _C._dispatch_get_registrations_for_dispatch_key(name))
 
 
+def _look_up(kernel: Callable[..., Any], call: Callable[..., Any], name: str, *args: Any) -> Any:
+    """Python's first use of an operator, which may have been defined in the middle of a step."""
+    packet, overloads = call(name, *args)
+    for each in {f"{name}.{overload}".rstrip(".") for overload in overloads or ()} - _known:
+        _register(each, kernel)
+    return packet, overloads
+
+
 def _register(name: str, kernel: Callable[..., Any]) -> None:
     base, _, overload = name.partition(".")
     try:
         schema = _C._dispatch_find_schema_or_throw(base, overload).schema()
     except RuntimeError:  # a kernel that was registered for no operator
         return
+    _known.add(name)
     library: Any = _libraries[name.partition("::")[0]]
     if _is_intercepted(name, schema):
         library.m.impl(name, _key_of(name, schema), functools.partial(kernel, name), True)
-    elif _C._dispatch_has_kernel_for_any_dispatch_key(name, _below(_KEYS[0])):
-        # Its generic kernel, if it has one too, would otherwise serve our key and hide that of the device.
+    elif not _only_calls_others(name) or _C._dispatch_has_kernel_for_any_dispatch_key(name, _below(_KEYS[0])):
+        # Its generic kernel would otherwise serve our key, and hide one for the device, which may yet be added.
         library.m.impl(name, _KEYS[0], torch.library.fallthrough_kernel, False)
 
 
@@ -82,10 +95,13 @@ def _is_intercepted(name: str, schema: Any) -> bool:
     """No view: a result that Python has seen as a Tensor cannot become a Parameter, as that of `detach` must."""
     if not name.startswith("aten::"):
         return is_collective(name)
-    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    only_calls_others = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     is_view = any(each.alias_info and not each.alias_info.is_write for each in schema.returns)
-    return not (schema.name in _PASSED or only_calls_others or is_view)
+    return not (schema.name in _PASSED or _only_calls_others(name) or is_view)
+
+
+def _only_calls_others(name: str) -> bool:
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"))
 
 
 def _key_of(name: str, schema: Any) -> Any:

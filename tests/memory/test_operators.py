@@ -38,14 +38,25 @@ def test_tensors_that_were_computed_meanwhile_can_be_swapped():
     assert (first.tolist(), second.tolist()) == ([3], [2, 2])
 
 
-def test_another_librarys_operator_keeps_its_devices_kernel():
-    assert dispatch.install(operators._kernel)
-    operator = torch.library.custom_op(
-        "tests::two_kernels", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor"
-    )
-    operator.register_kernel("cpu", lambda x: x + 2)
+@pytest.mark.parametrize("when", ["before", "between", "within"])
+def test_another_librarys_operator_keeps_its_devices_kernel(when):
+    def define(now):
+        if now == when:
+            library.define(f"{when}(Tensor x) -> Tensor")
+            library.impl(when, lambda x: x + 1, "CompositeExplicitAutograd")
+
+    library = torch.library.Library("tests", "FRAGMENT")
+    interceptor = operators.Interceptor(torch.device("cpu"), None, lambda: None)
+    define("before")
     with Patches() as patches:
-        assert operators.Interceptor(torch.device("cpu"), None, lambda: None).turn_on(patches)
+        assert interceptor.turn_on(patches)
+    define("between")
+    with Patches() as patches:
+        assert interceptor.turn_on(patches)
+        define("within")
+        operator = getattr(torch.ops.tests, when)
+        assert operator(torch.zeros(1)).item() == 1
+        library.impl(when, lambda x: x + 2, "CPU")
         assert operator(torch.zeros(1)).item() == 2
 
 
