@@ -19,7 +19,7 @@ from observatory.probes.shards import is_dtensor, whole_size
 # An expert, or a layer under LayerDrop, may rightly wait some steps for its first gradient.
 PATIENCE = 50
 # A LoRA matrix moves only after its partner has, and the first step of a warmup has a rate of 0.
-_LEAST_STEPS = 3
+LEAST_STEPS = 3
 _LOOK_EVERY = 8  # steps, for those that have become trainable
 _HEAD = 256
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -65,8 +65,17 @@ class ParameterWatch(TrainingPlugin):
         self._due = self.loop.warmup_steps + PATIENCE
 
     def on_optimizer_change(self) -> None:
+        self._forget_removed()
         if (self._waiting or self._before) and not self.loop.strategy.steps_in_backward:
             self.wrap(Stage.OPTIMIZER_STEP, self._optimizer_step, self.optimizer_patches)
+
+    def _forget_removed(self) -> None:
+        """A layer that the script has taken out of the model must not be kept alive."""
+        present = set(map(id, self.loop.model.parameters()))
+        self._waiting = {name: weight for name, weight in self._waiting.items() if id(weight) in present}
+        self._before = {name: kept for name, kept in self._before.items() if id(kept[0]) in present}
+        self._thawed = {name: each for name, each in self._thawed.items() if id(each.weight) in present}
+        self._known = self._known and {name: weight for name, weight in self._known.items() if id(weight) in present}
 
     def _got_gradient(self, name: str, weight: torch.Tensor) -> None:
         self._waiting.pop(name, None)
@@ -87,6 +96,7 @@ class ParameterWatch(TrainingPlugin):
         if self._known is None or (updates := self.steps.tracker.updates) < self._next_look:
             return
         self._next_look = updates + _LOOK_EVERY
+        self._forget_removed()
         for name, weight in self.loop.model.named_parameters():
             if self._known.get(name) is not weight and _can_learn(weight) and not is_lazy(weight):
                 self._known[name], self._thawed[name] = weight, _Thawed(weight, _fingerprint(weight), updates)
@@ -112,7 +122,7 @@ class ParameterWatch(TrainingPlugin):
         if self.steps.tracker.updates:
             self._name_without_gradient()
             self._name_unchanged()
-            self._name_thawed(_LEAST_STEPS)
+            self._name_thawed(LEAST_STEPS)
             self._name_overflowed()
 
     def _name_thawed(self, least_steps: int) -> None:
@@ -159,17 +169,18 @@ class ParameterWatch(TrainingPlugin):
         optimized = set(optimized_parameters(self.loop))
         if left_out := {name: weight for name, weight in same.items() if weight not in optimized}:
             self._name_left_out(left_out)
-        if self._real_steps >= _LEAST_STEPS:
+        if self._real_steps >= LEAST_STEPS:
             self._name_only_decayed({name: weight for name, (weight, _) in before.items() if name not in same})
         stuck = {name: weight for name, weight in same.items() if weight in optimized}
         if resting := self._without_a_rate(stuck):
             self._name("parameters-unchanged", "never changed", resting, " Their group's rate was 0.", severity="info")
             stuck = {name: weight for name, weight in stuck.items() if name not in resting}
-        never_had_a_rate = not self._real_steps and self.steps.tracker.updates >= _LEAST_STEPS
-        if not stuck or (self._real_steps < _LEAST_STEPS and not never_had_a_rate):
+        never_had_a_rate = not self._real_steps and self.steps.tracker.updates >= LEAST_STEPS
+        if not stuck or (self._real_steps < LEAST_STEPS and not never_had_a_rate):
             return
         coarse = any(weight.itemsize < 4 for weight in stuck.values())
         cause = " In 16 bits an update below the weight's precision is rounded away." * coarse
+        cause = " The learning rate was 0 all the while." if never_had_a_rate else cause
         # A bias that the loss does not depend on, such as that of attention's keys, rightly stays as it is.
         harmless = not coarse and len(stuck) < len(before) / 2 and all(w.dim() <= 1 for w in stuck.values())
         self._name("parameters-unchanged", "never changed", stuck, cause, severity="info" if harmless else None)
@@ -177,7 +188,7 @@ class ParameterWatch(TrainingPlugin):
     def _without_a_rate(self, weights: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
         """A rate of 0 for some groups alone is a way to freeze them, for good or for a while."""
         groups = self.loop.optimizer.param_groups
-        idle = [index for index, steps in self._idle_steps.items() if self._real_steps - steps < _LEAST_STEPS]
+        idle = [index for index, steps in self._idle_steps.items() if self._real_steps - steps < LEAST_STEPS]
         resting = {weight for index, group in enumerate(groups) if index in idle for weight in group["params"]}
         return {name: weight for name, weight in weights.items() if weight in resting}
 

@@ -1,6 +1,8 @@
 """Layers that never train in a hand-written loop are named, and those that a script leaves alone on purpose are not."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -50,7 +52,48 @@ def test_a_layer_that_is_cut_off_from_the_loss():
         model = network()
         model[0].register_forward_hook(lambda module, inputs, output: output.detach())
         train(model, torch.optim.AdamW(model.parameters()))
-    assert finding("parameters-without-gradient")["evidence"]["parameters"] == BODY
+    said = [(each["step"], each["severity"]) for each in findings("parameters-without-gradient")]
+    assert sorted(said) == [(50, "info"), (60, "warning")]
+    assert findings("parameters-without-gradient")[0]["evidence"]["parameters"] == BODY
+
+
+@pytest.mark.parametrize("stage", ["no gradient", "no rate", "not in the optimizer"])
+def test_what_trains_only_in_a_later_stage_is_no_warning(stage):
+    with installed():
+        model = network()
+        model[0].requires_grad_(stage != "not in the optimizer")
+        optimizer = torch.optim.AdamW(model[2:].parameters(), 0.0 if stage == "no rate" else 0.01)
+        if stage != "not in the optimizer":
+            optimizer.add_param_group({"params": model[0].parameters()})
+        cut = model[0].register_forward_hook(lambda _, x, output: output.detach() if stage == "no gradient" else None)
+        train(model, optimizer, steps=2)
+        model.requires_grad_()
+        train(model, optimizer, steps=70)
+        cut.remove()
+        if stage == "not in the optimizer":
+            optimizer.add_param_group({"params": model[0].parameters()})
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01
+        train(model, optimizer, steps=5)
+    assert warnings() == []
+
+
+def test_weights_that_are_put_back_have_changed():
+    with installed():
+        first = copy.deepcopy((model := network()).state_dict())
+        train(model, torch.optim.AdamW(model.parameters()), steps=10)
+        model.load_state_dict(first)
+    assert findings("parameters-unchanged") == []
+
+
+def test_a_layer_that_is_taken_out_is_freed():
+    with installed():
+        model = network()
+        train(model, torch.optim.AdamW(model.parameters()), steps=10)
+        old, model[2] = weakref.ref(model[2].weight), nn.Linear(8, 2)
+        train(model, torch.optim.AdamW(model.parameters()), steps=10)
+        gc.collect()
+        assert old() is None
 
 
 def test_a_rate_of_zero():
@@ -58,6 +101,7 @@ def test_a_rate_of_zero():
         model = network()
         train(model, torch.optim.AdamW(model.parameters(), 0.0))
     assert warnings() == ["parameters-unchanged"]
+    assert all("rate was 0" in each["message"] for each in findings("parameters-unchanged"))
 
 
 @pytest.mark.parametrize("is_updated_by_hand", [False, True])
