@@ -20,6 +20,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda_only: a GPU test that the rehearsal on the simulated device leaves out")
     multiprocessing.util.get_temp_dir()  # now, since the path of a test's own folder is too long for a socket
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job is started ignoring it
+    for ignored in (signal.SIGQUIT, signal.SIGHUP):  # likewise, and under nohup
+        signal.signal(ignored, signal.SIG_DFL)
     if config.getoption("numprocesses", None):  # xdist's workers run the tests, and would wait for these imports
         return
     if config.getoption("--simulated-device"):
