@@ -92,6 +92,8 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtyp
 MODULE_CALL = "_call_impl"  # runs the module's hooks and `forward`
 MODULE_COMPILED_CALL = "_compiled_call_impl"  # takes its place after `module.compile()`
 MODULE_APPLY = "_apply"  # under `to()`, `cpu()`, `half()` and their like
+# Before, torch.compile traces the instance's hook but guards on the class's method, and raises.
+CAN_COMPILE_HOOKED_CALL = torch.__version__ >= "2.12"
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Convolution = nn.modules.conv._ConvNd

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from observatory.compat.torch import MODULE_CALL
+from observatory.compat.dispatch import before_compiling
+from observatory.compat.torch import CAN_COMPILE_HOOKED_CALL, MODULE_CALL
 from observatory.core.batch_config import BatchConfig
 from observatory.core.isolation import logging_faults
 from observatory.core.oom import is_oom
@@ -68,8 +69,8 @@ class TorchLoop(Updates):
             self.engine.start(dict.fromkeys(wanted, settings))
             self.steps.start_training(EpochTracker(self._batch_config(None), None), global_step, is_restart=False)
             self.engine.change_optimizer()
-            for root in self.models.roots if self.calls_its_models else ():
-                self._plain_patches.hook(root, MODULE_CALL, self._around_model)
+            if self.calls_its_models:
+                self._hook_models()
         except BaseException as error:
             self.close(error)
             raise
@@ -78,6 +79,13 @@ class TorchLoop(Updates):
         checks = {plugin.checks: plugin.title for plugin in wanted if plugin.checks}
         opener = functools.partial(open_run, "train", script_name(), ambient.settings(), device, rank_info)
         return ambient.begin(functools.partial(opener, checks=checks, arguments=lambda: self._arguments(optimizers)))
+
+    def _hook_models(self) -> None:
+        self._patches.on_undo((hooks := Patches()).undo)  # `follow` isolates them
+        for root in self.models.roots:
+            hooks.hook(root, MODULE_CALL, self._around_model)
+        if not CAN_COMPILE_HOOKED_CALL:
+            hooks.on_undo(before_compiling(lambda _: hooks.undo()))
 
     def _around_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]

@@ -313,7 +313,7 @@ def test_the_model_can_be_copied_scripted_and_saved_in_mid_run():
             assert all(torch.equal(each(inputs["x"]), model(inputs["x"])) for each in copies)
 
 
-@pytest.mark.parametrize("part", ["model", "forward", "update"])
+@pytest.mark.parametrize("part", ["model", "forward", *["update"] * (torch.__version__ >= "2.12")])  # stock's breaks
 def test_compiling_gets_no_new_graph_or_break(part):
     def train():
         torch.compiler.reset()
@@ -334,6 +334,25 @@ def test_compiling_gets_no_new_graph_or_break(part):
         ours, our_graphs = train()
     assert (distance(ours, stock), our_graphs) == (0, graphs)
     assert ("gradients" in report()["unchecked"]) == (part == "update")
+
+
+def test_on_a_torch_that_cannot_compile_a_hooked_model_the_hook_goes_first(monkeypatch):
+    def train():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        optimizer, hooked = sgd(model := torch.nn.Sequential(torch.nn.Linear(1, 1))), []
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        for step, inputs in enumerate(DataLoader(rows(8), 2)):
+            (compiled if step else model)(inputs["x"]).sum().backward()
+            optimizer.step()
+            hooked.append("_call_impl" in vars(model))
+        return weights(model), hooked
+
+    monkeypatch.setattr("observatory.integrations.torch.loop.CAN_COMPILE_HOOKED_CALL", False)
+    stock, _ = train()
+    with installed():
+        ours, hooked = train()
+    assert (distance(ours, stock), hooked, report()["steps"]) == (0, [True, False, False, False], 4)
 
 
 def test_a_hang_in_an_epoch_is_a_stall_and_a_pause_after_it_is_none():
