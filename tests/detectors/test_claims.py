@@ -27,7 +27,8 @@ def test_a_plain_loop_with_nan_weights_is_not_called_healthy(uninstalled):
         optimizer.step()
     observatory.uninstall()
     assert model.weight.isnan().all()
-    assert report()["verdict"].startswith("Finished, with 1 error (nonfinite-weights). Not checked: loss,")
+    said = "1 error (nonfinite-weights) and 1 warning (parameters-without-gradient)"  # it never calls backward
+    assert report()["verdict"].startswith(f"Finished, with {said}. Not checked: loss,")
 
 
 def test_a_load_is_not_called_healthy(uninstalled):
