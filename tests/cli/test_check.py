@@ -15,6 +15,7 @@ PLAIN = """
 import atexit, os, shutil, sys, torch
 atexit.register(lambda: print("at exit"))
 open("log.txt", "w").write("a new log")
+torch.manual_seed(1)
 model = torch.nn.Linear(32, 32).to({dtype})
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 try:
