@@ -67,11 +67,13 @@ def uninstalled():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, caplog, request):
+    import torch
     from accelerate.state import AcceleratorState, GradientState
 
     from tests.support.quiet import freeze_new_modules
 
     freeze_new_modules()
+    torch.default_generator.manual_seed(0)  # so that no test depends on which ran before it
     before = dict(os.environ)
     for name in before:
         if name.startswith(("OBSERVATORY_", "OTEL_")):

@@ -94,7 +94,7 @@ def test_a_warning_is_printed_and_fails_the_command(tmp_path):
         ("import huggingface_hub as hub; hub.upload_folder(repo_id='a/b', folder_path='.')", 0, "about to upload"),
         ("sys.exit(3)", 1, "failed after 3 steps"),
         ("exit(3)", 1, "failed after 3 steps"),
-        ("raise KeyError('secret')", 1, "failed after 3 steps: it raised KeyError at train.py:14."),
+        ("raise KeyError('secret')", 1, "failed after 3 steps: it raised KeyError at train.py:15."),
     ],
     ids=["rotates", "saves", "uploads", "exits", "quits", "crashes"],
 )
