@@ -213,12 +213,15 @@ def has_compiled() -> bool:
     return bool(frames and frames.input_codes.seen)
 
 
-def before_compiling(callback: Callable[[object], None]) -> Callable[[], None]:
-    """Has it called before torch.compile traces anything. Returns what undoes that."""
+def undo_before_compiling(patches: Patches) -> None:
+    """Has `patches` undone before torch.compile traces anything."""
     from torch._dynamo.callback import callback_handler
 
-    def undo() -> None:  # a new list, since the callback may do this while torch goes through the old one
+    def callback(_: object) -> None:
+        patches.undo()
+
+    def forget() -> None:  # a new list, since the callback does this while torch goes through the old one
         callback_handler.start_callbacks = [each for each in callback_handler.start_callbacks if each is not callback]
 
     callback_handler.register_start_callback(callback)
-    return undo
+    patches.on_undo(forget)

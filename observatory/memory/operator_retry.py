@@ -130,7 +130,7 @@ class OperatorRetry(MemoryPlugin):
         """Nothing tells where the script's evaluation ends, so only its next call of a model is covered."""
         self._until_called.undo()
         if self._evaluations.measure([batch])[1] and not is_compiled(model := self.loop.model):
-            self._until_called.on_undo(dispatch.before_compiling(lambda _: self._until_called.undo()))
+            dispatch.undo_before_compiling(self._until_called)
             for module in (model, *model.children()):  # it may be a container of models
                 self._until_called.hook(module, MODULE_CALL, self._evaluate)
 
@@ -173,7 +173,7 @@ class OperatorRetry(MemoryPlugin):
         state.is_on = True
         patches.on_undo(functools.partial(setattr, state, "is_on", False))
         patches.on_undo(state.activations.settle)
-        patches.on_undo(dispatch.before_compiling(lambda _: patches.undo()))
+        dispatch.undo_before_compiling(patches)
         if self.loop.strategy.is_sharded:
             patches.on_undo(dispatch.around_storage_resizing(self._interceptor.retrying))
         return True

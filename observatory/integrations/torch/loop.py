@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from observatory.compat.dispatch import before_compiling
+from observatory.compat.dispatch import undo_before_compiling
 from observatory.compat.torch import CAN_COMPILE_HOOKED_CALL, MODULE_CALL
 from observatory.core.batch_config import BatchConfig
 from observatory.core.isolation import logging_faults
@@ -81,11 +81,10 @@ class TorchLoop(Updates):
         return ambient.begin(functools.partial(opener, checks=checks, arguments=lambda: self._arguments(optimizers)))
 
     def _hook_models(self) -> None:
-        self._patches.on_undo((hooks := Patches()).undo)  # `follow` isolates them
         for root in self.models.roots:
-            hooks.hook(root, MODULE_CALL, self._around_model)
+            self._plain_patches.hook(root, MODULE_CALL, self._around_model)
         if not CAN_COMPILE_HOOKED_CALL:
-            hooks.on_undo(before_compiling(lambda _: hooks.undo()))
+            undo_before_compiling(self._plain_patches)
 
     def _around_model(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
